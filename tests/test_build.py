@@ -1,0 +1,164 @@
+"""The build's own logic, on a miniature project compiled with the real toolchain."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from native_build import ptxas_report, toolchain
+from native_build.errors import BuildError
+from native_build.pipeline import build
+from native_build.targets import TARGETS, select_targets
+from native_build.torch_headers import find_torch_headers
+
+ROOT = Path(__file__).resolve().parents[1]
+PRODUCTS = {"build.json", "libsageattn.so", "sm90_d64.cubin", "sm90_d128.cubin"}
+
+# With 2048 threads on a multiprocessor, each gets 32 registers to hold its live values.
+KERNEL = """
+#include "live_values.h"
+extern "C" __global__ void __launch_bounds__(1024, 2) hold(volatile int* data) {
+  int values[kLiveValues];
+#pragma unroll
+  for (int i = 0; i < kLiveValues; ++i) values[i] = data[i];
+#pragma unroll
+  for (int i = 0; i < kLiveValues; ++i) data[i] = values[kLiveValues - 1 - i];
+}
+"""
+
+
+def write(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+
+
+def set_live_values(project, count):
+    write(project / "csrc/live_values.h", f"constexpr int kLiveValues = {count};\n")
+
+
+def modification_times(project):
+    return {path: path.stat().st_mtime_ns for path in project.glob("build/native/*.cubin")}
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    root = tmp_path / "a project"
+    write(root / "csrc/host/ops.cpp", "int answer() { return 42; }\n")
+    write(root / "csrc/cuda/sm90.cu", KERNEL)
+    set_live_values(root, 4)
+    (root / "build").mkdir()
+    (root / toolchain.PRIVATE_NVCC_DIR).symlink_to(ROOT / toolchain.PRIVATE_NVCC_DIR)
+    monkeypatch.setenv("SAGEATTN_TARGETS", "sm90")
+    monkeypatch.setenv("SAGEATTN_STRICT", "1")
+    return root
+
+
+def test_a_rebuild_compiles_only_what_changed(project):
+    build(project, project / "out")
+    first = modification_times(project)
+    build(project, project / "out")
+    assert modification_times(project) == first
+
+    set_live_values(project, 5)
+    build(project, project / "out")
+    assert all(time > first[path] for path, time in modification_times(project).items())
+
+
+def test_a_spill_warns_and_fails_a_strict_build_that_compiles_nothing(project, monkeypatch, capfd):
+    set_live_values(project, 64)
+    monkeypatch.delenv("SAGEATTN_STRICT")
+    build(project, project / "lenient")
+    assert "sm90_d64.cubin: hold spills registers" in capfd.readouterr().err
+    assert {path.name for path in (project / "lenient").iterdir()} == PRODUCTS
+
+    monkeypatch.setenv("SAGEATTN_STRICT", "1")
+    with pytest.raises(BuildError, match="hold spills registers"):
+        build(project, project / "strict")
+    assert "no work to do" in capfd.readouterr().out
+    assert not (project / "strict").exists()
+
+
+def test_a_compile_error_is_shown(project, capfd):
+    set_live_values(project, "undeclared_name")
+    with pytest.raises(BuildError, match="compilation failed"):
+        build(project, project / "out")
+    assert "undeclared_name" in capfd.readouterr().out
+
+
+def test_a_wheel_serves_every_python_and_holds_nothing_stale(project):
+    shutil.copytree(ROOT / "scripts", project / "scripts")
+    for name in ("setup.py", "pyproject.toml", "MANIFEST.in"):
+        shutil.copy(ROOT / name, project)
+    write(project / "README.md", "")
+    write(project / "sageattn/__init__.py", '__version__ = "1.2.3"\n')
+    write(project / "sageattn/_native/sm1_d64.cubin", "left by an in-place build")
+    write(project / "sageattn/deleted.py", "")
+    build_wheel = "from setuptools.build_meta import build_wheel; build_wheel('dist')"
+    subprocess.run([sys.executable, "-c", build_wheel], cwd=project, check=True)
+    (project / "sageattn/deleted.py").unlink()
+    subprocess.run([sys.executable, "-c", build_wheel], cwd=project, check=True)
+
+    (path,) = project.glob("dist/sageattn-1.2.3-py3-none-linux_*.whl")
+    with zipfile.ZipFile(path) as wheel:
+        packaged = {name for name in wheel.namelist() if ".dist-info/" not in name}
+        summary = json.loads(wheel.read("sageattn/_native/build.json"))
+    assert packaged == {"sageattn/__init__.py", *(f"sageattn/_native/{name}" for name in PRODUCTS)}
+    assert summary.keys() == {"targets", "nvcc", "cxx"}
+    assert summary["targets"] == ["sm90"]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "ptxas info    : (C7508) 'setmaxnreg' ignored; unable to determine register count at entry",
+        "ptxas info    : (C7510) wgmma.mma_async instructions are serialized",
+        "ptxas info    : (C7511) wgmma.mma_async instructions are serialized",
+        "ptxas warning : (C7512) wgmma.mma_async instructions are serialized",
+        "ptxas info    : (C7514) Potential Performance Loss: for a reason with another number",
+    ],
+)
+def test_lost_performance_is_a_defect(line):
+    assert ptxas_report.performance_defects(f"ptxas info    : 0 bytes gmem\n{line}\n") == [line]
+
+
+def test_a_stack_frame_and_an_ordinary_warning_are_no_defects():
+    warning = 'sm90.cu(5): warning #177-D: variable "x" was declared but never referenced'
+    report = (
+        f"{warning}\n"
+        "ptxas info    : Function properties for kernel\n"
+        "    40 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads\n"
+    )
+    assert ptxas_report.performance_defects(report) == []
+    assert ptxas_report.other_diagnostics(report) == warning
+
+
+def test_all_targets_are_built_unless_narrowed():
+    assert select_targets("") == list(TARGETS)
+    assert [target.name for target in select_targets(" sm90, sm90")] == ["sm90"]
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "message"),
+    [
+        ("SAGEATTN_TARGETS", "sm90,sm9", "unknown target 'sm9'; the targets are: .*sm90"),
+        ("SAGEATTN_STRICT", "yes", "SAGEATTN_STRICT must be 0 or 1"),
+        ("CXX", os.devnull, r"Install g\+\+"),
+        ("CUDA_HOME", os.devnull, "(?s)no usable nvcc.*pip install"),
+    ],
+)
+def test_a_bad_setting_names_its_remedy(tmp_path, monkeypatch, variable, value, message):
+    monkeypatch.setenv(variable, value)
+    with pytest.raises(BuildError, match=message):
+        build(tmp_path, tmp_path / "out")
+
+
+def test_an_old_torch_is_refused(tmp_path, monkeypatch):
+    write(tmp_path / "torch/version.py", "__version__ = '2.9.1+cu128'\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(BuildError, match=r"needs torch 2\.10 or later.* is torch 2\.9"):
+        find_torch_headers(download_dir=tmp_path / "headers")
