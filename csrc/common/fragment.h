@@ -1,0 +1,41 @@
+// How a warp holds 16 rows of a matrix: four lanes share a row, and a lane has two rows, 8 apart.
+#pragma once
+#include "platform.h"
+
+namespace sageattn {
+
+constexpr int kWarpRows = 16;
+constexpr int kRowLanes = 4;
+constexpr int kLaneRows = 2;
+
+DEVICE int lane_row(int row) { return lane_index() / kRowLanes + 8 * row; }
+DEVICE int lane_in_row() { return lane_index() % kRowLanes; }
+
+// In the caller's tensors, the lanes of a row take turns with runs of 8 channels.
+DEVICE int lane_channel(int chunk) { return (chunk * kRowLanes + lane_in_row()) * 8; }
+
+// In a product, they take turns with pairs of columns. `n` counts the lane's columns of one row.
+constexpr int element(int row, int n) { return n / 2 * 4 + row * 2 + n % 2; }
+constexpr int row_of_element(int index) { return index / 2 % 2; }
+constexpr int column_after_first(int n) { return n / 2 * 8 + n % 2; }
+DEVICE int first_column() { return 2 * lane_in_row(); }
+
+// A braced initialiser of this size may become a copy loop, which moves the array to memory.
+template <int kCount>
+DEVICE void fill(float (&registers)[kCount], float value) {
+  UNROLL for (int i = 0; i < kCount; ++i) registers[i] = value;
+}
+
+template <class T, class Combine>
+DEVICE T across_row(T x, Combine combine) {
+  UNROLL for (int bit = 1; bit < kRowLanes; bit *= 2) x = combine(x, shuffle_xor(x, bit));
+  return x;
+}
+DEVICE float row_sum(float x) {
+  return across_row(x, [](float a, float b) { return a + b; });
+}
+DEVICE float row_maximum(float x) {
+  return across_row(x, [](float a, float b) { return maximum(a, b); });
+}
+
+}  // namespace sageattn

@@ -1,0 +1,117 @@
+// The second kernel: each thread block quantizes 128 keys and their values into one tile.
+#pragma once
+#include "common/quantize.h"
+
+namespace sageattn {
+
+template <int kDim, class Recipe>
+class Packer {
+ public:
+  static DEVICE void run(const Params& params) {
+    const int kv_head = block_index() / params.key_tiles;
+    const int first_key = block_index() % params.key_tiles * kTileKeys;
+    const int batch = kv_head / params.kv_heads, head = kv_head % params.kv_heads;
+    const Rows keys(params.k, batch, head), values(params.v, batch, head);
+    auto& statistics = statistics_of<kDim>(params, kv_head);
+    uint8_t* tile = params.tiles + int64_t(block_index()) * Layout::kBytes;
+
+    // Both loads start before any arithmetic: the kernel is bound by memory.
+    ValueSquare raw_values;
+    typename RowSlices<kDim>::Raw raw_keys;
+    if (holds_values()) {
+      values.load(raw_values, [&](int i) {
+        const int key = first_key + Layout::key_in_value_column(value_column() + i);
+        return Position{key, value_channel()};
+      });
+    }
+    RowSlices<kDim>::load(raw_keys, keys, first_key + warp_first_row());
+
+    SHARED alignas(16) float value_gain[kDim];
+    if (const int channel = thread_index(); channel < kDim) {
+      const float peak = value_peak(statistics, params.value_parts, channel);
+      value_gain[channel] = Recipe::kValueLimit / peak;
+      if (first_key == 0) statistics.value_step[channel] = peak / Recipe::kValueLimit;
+    }
+    sync_block();
+    if (holds_values()) pack_values(values, raw_values, value_gain, tile + Layout::kKeyBytes);
+
+    const float step =
+        pack_keys(RowSlices<kDim>(raw_keys, keys), params.k.rows - first_key, statistics, tile);
+    if (thread_index() == 0) params.key_steps[block_index()] = step;
+  }
+
+ private:
+  using Layout = Tile<kDim, Recipe>;
+  static constexpr int kWarps = kQuantizerThreads / kWarpLanes;
+  static_assert(kWarps * kWarpRows == kTileKeys && 2 * kDim <= kQuantizerThreads);
+
+  static DEVICE int warp_first_row() { return thread_index() / kWarpLanes * kWarpRows; }
+
+  // Returns the tile's step.
+  static DEVICE float pack_keys(RowSlices<kDim> slices, int live_rows,
+                                const HeadStatistics<kDim>& statistics, uint8_t* operand) {
+    slices.for_each(LaneConstants<kDim>(statistics.centre), [&](int row, float& x, float centre) {
+      if (warp_first_row() + lane_row(row) < live_rows) x -= centre;
+    });
+    slices.multiply(LaneConstants<kDim>(statistics.key_gain));
+    slices.rotate();
+    const Extent extent = across_tile(slices.extent(0).joined(slices.extent(1)));
+    const float level = extent.level<Recipe>();
+    UNROLL for (int row = 0; row < kLaneRows; ++row) {
+      slices.store(row, level * reciprocal(extent.peak), operand + warp_first_row() * kDim);
+    }
+    return extent.peak * reciprocal(level);
+  }
+
+  static DEVICE Extent across_tile(Extent extent) {
+    UNROLL for (int bit = kRowLanes; bit < kWarpLanes; bit *= 2) {
+      extent = extent.joined({shuffle_xor(extent.peak, bit), shuffle_xor(extent.norm, bit)});
+    }
+    SHARED Extent of_warp[kWarps];
+    if (lane_index() == 0) of_warp[thread_index() / kWarpLanes] = extent;
+    sync_block();
+    UNROLL for (const Extent& other : of_warp) extent = extent.joined(other);
+    return extent;
+  }
+
+  // A thread transposes 8 keys by 8 channels of V in its registers.
+  using ValueSquare = Chunk[8];
+  static DEVICE bool holds_values() { return thread_index() < 2 * kDim; }
+  static DEVICE int value_channel() { return thread_index() / 2 * kChunkChannels % kDim; }
+  static DEVICE int value_column() {
+    return (thread_index() / (2 * kDim / kChunkChannels) * 2 + thread_index() % 2) * 8;
+  }
+
+  static DEVICE float value_peak(const HeadStatistics<kDim>& statistics, int parts, int channel) {
+    float peak = kTiny;
+    UNROLL for (int part = 0; part < kMaxValueParts; ++part) {
+      peak = maximum_or_nan(peak, statistics.value_peak[minimum(part, parts - 1)][channel]);
+    }
+    return peak;
+  }
+
+  static DEVICE void pack_values(const Rows& values, const ValueSquare& raw, const float* gains,
+                                 uint8_t* operand) {
+    float square[8][kChunkChannels];
+    values.unpack(raw, &square[0][0]);
+    const ChannelConstants gain = constants_at(gains, value_channel());
+    UNROLL for (int c = 0; c < kChunkChannels; ++c) {
+      float x[8];
+      UNROLL for (int key = 0; key < 8; ++key) x[key] = square[key][c] * gain.of[c];
+      const int row = Layout::value_row(value_channel() + c);
+      const int byte = value_column() * Recipe::kValueBytes;
+      store_values(Recipe(), x, operand + operand_offset(Layout::kValueRowBytes, row, byte));
+    }
+  }
+
+  static DEVICE void store_values(Fast, const float (&x)[8], uint8_t* to) {
+    *reinterpret_cast<uint64_t*>(to) = pack_e4m3(x) | uint64_t(pack_e4m3(x + 4)) << 32;
+  }
+  static DEVICE void store_values(Accurate, const float (&x)[8], uint8_t* to) {
+    Chunk chunk;
+    UNROLL for (int i = 0; i < 4; ++i) chunk.pair[i] = pack_float16(x[2 * i], x[2 * i + 1]);
+    *reinterpret_cast<Chunk*>(to) = chunk;
+  }
+};
+
+}  // namespace sageattn

@@ -1,0 +1,118 @@
+// Reading and writing the caller's tensors, 8 channels at a time, at any strides.
+#pragma once
+#include "common/params.h"
+#include "platform.h"
+
+namespace sageattn {
+
+constexpr int kChunkChannels = 8;
+
+struct alignas(16) Chunk {
+  uint32_t pair[4];
+};
+
+struct Position {
+  int row, channel;
+  int head = 0;  // counted from the Rows' own
+};
+
+// One head of a tensor. Positions past its rows or channels read as zero and are not written.
+class Rows {
+ public:
+  DEVICE Rows(const Tensor& tensor, int batch, int head)
+      : tensor_(tensor),
+        first_(tensor.data + batch * tensor.batch_stride + head * tensor.head_stride) {}
+
+  // Takes all of a thread's chunks at once, so that their loads are in flight together.
+  template <int kCount, class Locate>
+  DEVICE void load(Chunk (&chunks)[kCount], Locate position_of) const {
+    if (tensor_.is_chunked) {
+      UNROLL for (int i = 0; i < kCount; ++i) {
+        const Position at = position_of(i);
+        chunks[i] = {};
+        if (holds(at)) chunks[i] = *reinterpret_cast<const Chunk*>(row(at) + at.channel);
+      }
+    } else {
+      UNROLL for (int i = 0; i < kCount; ++i) chunks[i] = gather(position_of(i));
+    }
+  }
+
+  template <int kCount>
+  DEVICE void unpack(const Chunk (&chunks)[kCount], float* values) const {
+    const auto element = [&](int i) { return chunks[i / 8].pair[i % 8 / 2] >> i % 2 * 16; };
+    if (tensor_.is_bfloat16) {
+      UNROLL for (int i = 0; i < 8 * kCount; ++i) values[i] = as_float(element(i) << 16);
+    } else {
+      UNROLL for (int i = 0; i < 8 * kCount; ++i) values[i] = float16_to_float(element(i));
+    }
+  }
+
+  // Converts everything first: a store holds its registers until memory has taken them.
+  template <int kCount, class Locate>
+  DEVICE void store(const float (&values)[kCount][kChunkChannels], Locate position_of) const {
+    Chunk chunks[kCount];
+    const auto convert = [&](auto pack) {
+      UNROLL for (int i = 0; i < 4 * kCount; ++i) {
+        chunks[i / 4].pair[i % 4] = pack(values[i / 4][i % 4 * 2], values[i / 4][i % 4 * 2 + 1]);
+      }
+    };
+    if (tensor_.is_bfloat16) {
+      convert([](float low, float high) { return pack_bfloat16(low, high); });
+    } else {
+      convert([](float low, float high) { return pack_float16(low, high); });
+    }
+    if (tensor_.is_chunked) {
+      UNROLL for (int i = 0; i < kCount; ++i) {
+        const Position at = position_of(i);
+        if (holds(at)) *reinterpret_cast<Chunk*>(row(at) + at.channel) = chunks[i];
+      }
+    } else {
+      UNROLL for (int i = 0; i < kCount; ++i) scatter(position_of(i), chunks[i]);
+    }
+  }
+
+  DEVICE void prefetch(Position at) const {
+    if (holds(at)) prefetch_to_l2(row(at) + at.channel * tensor_.channel_stride);
+  }
+
+ private:
+  DEVICE bool holds(Position at) const {
+    return at.row < tensor_.rows && at.channel < tensor_.channels;
+  }
+  DEVICE uint16_t* row(Position at) const {
+    return first_ + at.head * tensor_.head_stride + at.row * tensor_.row_stride;
+  }
+
+  // These two stay loops: they serve odd views only, and unrolled they would triple the code.
+  DEVICE Chunk gather(Position at) const {
+    uint64_t low = 0, high = 0;
+    NO_UNROLL for (int i = 0; i < kChunkChannels; ++i, ++at.channel) {
+      const uint64_t element = holds(at) ? row(at)[at.channel * tensor_.channel_stride] : 0;
+      low = low >> 16 | high << 48;
+      high = high >> 16 | element << 48;
+    }
+    return {{uint32_t(low), uint32_t(low >> 32), uint32_t(high), uint32_t(high >> 32)}};
+  }
+  DEVICE void scatter(Position at, const Chunk& chunk) const {
+    uint64_t low = chunk.pair[0] | uint64_t(chunk.pair[1]) << 32;
+    uint64_t high = chunk.pair[2] | uint64_t(chunk.pair[3]) << 32;
+    NO_UNROLL for (int i = 0; i < kChunkChannels && holds(at); ++i, ++at.channel) {
+      row(at)[at.channel * tensor_.channel_stride] = uint16_t(low);
+      low = low >> 16 | high << 48;
+      high >>= 16;
+    }
+  }
+
+  const Tensor& tensor_;
+  uint16_t* first_;
+};
+
+// One chunk's worth of a 16-byte aligned array of per-channel constants.
+struct alignas(16) ChannelConstants {
+  float of[kChunkChannels];
+};
+DEVICE ChannelConstants constants_at(const float* array, int channel) {
+  return *reinterpret_cast<const ChannelConstants*>(array + channel);
+}
+
+}  // namespace sageattn

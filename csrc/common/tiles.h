@@ -1,0 +1,61 @@
+// The layout of scratch memory, for the kernels that write it, those that read it and the host.
+#pragma once
+#include <cstdint>
+
+#include "common/params.h"
+
+namespace sageattn {
+
+constexpr int kTileKeys = 128;
+constexpr int kQuantizerThreads = 256;
+constexpr int kSampleRows = 256;
+constexpr int kMaxValueParts = 16;
+
+template <int kDim>
+struct alignas(16) HeadStatistics {
+  float centre[kDim];    // subtracted from K
+  float key_gain[kDim];  // these two are reciprocals, and carry the rotation's signs
+  float query_gain[kDim];
+  float gained_centre[kDim];  // centre * key_gain
+  float value_step[kDim];     // what one unit of packed V is worth
+  float value_peak[kMaxValueParts][kDim];
+};
+
+template <int kDim>
+constexpr HeadStatistics<kDim>& statistics_of(const Params& params, int kv_head) {
+  return static_cast<HeadStatistics<kDim>*>(params.statistics)[kv_head];
+}
+
+// A matrix operand is stored in the tensor cores' swizzled order. Each group of 8 rows is cut into
+// strips up to 128 bytes wide, and a strip's 16-byte pieces trade places according to their line,
+// so that a column of 8 pieces meets no bank twice.
+constexpr int strip_bytes(int row_bytes) { return row_bytes < 128 ? row_bytes : 128; }
+constexpr uint32_t operand_offset(int row_bytes, uint32_t row, uint32_t byte) {
+  const uint32_t width = strip_bytes(row_bytes);
+  const uint32_t in_strip = row % 8 * width + byte % width;
+  return row / 8 * 8 * row_bytes + byte / width * 8 * width + (in_strip ^ in_strip / 128 * 16);
+}
+
+// 128 keys of one head, padded with zeros, exactly as the mainloop wants them in shared memory:
+// an int8 operand with one row per key, then V's operand with one row per channel.
+template <int kDim, class Recipe>
+struct Tile {
+  static constexpr int kKeyBytes = kTileKeys * kDim;
+  static constexpr int kValueRowBytes = kTileKeys * Recipe::kValueBytes;
+  static constexpr int kValueBytes = kDim * kValueRowBytes;
+  static constexpr int kBytes = kKeyBytes + kValueBytes;
+
+  // A lane's output columns come in pairs, 8 apart. This order makes them 8 adjacent channels.
+  static constexpr int value_row(int channel) {
+    return channel / 32 * 32 + channel % 8 / 2 * 8 + channel % 32 / 8 * 2 + channel % 2;
+  }
+  // 8-bit P holds four keys a register: those of the lane's columns of costs, with no shuffle.
+  static constexpr int key_in_value_column(int column) {
+    if (Recipe::kValueBytes == 2) return column;
+    return column / 16 * 16 + column % 2 * 8 + column % 16 / 2;
+  }
+};
+
+constexpr int ceil_div(int count, int size) { return (count + size - 1) / size; }
+
+}  // namespace sageattn

@@ -1,0 +1,94 @@
+// NVIDIA's spelling of the scalar and warp operations that csrc/common is written in.
+#pragma once
+#include <cstdint>
+
+#define DEVICE __device__ __forceinline__
+#define SHARED __shared__
+#define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
+
+namespace sageattn {
+
+constexpr int kWarpLanes = 32;
+constexpr float kLowestFloat = -0x1.fffffep127f;
+
+DEVICE uint32_t block_index() { return blockIdx.x; }
+DEVICE uint32_t block_count() { return gridDim.x; }
+DEVICE uint32_t thread_index() { return threadIdx.x; }
+DEVICE uint32_t lane_index() { return threadIdx.x % kWarpLanes; }
+DEVICE void sync_block() { __syncthreads(); }
+DEVICE bool any_lane(bool condition) { return __any_sync(~0u, condition); }
+template <class T>
+DEVICE T shuffle_xor(T x, int lanes) {
+  return __shfl_xor_sync(~0u, x, lanes);
+}
+// Also tells the compiler that the value is uniform, and may live in a uniform register.
+DEVICE int from_first_lane(int x) { return __shfl_sync(~0u, x, 0); }
+DEVICE void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+DEVICE float as_float(uint32_t bits) { return __uint_as_float(bits); }
+DEVICE uint32_t as_bits(float x) { return __float_as_uint(x); }
+DEVICE float minus_infinity() { return as_float(0xff800000); }
+// Each hex digit of `selector` picks a byte of the result: 0-3 from `low`, 4-7 from `high`.
+DEVICE uint32_t select_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  return __byte_perm(low, high, selector);
+}
+
+DEVICE int minimum(int a, int b) { return min(a, b); }
+DEVICE int maximum(int a, int b) { return max(a, b); }
+DEVICE uint32_t maximum_int16x2(uint32_t a, uint32_t b) { return __vmaxs2(a, b); }
+DEVICE float minimum(float a, float b) { return fminf(a, b); }  // these two skip a NaN
+DEVICE float maximum(float a, float b) { return fmaxf(a, b); }
+DEVICE float maximum_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+// The build turns contraction off: a product is fused with a sum only where the source says so.
+DEVICE float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
+DEVICE float absolute(float x) { return fabsf(x); }
+DEVICE float round_down(float x) { return floorf(x); }
+DEVICE bool is_finite(float x) { return isfinite(x); }
+
+#define SAGEATTN_APPROXIMATION(name, instruction) \
+  DEVICE float name(float x) {                    \
+    asm(instruction " %0, %0;" : "+f"(x));        \
+    return x;                                     \
+  }
+SAGEATTN_APPROXIMATION(reciprocal, "rcp.approx.f32")
+SAGEATTN_APPROXIMATION(square_root, "sqrt.approx.f32")
+SAGEATTN_APPROXIMATION(power_of_two, "ex2.approx.ftz.f32")
+SAGEATTN_APPROXIMATION(binary_logarithm, "lg2.approx.ftz.f32")
+#undef SAGEATTN_APPROXIMATION
+
+DEVICE float float16_to_float(uint16_t bits) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+  return x;
+}
+
+// Conversions round to nearest, keep NaN, and stop at the largest finite value.
+DEVICE uint32_t pack_float16(float low, float high) {
+  uint32_t pair;
+  asm("cvt.rn.satfinite.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  return pair;
+}
+DEVICE uint32_t pack_bfloat16(float low, float high) {
+  uint32_t pair;
+  asm("cvt.rn.satfinite.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  return pair;
+}
+DEVICE uint32_t pack_e4m3(const float* x) {
+  uint32_t four;
+  asm("{.reg .b16 low, high;\n"
+      "cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;\n"
+      "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;\n"
+      "mov.b32 %0, {low, high};}"
+      : "=r"(four)
+      : "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]));
+  return four;
+}
+
+}  // namespace sageattn

@@ -1,0 +1,178 @@
+// What each recipe does with a tile of costs on Hopper: turn it into P, and multiply P by V.
+//
+// For each tile the mainloop calls exponentiate(); encode(), once the product that reads the last
+// P is done; start_values(); and collect(), once that product is done.
+#pragma once
+#include <cuda_fp16.h>
+
+#include "common/recipe.h"
+#include "common/softmax.h"
+#include "wgmma.cuh"
+
+namespace sageattn {
+
+constexpr int kLaneCosts = kTileKeys / kRowLanes;  // of one row
+using Costs = int[kLaneRows * kLaneCosts];
+
+template <int kDim, class Recipe>
+class Accumulator;
+
+// The FP8 tensor core truncates its running sum, and E4M3 spans only 15 octaves. So P is relative
+// to its own tile's top score, and each tile's product starts from zero and is added up in fp32.
+template <int kDim>
+class Accumulator<kDim, Fast> : public WeightedSums<kDim> {
+ public:
+  static constexpr bool kIsPipelined = kDim > 64;  // three consumers do not fit the registers
+  static constexpr uint32_t kOnes = 0x38383838;
+  static constexpr float kLog2Gain = 8.80735492f;  // log2(448)
+  static constexpr int kHidden = 0x780000;         // its depth reads as a float16 of 2^14 or more
+
+  // A pipelined loop collects once before its first product.
+  DEVICE Accumulator() {
+    if (kIsPipelined) fill(tile_, 0), fill(tile_top_, minus_infinity());
+  }
+
+  // Two costs share each instruction, and none needs an exp:
+  // - Costs lie within +-2^18, so without their low byte they pair up as 11-bit integers.
+  // - A depth above the row's lowest cost is then under 2048. Read as a float16 it is that many
+  //   times 2^-24, where arithmetic rounds to whole multiples, and saturation stops it at 0.
+  // - An E4M3 byte is nearly 8 * log2(value) + constant. Depth 0 gets byte 126, which is 448, and
+  //   whose distance from that line equals the mean distance of all bytes.
+  DEVICE void exponentiate(const Costs& costs, const float (&step)[kLaneRows]) {
+    UNROLL for (int row = 0; row < kLaneRows; ++row) {
+      UNROLL for (int i = 0; i < kPairs; ++i) {
+        const int first = element(row, 2 * i);
+        pairs_[row][i] = select_bytes(costs[first], costs[first + 1], 0x6521);
+      }
+    }
+    const uint32_t lowest = lowest_of_rows();
+    // A slope of zero would let hidden keys through: 0x8001 is the negative float16 nearest to it.
+    const __half2 slopes = __hmin2(as_half2(pack_float16(-8 * 256 * step[0], -8 * 256 * step[1])),
+                                   as_half2(0x80018001));
+
+    UNROLL for (int row = 0; row < kLaneRows; ++row) {
+      const uint32_t minus_lowest = select_bytes(__vneg2(lowest), 0, row == 0 ? 0x1010 : 0x3232);
+      const __half2 slope = row == 0 ? __low2half2(slopes) : __high2half2(slopes);
+      UNROLL for (int i = 0; i < kPairs; ++i) {
+        // The maximum changes nothing, but moves the addition off the pipe that multiplies.
+        const __half2 depth = as_half2(__viaddmax_s16x2(pairs_[row][i], minus_lowest, 0));
+        pairs_[row][i] = bits_of(__hfma2_sat(depth, slope, as_half2(126 * 0x10001)));
+      }
+      pin(pairs_[row]);
+      const int score = (int(minus_lowest) >> 16) * 256 - 128;  // the middle of the lost byte
+      top_[row] = score == -kHidden - 128 ? minus_infinity() : score * step[row];
+    }
+  }
+
+  DEVICE void encode() {
+    UNROLL for (int row = 0; row < kLaneRows; ++row) {
+      UNROLL for (int i = 0; i < kPairs / 2; ++i) {
+        p_[2 * i + row] = select_bytes(pairs_[row][2 * i], pairs_[row][2 * i + 1], 0x6240);
+      }
+    }
+  }
+
+  DEVICE void start_values(Operand<kTileKeys> values) {
+    UNROLL for (int row = 0; row < kLaneRows; ++row) tile_top_[row] = top_[row];
+    pin(p_);
+    begin_products();
+    UNROLL for (int step = 0; step < values.kSteps; ++step) {
+      wgmma_e4m3(tile_, p_ + 4 * step, values.descriptor(step), step > 0);
+    }
+    commit_product();
+  }
+
+  DEVICE void collect() {
+    pin(tile_);
+    this->keep_in_range(tile_top_, 40);
+    const float weight[kLaneRows] = {power_of_two(tile_top_[0] - this->reference[0]),
+                                     power_of_two(tile_top_[1] - this->reference[1])};
+    UNROLL for (int i = 0; i < this->kElements; ++i) {
+      if (!this->is_used(i)) continue;
+      this->sum[i] = multiply_add(tile_[i], weight[row_of_element(i)], this->sum[i]);
+      pin(this->sum[i]);  // now, while the tensor cores work on the next costs
+    }
+  }
+
+ private:
+  static constexpr int kPairs = kLaneCosts / 2;
+
+  static DEVICE __half2 as_half2(uint32_t bits) { return reinterpret_cast<__half2&>(bits); }
+  static DEVICE uint32_t bits_of(__half2 pair) { return reinterpret_cast<uint32_t&>(pair); }
+
+  // Row 0's in the low half and row 1's in the high half, so that both share the shuffles.
+  DEVICE uint32_t lowest_of_rows() const {
+    const auto lower = [](uint32_t a, uint32_t b) { return __vmins2(a, b); };
+    uint32_t first = pairs_[0][0], second = pairs_[1][0];
+    UNROLL for (int i = 1; i < kPairs; ++i) {
+      first = lower(first, pairs_[0][i]);
+      second = lower(second, pairs_[1][i]);
+    }
+    return across_row(
+        lower(select_bytes(first, second, 0x5410), select_bytes(first, second, 0x7632)), lower);
+  }
+
+  uint32_t pairs_[kLaneRows][kPairs];
+  uint32_t p_[kLaneRows * kPairs / 2];
+  float tile_[WeightedSums<kDim>::kElements];
+  float top_[kLaneRows], tile_top_[kLaneRows];  // the top scores of pairs_ and of tile_
+};
+
+// A true exponential, and one float16 product that runs on across all tiles.
+template <int kDim>
+class Accumulator<kDim, Accurate> : public WeightedSums<kDim> {
+ public:
+  static constexpr bool kIsPipelined = false;  // exponentiate() writes P and may rescale the sums
+  static constexpr uint32_t kOnes = 0x3c003c00;
+  static constexpr float kLog2Gain = 9;  // with the headroom of 6, P stays within 2^15
+  static constexpr int kHidden = 0x3e000000;
+
+  // Each lane measures depths from its own lowest cost, in integers: a float score minus a float
+  // reference would keep a rounding error that overflows P when scores are huge.
+  // Adding a depth to the bits of 1.0 gives the float 1 + depth * 2^-23, with no conversion.
+  DEVICE void exponentiate(const Costs& costs, const float (&step)[kLaneRows]) {
+    int lowest[kLaneRows];
+    float top[kLaneRows];
+    UNROLL for (int row = 0; row < kLaneRows; ++row) {
+      lowest[row] = costs[element(row, 0)];
+      UNROLL for (int n = 1; n < kLaneCosts; ++n) {
+        lowest[row] = minimum(lowest[row], costs[element(row, n)]);
+      }
+      top[row] = lowest[row] == kHidden ? minus_infinity() : lowest[row] * -step[row];
+    }
+    this->keep_in_range(top, 6);
+
+    UNROLL for (int row = 0; row < kLaneRows; ++row) {
+      // The floor keeps hidden keys out. The cap bounds the rounding error of `offset`, and acts
+      // only where int8 has already blurred the scores by tens of octaves.
+      const float slope = minimum(maximum(step[row], 0x1p-60f), 0.25f) * 0x1p23f;
+      const float offset = slope + (top[row] - this->reference[row] + kLog2Gain);
+      const uint32_t origin = as_bits(1.0f) - lowest[row];
+      const auto weight = [&](int n) {
+        const float depth = as_float(origin + costs[element(row, n)]);
+        return power_of_two(multiply_add(depth, -slope, offset));
+      };
+      UNROLL for (int i = 0; i < kLaneCosts / 2; ++i) {
+        p_[2 * i + row] = pack_float16(weight(2 * i), weight(2 * i + 1));
+      }
+    }
+  }
+
+  DEVICE void encode() { pin(p_); }
+
+  DEVICE void start_values(Operand<2 * kTileKeys> values) {
+    pin(p_), pin(this->sum);
+    begin_products();
+    UNROLL for (int step = 0; step < values.kSteps; ++step) {
+      wgmma_float16(this->sum, p_ + 4 * step, values.descriptor(step), true);
+    }
+    commit_product();
+  }
+
+  DEVICE void collect() { pin(this->sum); }
+
+ private:
+  uint32_t p_[kLaneRows * kLaneCosts / 2];
+};
+
+}  // namespace sageattn

@@ -1,0 +1,115 @@
+"""The errors of a call that no path could serve. What only some paths refuse is in _plan."""
+
+import numbers
+import sys
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+_PRECISIONS = ("auto", "fast", "accurate", "exact")
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_LARGEST = sys.float_info.max
+
+
+def prepare(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    tensor_layout: str,
+    is_causal: bool,
+    sm_scale: float | None,
+    return_lse: bool,
+    precision: str,
+) -> tuple[Tensor, Tensor, Tensor, float | None]:
+    """Check a call. Return q, k and v as HND, cast as autocast would cast SDPA's, and the scale."""
+    _check_choice("tensor_layout", tensor_layout, ("HND", "NHD"))
+    _check_choice("precision", precision, _PRECISIONS)
+    _check_flag("is_causal", is_causal)
+    _check_flag("return_lse", return_lse)
+    _check_tensor("q", q)
+    _check_tensor("k", k)
+    _check_tensor("v", v)
+    if not q.device == k.device == v.device:
+        raise ValueError(
+            f"q, k and v must be on one device; got {q.device}, {k.device} and {v.device}"
+        )
+    if (q.is_cuda or q.is_cpu) and torch.is_autocast_enabled("cuda" if q.is_cuda else "cpu"):
+        q, k, v = _autocast(q), _autocast(k), _autocast(v)
+    if not q.dtype == k.dtype == v.dtype:
+        raise TypeError(f"q, k and v must have one dtype; got {q.dtype}, {k.dtype} and {v.dtype}")
+    _check_shapes(q.shape, k.shape, v.shape, tensor_layout)
+    if tensor_layout == "NHD":
+        q, k, v = q.transpose(-3, -2), k.transpose(-3, -2), v.transpose(-3, -2)
+    return q, k, v, None if sm_scale is None else _checked_scale(sm_scale)
+
+
+def needs_gradients(q: Tensor, k: Tensor, v: Tensor, precision: str) -> bool:
+    """Whether autograd, in either mode, follows this call. Only "auto" can serve one."""
+    backward = (q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled()
+    if not backward and not (
+        forward_ad._current_level >= 0
+        and any(forward_ad.unpack_dual(x).tangent is not None for x in (q, k, v))
+    ):
+        return False
+    if precision != "auto":
+        raise NotImplementedError(
+            f"precision={precision!r} is forward only, but q, k or v requires gradients; "
+            "use precision='auto', or call under torch.no_grad()"
+        )
+    return True
+
+
+def _check_choice(name: str, value: str, accepted: tuple[str, ...]) -> None:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be one of {accepted}; got a {type(value).__name__}")
+    if value not in accepted:
+        raise ValueError(f"{name} must be one of {accepted}; got {value!r}")
+
+
+def _check_flag(name: str, value: bool) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False; got a {type(value).__name__}")
+
+
+def _check_tensor(name: str, x: Tensor) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor; got a {type(x).__name__}")
+    if x.dtype not in _DTYPES:
+        raise TypeError(f"{name} must have one of the dtypes {_DTYPES}; got {x.dtype}")
+    if x.layout is not torch.strided or x.is_nested:
+        kind = "a nested tensor" if x.is_nested else x.layout
+        raise NotImplementedError(f"{name} must be a dense tensor; got {kind}")
+
+
+def _check_shapes(q: torch.Size, k: torch.Size, v: torch.Size, tensor_layout: str) -> None:
+    heads = -3 if tensor_layout == "HND" else -2
+    # Tuples, because slicing a torch.Size is slow.
+    q_shape, k_shape, v_shape = tuple(q), tuple(k), tuple(v)
+    if not len(q) == len(k) == len(v) >= 3:
+        rule = "q, k and v must have the same number of dimensions, at least 3"
+    elif q_shape[:-3] != k_shape[:-3]:
+        rule = "q and k must have the same batch size"
+    elif k_shape[:-1] != v_shape[:-1]:
+        rule = "k and v must have the same batch size, heads and length"
+    elif q[-1] != k[-1] or q[-1] == 0:
+        rule = "q and k must have the same head dim, at least 1"
+    elif q[heads] != k[heads] and (not 0 < k[heads] < q[heads] or q[heads] % k[heads]):
+        rule = "q's heads must be a multiple of k's"
+    else:
+        return
+    raise ValueError(
+        f"{rule}; got q {q_shape}, k {k_shape} and v {v_shape} with tensor_layout={tensor_layout!r}"
+    )
+
+
+def _checked_scale(sm_scale: float) -> float:
+    if isinstance(sm_scale, bool) or not isinstance(sm_scale, float | int | numbers.Real):
+        raise TypeError(f"sm_scale must be a number or None; got a {type(sm_scale).__name__}")
+    if not -_LARGEST <= sm_scale <= _LARGEST:
+        raise ValueError(f"sm_scale must be finite; got {sm_scale}")
+    return float(sm_scale)
+
+
+def _autocast(x: Tensor) -> Tensor:
+    return x if x.dtype == torch.float64 else x.to(torch.get_autocast_dtype(x.device.type))
