@@ -33,8 +33,7 @@ def exact(
         scores = scores.masked_fill(~visible, -math.inf)
         return scores.softmax(-1) @ values, scores.logsumexp(-1)
 
-    with torch.autocast(q.device.type, enabled=False):
-        return _by_query_chunks(q, k, is_causal, attend)
+    return _by_query_chunks(q, k, is_causal, attend)
 
 
 def accurate(
@@ -62,7 +61,7 @@ class _Recipe(NamedTuple):
 
 def _exponentials(scores: Tensor, step: Tensor) -> tuple[Tensor, Tensor]:
     largest = scores.amax(-1, keepdim=True)
-    return torch.exp2((scores - largest) * step).half().float(), largest * step
+    return torch.exp2((scores - largest) * step + 9).half().float() / 2**9, largest * step
 
 
 def _e4m3_bytes(scores: Tensor, step: Tensor) -> tuple[Tensor, Tensor]:
@@ -83,6 +82,7 @@ def _quantized(
 ) -> tuple[Tensor, Tensor]:
     if q.numel() == 0 or k.numel() == 0:
         return exact(q, k, v, is_causal, scale)
+    q, k, v = q.contiguous(), k.contiguous(), v.contiguous()  # strides change a sum's order
     keys = k.shape[-2]
     centre, balance = _centre_and_balance(q, k)
     centred = _tiles(_rotate((k.float() - centre) * balance.reciprocal()))
@@ -110,8 +110,7 @@ def _quantized(
         lse = (row_top[..., 0] + total.log2())[..., 0] * math.log(2) + shift[..., rows]
         return p @ values / total * v_step, lse
 
-    with torch.autocast(q.device.type, enabled=False):
-        return _by_query_chunks(q, k, is_causal, attend)
+    return _by_query_chunks(q, k, is_causal, attend)
 
 
 def _centre_and_balance(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
@@ -125,6 +124,9 @@ def _centre_and_balance(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
     centre = keys.sum(2, keepdim=True)
     q_profile, _ = _profile(queries.abs().sum(2, keepdim=True))
     k_profile, k_size = _profile((keys - centre / _SAMPLE).abs().sum(2, keepdim=True))
+    # A sample can miss a channel's only large key, which the balance would then amplify.
+    reach = k.abs().amax(2, keepdim=True).float() - centre.abs()
+    k_profile = torch.fmax(k_profile, reach / k_size / 12)
     return centre, k_size * (k_profile / q_profile).sqrt()
 
 
@@ -179,5 +181,6 @@ def _by_query_chunks(
     last_key = torch.arange(queries, device=q.device)[:, None] + (0 if is_causal else keys)
     key = torch.arange(keys, device=q.device)
     chunks = [slice(first, first + count) for first in range(0, max(queries, 1), count)]
-    outs, lses = zip(*(attend(rows, key <= last_key[rows]) for rows in chunks), strict=True)
+    with torch.autocast("cuda" if q.is_cuda else "cpu", enabled=False):
+        outs, lses = zip(*(attend(rows, key <= last_key[rows]) for rows in chunks), strict=True)
     return torch.cat(outs, -2).to(q.dtype), torch.cat(lses, -1).float()

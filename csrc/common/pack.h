@@ -1,5 +1,6 @@
 // The second kernel: each thread block quantizes 128 keys and their values into one tile.
 #pragma once
+#include "common/gains.h"
 #include "common/quantize.h"
 
 namespace sageattn {
@@ -26,17 +27,11 @@ class Packer {
     }
     RowSlices<kDim>::load(raw_keys, keys, first_key + warp_first_row());
 
-    SHARED alignas(16) float value_gain[kDim];
-    if (const int channel = thread_index(); channel < kDim) {
-      const float peak = value_peak(statistics, params.value_parts, channel);
-      value_gain[channel] = Recipe::kValueLimit / peak;
-      if (first_key == 0) statistics.value_step[channel] = peak / Recipe::kValueLimit;
-    }
-    sync_block();
-    if (holds_values()) pack_values(values, raw_values, value_gain, tile + Layout::kKeyBytes);
-
+    SHARED Gains gains;
+    derive_gains(gains, statistics, params.scan_parts, first_key == 0);
+    if (holds_values()) pack_values(values, raw_values, gains.value, tile + Layout::kKeyBytes);
     const float step =
-        pack_keys(RowSlices<kDim>(raw_keys, keys), params.k.rows - first_key, statistics, tile);
+        pack_keys(RowSlices<kDim>(raw_keys, keys), params.k.rows - first_key, gains, tile);
     if (thread_index() == 0) params.key_steps[block_index()] = step;
   }
 
@@ -47,13 +42,37 @@ class Packer {
 
   static DEVICE int warp_first_row() { return thread_index() / kWarpLanes * kWarpRows; }
 
+  struct alignas(16) Gains {
+    float centre[kDim], key[kDim], value[kDim];
+  };
+
+  // Every tile derives the same gains, which costs less than a launch between the two kernels.
+  static DEVICE void derive_gains(Gains& gains, HeadStatistics<kDim>& statistics, int parts,
+                                  bool is_first_tile) {
+    const int channel = thread_index() % kDim;
+    if (thread_index() < kDim) {
+      const float peak = joined_peak(statistics.value_peak, parts, channel);
+      gains.value[channel] = Recipe::kValueLimit / peak;
+      if (is_first_tile) statistics.value_step[channel] = peak / Recipe::kValueLimit;
+    } else if (thread_index() < 2 * kDim) {
+      const float centre = statistics.centre[channel], gain = balance(statistics, parts, channel);
+      gains.centre[channel] = centre;
+      gains.key[channel] = 1 / gain;
+      if (is_first_tile) {
+        statistics.query_gain[channel] = gain;
+        statistics.gained_centre[channel] = centre / gain;
+      }
+    }
+    sync_block();
+  }
+
   // Returns the tile's step.
-  static DEVICE float pack_keys(RowSlices<kDim> slices, int live_rows,
-                                const HeadStatistics<kDim>& statistics, uint8_t* operand) {
-    slices.for_each(LaneConstants<kDim>(statistics.centre), [&](int row, float& x, float centre) {
+  static DEVICE float pack_keys(RowSlices<kDim> slices, int live_rows, const Gains& gains,
+                                uint8_t* operand) {
+    slices.for_each(LaneConstants<kDim>(gains.centre), [&](int row, float& x, float centre) {
       if (warp_first_row() + lane_row(row) < live_rows) x -= centre;
     });
-    slices.multiply(LaneConstants<kDim>(statistics.key_gain));
+    slices.multiply(LaneConstants<kDim>(gains.key));
     slices.rotate();
     const Extent extent = across_tile(slices.extent(0).joined(slices.extent(1)));
     const float level = extent.level<Recipe>();
@@ -80,14 +99,6 @@ class Packer {
   static DEVICE int value_channel() { return thread_index() / 2 * kChunkChannels % kDim; }
   static DEVICE int value_column() {
     return (thread_index() / (2 * kDim / kChunkChannels) * 2 + thread_index() % 2) * 8;
-  }
-
-  static DEVICE float value_peak(const HeadStatistics<kDim>& statistics, int parts, int channel) {
-    float peak = kTiny;
-    UNROLL for (int part = 0; part < kMaxValueParts; ++part) {
-      peak = maximum_or_nan(peak, statistics.value_peak[minimum(part, parts - 1)][channel]);
-    }
-    return peak;
   }
 
   static DEVICE void pack_values(const Rows& values, const ValueSquare& raw, const float* gains,

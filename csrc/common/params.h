@@ -25,7 +25,7 @@ struct Params {
 
   int32_t batch, query_heads, kv_heads;
   int32_t key_tiles;        // at least one, even with no keys
-  int32_t value_parts;      // thread blocks that share the scan of one head's V
+  int32_t scan_parts;       // thread blocks that share the scan of one head's K, or V
   int32_t heads_per_round;  // heads whose query blocks are scheduled together
   int32_t is_causal;
   float scale;        // the caller's

@@ -1,7 +1,7 @@
-// The first kernel: per KV head and channel, K's centre, the balance of Q against K, and V's peak.
+// The first kernel: per KV head and channel, the typical size of Q and K and the peak of K and V.
 //
-// Softmax is the same for any centre and balance, so a sample of rows supplies them.
-// V's peak bounds a conversion, so it takes every row.
+// Softmax is the same for any centre of K and any balance of Q against K, so a sample of rows
+// supplies the typical sizes. A sample can miss an outlier, so the peaks take every row.
 #pragma once
 #include "common/recipe.h"
 #include "common/rows.h"
@@ -12,17 +12,21 @@ namespace sageattn {
 template <int kDim>
 class Statistics {
  public:
-  // Each KV head has one thread block for its sample, and value_parts for V.
   static DEVICE void run(const Params& params) {
-    const int kv_head = block_index() / (params.value_parts + 1);
-    const int part = block_index() % (params.value_parts + 1);
+    if (block_index() == 0 && thread_index() == 0) *params.items_claimed = 0;
+    // Last head first: packing starts from the first head, and finds it still in L2.
+    const int jobs = statistics_jobs(params);
+    const int kv_head = (block_count() - 1 - block_index()) / jobs, job = block_index() % jobs;
     const int batch = kv_head / params.kv_heads, head = kv_head % params.kv_heads;
     auto& result = statistics_of<kDim>(params, kv_head);
-    if (block_index() == 0 && thread_index() == 0) *params.items_claimed = 0;
-    if (part == 0) {
-      centre_and_balance(params, batch, head, result);
+    if (job == 0) {
+      sample_keys(params.k, batch, head, result);
+    } else if (job == 1) {
+      sample_queries(params.q, batch, head, params.query_heads / params.kv_heads, result.queries);
     } else {
-      value_peak(params, Rows(params.v, batch, head), part - 1, result.value_peak[part - 1]);
+      const int part = job / 2 - 1;
+      scan(job % 2 ? params.v : params.k, batch, head, part, params.scan_parts,
+           (job % 2 ? result.value_peak : result.key_peak)[part]);
     }
   }
 
@@ -35,57 +39,44 @@ class Statistics {
   static DEVICE int held_row(int i) { return i * kRowGroups + thread_index() / kRowThreads; }
   static DEVICE int held_channel() { return thread_index() % kRowThreads * kChunkChannels; }
 
-  static DEVICE void centre_and_balance(const Params& params, int batch, int head,
-                                        HeadStatistics<kDim>& result) {
-    const int group = params.query_heads / params.kv_heads;
-    const Rows queries(params.q, batch, head * group), keys(params.k, batch, head);
-    SHARED alignas(16) float centre[kDim], query_magnitude[kDim], key_magnitude[kDim];
+  // One row from each 256th of the sequence, jittered so as not to beat with a video's frame size.
+  static DEVICE int sampled_row(int i, int rows) {
+    return int64_t(held_row(i) * 256 + (held_row(i) * 157 + 128) % 256) * rows >> 16;
+  }
 
+  static DEVICE void sample_keys(const Tensor& k, int batch, int head,
+                                 HeadStatistics<kDim>& result) {
+    const Rows keys(k, batch, head);
+    Chunk sample[kHeld];
+    keys.load(sample, [&](int i) { return Position{sampled_row(i, k.rows), held_channel()}; });
+    average(keys, sample, result.centre, [](float x, int) { return x; });
+    const ChannelConstants centre = constants_at(result.centre, held_channel());
+    profile(keys, sample, centre, k.channels, result.keys);
+  }
+
+  // The query heads that share a KV head take turns in its sample.
+  static DEVICE void sample_queries(const Tensor& q, int batch, int kv_head, int group,
+                                    Profile<kDim>& result) {
+    const Rows queries(q, batch, kv_head * group);
     Chunk sample[kHeld];
     queries.load(sample, [&](int i) {
-      return Position{sampled_row(held_row(i), params.q.rows), held_channel(), held_row(i) % group};
+      return Position{sampled_row(i, q.rows), held_channel(), held_row(i) % group};
     });
-    average(queries, sample, query_magnitude, [](float x, int) { return absolute(x); });
-    keys.load(sample, [&](int i) {
-      return Position{sampled_row(held_row(i), params.k.rows), held_channel()};
-    });
-    average(keys, sample, centre, [](float x, int) { return x; });
-    const ChannelConstants held_centre = constants_at(centre, held_channel());
-    average(keys, sample, key_magnitude,
-            [&](float x, int c) { return absolute(x - held_centre.of[c]); });
+    profile(queries, sample, {}, q.channels, result);
+  }
 
+  static DEVICE void profile(const Rows& rows, const Chunk (&sample)[kHeld],
+                             const ChannelConstants& centre, int channels, Profile<kDim>& result) {
+    SHARED alignas(16) float magnitude[kDim];
+    average(rows, sample, magnitude, [&](float x, int c) { return absolute(x - centre.of[c]); });
     if (const int channel = thread_index(); channel < kDim) {
-      const Profile q = profile(query_magnitude, channel, params.q.channels);
-      const Profile k = profile(key_magnitude, channel, params.q.channels);
-      const float balance = rotation_sign(channel) * k.size * square_root(k.share / q.share);
-      result.centre[channel] = centre[channel];
-      result.query_gain[channel] = balance;
-      result.key_gain[channel] = 1 / balance;
-      result.gained_centre[channel] = centre[channel] / balance;
+      const float weight = 1.0f / channels;
+      float size = 0;
+      UNROLL for (int c = 0; c < kDim; ++c) size += magnitude[c] * weight;
+      const bool is_live = size > kTiny;
+      result.share[channel] = is_live ? maximum(magnitude[channel] / size, kLeastShare) : 1;
+      if (channel == 0) result.size = is_live ? size : 1;
     }
-  }
-
-  // One row from each 256th of the sequence, jittered so as not to beat with a video's frame size.
-  static DEVICE int sampled_row(int index, int rows) {
-    return int64_t(index * 256 + (index * 157 + 128) % 256) * rows >> 16;
-  }
-
-  static DEVICE float rotation_sign(int channel) {
-    const uint32_t mixed = (channel + 1) * 0x9E3779B1u;
-    return (mixed ^ mixed >> 15) * 0x2C1B3C6Du >> 31 ? -1 : 1;
-  }
-
-  // A channel's magnitude is share * size. The floor on the share bounds the harm done when the
-  // sample misses a channel's only large entries. All zeros count as all ones.
-  struct Profile {
-    float share, size;
-  };
-  static DEVICE Profile profile(const float* magnitude, int channel, int channels) {
-    const float weight = 1.0f / channels;
-    float size = 0;
-    UNROLL for (int c = 0; c < kDim; ++c) size += magnitude[c] * weight;
-    if (size <= kTiny) return {1, 1};
-    return {maximum(magnitude[channel] / size, 1.0f / 128), size};
   }
 
   // Entries that are not finite count as zero, or one query's NaN would reach its whole group.
@@ -93,9 +84,9 @@ class Statistics {
   static DEVICE void average(const Rows& rows, const Chunk (&sample)[kHeld], float* result,
                              Term term) {
     float sum[kChunkChannels] = {};
-    UNROLL for (const Chunk& chunk : sample) {
+    UNROLL for (int i = 0; i < kHeld; ++i) {
       float x[kChunkChannels];
-      rows.unpack({chunk}, x);
+      rows.unpack({sample[i]}, x);
       UNROLL for (int c = 0; c < kChunkChannels; ++c) {
         sum[c] = multiply_add(term(is_finite(x[c]) ? x[c] : 0, c), 1.0f / kSampleRows, sum[c]);
       }
@@ -103,20 +94,20 @@ class Statistics {
     reduce_rows(sum, result, [](float a, float b) { return a + b; });
   }
 
-  static DEVICE void value_peak(const Params& params, const Rows& values, int part, float* result) {
+  static DEVICE void scan(const Tensor& tensor, int batch, int head, int part, int parts,
+                          float* result) {
+    const Rows rows(tensor, batch, head);
     Chunk peak = {};  // magnitudes order as their bits do, with NaN on top
-    for (int first = part * kSampleRows; first < params.v.rows;
-         first += params.value_parts * kSampleRows) {
+    for (int first = part * kSampleRows; first < tensor.rows; first += parts * kSampleRows) {
       Chunk chunks[kHeld];
-      values.load(chunks, [&](int i) { return Position{first + held_row(i), held_channel()}; });
-      UNROLL for (const Chunk& chunk : chunks) {
-        UNROLL for (int i = 0; i < 4; ++i) {
-          peak.pair[i] = maximum_int16x2(peak.pair[i], chunk.pair[i] & 0x7fff7fff);
-        }
+      rows.load(chunks, [&](int i) { return Position{first + held_row(i), held_channel()}; });
+      UNROLL for (int i = 0; i < 4 * kHeld; ++i) {
+        uint32_t& pair = peak.pair[i % 4];
+        pair = maximum_int16x2(pair, chunks[i / 4].pair[i % 4] & 0x7fff7fff);
       }
     }
     float held[kChunkChannels];
-    values.unpack({peak}, held);
+    rows.unpack({peak}, held);
     reduce_rows(held, result, [](float a, float b) { return maximum_or_nan(a, b); });
   }
 
@@ -124,7 +115,7 @@ class Statistics {
   template <class Combine>
   static DEVICE void reduce_rows(const float (&held)[kChunkChannels], float* result,
                                  Combine combine) {
-    SHARED alignas(16) float partial[kRowGroups][kDim];
+    auto& partial = partial_results();
     UNROLL for (int c = 0; c < kChunkChannels; ++c) {
       partial[held_row(0)][held_channel() + c] = held[c];
     }
@@ -135,6 +126,11 @@ class Statistics {
       result[channel] = all;
     }
     sync_block();
+  }
+
+  static DEVICE auto& partial_results() {
+    SHARED alignas(16) float partial[kRowGroups][kDim];
+    return partial;
   }
 };
 

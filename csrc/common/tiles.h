@@ -9,16 +9,29 @@ namespace sageattn {
 constexpr int kTileKeys = 128;
 constexpr int kQuantizerThreads = 256;
 constexpr int kSampleRows = 256;
-constexpr int kMaxValueParts = 16;
+constexpr int kMaxScanParts = 16;
+
+// Thread blocks per KV head: one each to sample K and Q, and the parts of K's and V's scans.
+constexpr int statistics_jobs(const Params& params) { return 2 + 2 * params.scan_parts; }
+
+// A channel's mean magnitude is share * size. All zeros count as all ones.
+template <int kDim>
+struct alignas(16) Profile {
+  float share[kDim];
+  float size;
+};
 
 template <int kDim>
-struct alignas(16) HeadStatistics {
-  float centre[kDim];    // subtracted from K
-  float key_gain[kDim];  // these two are reciprocals, and carry the rotation's signs
+struct HeadStatistics {
+  // From the first kernel, for the second.
+  float centre[kDim];  // subtracted from K
+  Profile<kDim> queries, keys;
+  float key_peak[kMaxScanParts][kDim], value_peak[kMaxScanParts][kDim];
+
+  // From the second, for the mainloop.
   float query_gain[kDim];
-  float gained_centre[kDim];  // centre * key_gain
+  float gained_centre[kDim];  // centre / query_gain
   float value_step[kDim];     // what one unit of packed V is worth
-  float value_peak[kMaxValueParts][kDim];
 };
 
 template <int kDim>

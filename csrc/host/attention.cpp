@@ -75,7 +75,7 @@ void launch_attention(int gpu_index, RecipeId recipe, double scale, Params param
   params.tiles = scratch + layout.tiles;
 
   params.key_tiles = count_tiles(params.k.rows);
-  params.value_parts = std::clamp(ceil_div(params.k.rows, kSampleRows), 1, kMaxValueParts);
+  params.scan_parts = std::clamp(ceil_div(params.k.rows, kSampleRows), 1, kMaxScanParts);
   const int64_t heads_in_cache = kRoundBytes / (params.key_tiles * format.tile_bytes);
   params.heads_per_round = std::clamp<int64_t>(params.is_causal ? heads_in_cache : 1, 1, kv_heads) *
                            (params.query_heads / params.kv_heads);
@@ -84,7 +84,7 @@ void launch_attention(int gpu_index, RecipeId recipe, double scale, Params param
 
   Gpu& gpu = Gpu::at(gpu_index);
   const Kernels& kernels = kernels_for(gpu, recipe, format.dim);
-  gpu.launch(kernels.statistics, kv_heads * (params.value_parts + 1), &params);
+  gpu.launch(kernels.statistics, kv_heads * statistics_jobs(params), &params);
   gpu.launch(kernels.pack, kv_heads * params.key_tiles, &params);
   gpu.launch(kernels.attend, gpu.multiprocessors(), &params);
 }

@@ -1,0 +1,36 @@
+// From a head's statistics to the factor that each channel is multiplied by before rounding.
+#pragma once
+#include "common/recipe.h"
+#include "common/tiles.h"
+#include "platform.h"
+
+namespace sageattn {
+
+template <int kDim>
+DEVICE float joined_peak(const float (&peaks)[kMaxScanParts][kDim], int parts, int channel) {
+  float peak = kTiny;
+  UNROLL for (int part = 0; part < kMaxScanParts; ++part) {
+    peak = maximum_or_nan(peak, peaks[minimum(part, parts - 1)][channel]);
+  }
+  return peak;
+}
+
+// Fixed pseudo-random signs, so that no regular pattern of channels rotates into a single one.
+DEVICE float rotation_sign(int channel) {
+  const uint32_t mixed = (channel + 1) * 0x9E3779B1u;
+  return (mixed ^ mixed >> 15) * 0x2C1B3C6Du >> 31 ? -1 : 1;
+}
+
+// Q is multiplied by this and K divided by it, which leaves K near 1 and both with one profile.
+// A channel that is small in K's sample but large in one key counts as large: amplified, that key
+// would take the whole int8 range of its tile.
+template <int kDim>
+DEVICE float balance(const HeadStatistics<kDim>& statistics, int parts, int channel) {
+  const float size = statistics.keys.size;
+  const float reach =
+      joined_peak(statistics.key_peak, parts, channel) - absolute(statistics.centre[channel]);
+  const float share = maximum(statistics.keys.share[channel], reach / size * kPeakWeight);
+  return rotation_sign(channel) * size * square_root(share / statistics.queries.share[channel]);
+}
+
+}  // namespace sageattn

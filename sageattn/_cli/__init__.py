@@ -1,0 +1,29 @@
+"""`python -m sageattn`: a demonstration, a bug report's facts, a self-test and a benchmark."""
+
+import argparse
+
+from . import bench, check, demo, info, shapes
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m sageattn",
+        description="With no command, runs attention once and compares it with SDPA.",
+    )
+    commands = parser.add_subparsers(dest="command")
+    commands.add_parser("info", help="print the GPU, the build and its kernels, for a bug report")
+    commands.add_parser("check", help="test each precision against SDPA on this machine")
+    timing = commands.add_parser("bench", help="time each precision beside SDPA")
+    timing.add_argument(
+        "shapes",
+        nargs="*",
+        type=shapes.parse,
+        metavar="SHAPE",
+        help=f"one of {', '.join(shapes.NAMED)}, or {shapes.SYNTAX}; by default all the named ones",
+    )
+    timing.add_argument("--json", action="store_true", help="print JSON in place of the table")
+
+    options = parser.parse_args(arguments)
+    if options.command == "bench":
+        return bench.run(options.shapes, options.json)
+    return {None: demo.run, "info": info.run, "check": check.run}[options.command]()

@@ -1,0 +1,34 @@
+"""The facts that a bug report needs."""
+
+import json
+import platform
+
+import torch
+
+from .. import __version__, _ops
+
+
+def facts() -> dict[str, str]:
+    build = json.loads((_ops.NATIVE / "build.json").read_text())
+    found = {
+        "sageattn": f"{__version__} in {_ops.NATIVE.parent}",
+        "built with": f"nvcc {build['nvcc']}, {build['cxx']}",
+        "kernels": ", ".join(sorted(path.stem for path in _ops.NATIVE.glob("*.cubin"))),
+        "torch": f"{torch.__version__} (CUDA {torch.version.cuda}, HIP {torch.version.hip})",
+        "python": f"{platform.python_version()} on {platform.platform()}",
+    }
+    gpus = {f"GPU {index}": _describe_gpu(index) for index in range(torch.cuda.device_count())}
+    return found | (gpus or {"GPU": "none that torch can use"})
+
+
+def run() -> int:
+    for name, value in facts().items():
+        print(f"{name + ':':12}{value}")
+    return 0
+
+
+def _describe_gpu(index: int) -> str:
+    gpu = torch.cuda.get_device_properties(index)
+    target, has_kernels = _ops.target_of(torch.device("cuda", index))
+    served = "has kernels" if has_kernels else "has no kernels and gets SDPA"
+    return f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB, {target}, {served}"

@@ -1,0 +1,79 @@
+"""Measuring the time, the memory and the error of a call."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _ops
+
+Call = Callable[[], object]
+
+_ROUNDS = 5
+_ROUND_SECONDS = 0.2  # long enough for a power-limited GPU to settle on its clock
+
+
+class Error(NamedTuple):
+    cosine: float
+    relative_l1: float
+
+
+def error(out: Tensor, exact: Tensor) -> Error:
+    out, exact = out.double().flatten(), exact.double().flatten()
+    return Error(
+        float(out @ exact / (out.norm() * exact.norm())),
+        float((out - exact).abs().sum() / exact.abs().sum()),
+    )
+
+
+def choose_device() -> tuple[str, str]:
+    """The device that can run the quantized recipes here, and a sentence that says so."""
+    if not torch.cuda.is_available():
+        return "cpu", "No GPU: the recipes run in plain PyTorch, which shows error and not speed."
+    target, has_kernels = _ops.target_of(torch.device("cuda"))
+    gpu = f"{torch.cuda.get_device_name()} ({target})"
+    if has_kernels:
+        return "cuda", f"GPU: {gpu}, torch {torch.__version__}."
+    return "cpu", f"No kernels for {gpu}, which gets SDPA. The recipes run in PyTorch on the CPU."
+
+
+def seconds(calls: dict[str, Call], device: str) -> dict[str, float]:
+    """The median time of each call, over rounds in which the calls take turns."""
+    if device == "cpu":
+        return {name: _time(call, 1, device) for name, call in calls.items()}
+    counts = {name: _count_for_a_round(call, device) for name, call in calls.items()}
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    order = list(calls)
+    for _ in range(_ROUNDS):
+        for name in order:
+            times[name].append(_time(calls[name], counts[name], device))
+        order.reverse()  # a call inherits the heat of the one before it
+    return {name: statistics.median(each) for name, each in times.items()}
+
+
+def extra_bytes(call: Call) -> int:
+    """The GPU memory that a call takes at its peak and does not return."""
+    torch.cuda.reset_peak_memory_stats()
+    result = call()
+    extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    del result
+    return extra
+
+
+def _count_for_a_round(call: Call, device: str) -> int:
+    call()
+    count = max(1, int(_ROUND_SECONDS / 10 / _time(call, 1, device)))
+    return max(1, round(_ROUND_SECONDS / _time(call, count, device)))
+
+
+def _time(call: Call, count: int, device: str) -> float:
+    synchronize = torch.cuda.synchronize if device == "cuda" else lambda: None
+    synchronize()
+    start = time.perf_counter()
+    for _ in range(count):
+        call()
+    synchronize()
+    return (time.perf_counter() - start) / count

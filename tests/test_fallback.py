@@ -1,0 +1,125 @@
+"""The calls that go to torch's SDPA."""
+
+import contextlib
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.autograd import forward_ad
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from cases import exact, gaussian, relative_l1
+from sageattn import explain, sageattn
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+def check_exact(q, k, v, precision="auto", **options):
+    assert explain(q, k, v, precision=precision, **options).backend == "sdpa"
+    expected, expected_lse = exact(q, k, v, **options)
+    out, lse = sageattn(q, k, v, return_lse=True, precision=precision, **options)
+    for each in (out, sageattn(q, k, v, precision=precision, **options)):
+        assert each.dtype == q.dtype and each.shape == expected.shape
+        assert relative_l1(each, expected) <= max(torch.finfo(q.dtype).eps, 1e-5)
+    assert lse.dtype == torch.float32 and lse.is_contiguous()
+    torch.testing.assert_close(lse.double(), expected_lse, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("is_causal", [False, True], ids=["full", "causal"])
+@pytest.mark.parametrize("dim", [36, 40, 80, 160, 256, 384, 512])
+def test_head_dims(device, dim, is_causal):
+    check_exact(*gaussian(device, 70, 70, dim), is_causal=is_causal)
+
+
+@pytest.mark.parametrize("is_causal", [False, True], ids=["full", "causal"])
+@pytest.mark.parametrize("kv_heads", [4, 2])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+def test_dtypes_and_grouped_heads(device, dtype, kv_heads, is_causal):
+    q, k, v = gaussian(device, 70, 90, 64, heads=4, kv_heads=kv_heads, dtype=dtype)
+    check_exact(q, k, v, "exact", is_causal=is_causal)
+
+
+def test_three_and_five_dimensions(device):
+    tensors = gaussian(device, 70, 90, batch=2, heads=4, kv_heads=2)
+    check_exact(*(x[0] for x in tensors))
+    check_exact(*(x[None] for x in tensors))
+
+
+def test_another_head_dim_for_v(device):
+    q, k, v = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in gaussian(device, 70, 90))
+    check_exact(q, k, v[..., :64])
+    assert sageattn(q, k, v[..., :64]).transpose(1, 2).is_contiguous()
+
+
+@pytest.mark.parametrize("is_causal", [False, True], ids=["full", "causal"])
+@pytest.mark.parametrize("scale", [0, 1e-300, -1e-300, 1e-30, -0.2, 0.2])
+def test_any_finite_scale(device, scale, is_causal):
+    check_exact(*gaussian(device, 200, 200), sm_scale=scale, is_causal=is_causal)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [36, 64])
+@pytest.mark.parametrize(
+    "backend",
+    [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION],
+    ids=lambda backend: backend.name,
+)
+def test_lse_from_each_of_torch_s_kernels(backend, dim):
+    with sdpa_kernel([backend, SDPBackend.MATH], set_priority=True):
+        for queries in (1, 70):
+            check_exact(*gaussian("cuda", queries, 70, dim, batch=2), is_causal=queries > 1)
+
+
+@pytest.mark.parametrize("precision", ["auto", "exact", "fast"])
+def test_when_a_host_has_replaced_sdpa(device, precision, monkeypatch):
+    q, k, v = gaussian(device, 70, 90)
+    expected = sageattn(q, k, v, precision=precision)
+    monkeypatch.setattr(F, "scaled_dot_product_attention", lambda *_, **__: pytest.fail("recursed"))
+    assert torch.equal(sageattn(q, k, v, precision=precision), expected)
+    assert relative_l1(sageattn(q, k, v, return_lse=True, precision=precision)[0], expected) < 0.01
+
+
+@pytest.mark.parametrize("return_lse", [False, True])
+@pytest.mark.parametrize("which", range(3), ids=list("qkv"))
+def test_auto_keeps_gradients(device, which, return_lse):
+    length, heads = (4096, 8) if device == "cuda" else (70, 2)
+    tensors = gaussian(device, length, length, heads=heads)
+    assert explain(*tensors).precision == ("fast" if device == "cuda" else "exact")
+    source = tensors[which].requires_grad_()
+    assert "gradients" in explain(*tensors).reason
+
+    def gradient(out, lse=None):
+        loss = out.double().square().sum() + (lse.square().sum() if return_lse else 0)
+        return torch.autograd.grad(loss, source)[0]
+
+    result = sageattn(*tensors, return_lse=return_lse)
+    got = gradient(*result) if return_lse else gradient(result)
+    assert relative_l1(got, gradient(*exact(*tensors))) <= 0.02
+
+
+@pytest.mark.parametrize("precision", ["fast", "accurate", "exact"])
+def test_other_precisions_refuse_gradients(device, precision):
+    q, k, v = gaussian(device, 70, 90)
+    with (
+        forward_ad.dual_level(),
+        pytest.raises(NotImplementedError, match="requires gradients"),
+    ):
+        sageattn(q, forward_ad.make_dual(k, k), v, precision=precision)
+    with pytest.raises(NotImplementedError, match="requires gradients"):
+        sageattn(q, k, v.requires_grad_(), precision=precision)
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            assert not sageattn(q, k, v, precision=precision).requires_grad
+
+
+@pytest.mark.parametrize("precision", ["auto", "fast"])
+def test_autocast_casts_as_it_does_for_sdpa(device, precision):
+    q, k, v = gaussian(device, 70, 90)
+    results = []
+    for scope, dtype in (
+        (contextlib.nullcontext(), torch.bfloat16),
+        (torch.autocast(device, torch.bfloat16), torch.float32),
+    ):
+        with scope:
+            results.append(sageattn(q.to(dtype), k.to(dtype), v, precision=precision))
+    assert results[1].dtype == torch.bfloat16 and torch.equal(*results)

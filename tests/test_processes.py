@@ -1,0 +1,124 @@
+"""What only a fresh process shows: importing, first calls and the command line."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import sageattn
+from sageattn import _cli
+
+PACKAGE = Path(sageattn.__file__).parent
+
+
+def python(*arguments, package=PACKAGE, **variables):
+    environment = os.environ | {"PYTHONPATH": str(package.parent)} | variables
+    return subprocess.run(
+        [sys.executable, *arguments],
+        capture_output=True,
+        text=True,
+        cwd=package.parent,
+        env=environment,
+        timeout=600,
+    )
+
+
+def test_public_names():
+    assert {name for name in vars(sageattn) if not name.startswith("_")} == set(sageattn.__all__)
+
+
+def test_import_needs_no_gpu_and_no_compiler_stack():
+    code = """
+import sys, torch, sageattn
+assert not torch.cuda.is_initialized()
+assert not {"torch._dynamo", "triton"} & set(sys.modules)
+"""
+    result = python("-c", code, CUDA_VISIBLE_DEVICES="")
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("content", [None, b"not a library"], ids=["missing", "unloadable"])
+def test_a_broken_library_is_an_import_error(tmp_path, content):
+    package = Path(shutil.copytree(PACKAGE, tmp_path / "sageattn"))
+    library = package / "_native" / "libsageattn.so"
+    library.write_bytes(content) if content else library.unlink()
+    last_line = python("-c", "import sageattn", package=package).stderr.splitlines()[-1]
+    assert last_line.startswith("ImportError") and "reinstall" in last_line
+
+
+def test_an_old_torch_is_an_import_error():
+    code = "import torch; torch.__version__ = type(torch.__version__)('2.9.1'); import sageattn"
+    last_line = python("-c", code).stderr.splitlines()[-1]
+    assert last_line.startswith("ImportError") and "upgrade torch" in last_line
+
+
+FIRST_CALLS = {
+    "compiled": "out = torch.compile(call, fullgraph=True, dynamic=True)()",
+    "in a thread": "out = ThreadPoolExecutor().submit(call).result()",
+    "in a graph": "with torch.cuda.graph(graph := torch.cuda.CUDAGraph()): out = call()\n"
+    "graph.replay()",
+}
+
+
+@pytest.mark.parametrize(
+    ("device", "first"),
+    [
+        ("cpu", "compiled"),
+        *(pytest.param("cuda", first, marks=pytest.mark.gpu) for first in FIRST_CALLS),
+    ],
+)
+def test_the_first_call_ever(device, first):
+    code = f"""
+from concurrent.futures import ThreadPoolExecutor
+import torch, sageattn
+q, k, v = (torch.randn(1, 2, 300, 64, device="{device}").half() for _ in range(3))
+def call(): return sageattn.sageattn(q, k, v, precision="fast")
+{FIRST_CALLS[first]}
+assert torch.equal(out, call())
+"""
+    result = python("-c", code)
+    assert result.returncode == 0, result.stderr
+
+
+def test_demo_without_a_gpu_says_so():
+    result = python("-m", "sageattn", CUDA_VISIBLE_DEVICES="")
+    assert result.returncode == 0, result.stderr
+    assert "No GPU" in result.stdout and "fast on reference" in result.stdout
+
+
+def test_info(capsys):
+    assert _cli.main(["info"]) == 0
+    printed = capsys.readouterr().out
+    assert "sm90_d128" in printed and torch.__version__ in printed
+
+
+def test_check_passes_and_can_fail(capsys, monkeypatch):
+    assert _cli.main(["check"]) == 0
+    assert "FAILED" not in capsys.readouterr().out
+
+    def with_a_wrong_scale(*tensors, **options):
+        return sageattn.sageattn(*tensors, **options, sm_scale=0.1)
+
+    monkeypatch.setattr(_cli.check, "sageattn", with_a_wrong_scale)
+    assert _cli.main(["check"]) == 1
+    assert "\nok" not in capsys.readouterr().out
+
+
+def test_bench_prints_progress_and_json(capsys):
+    assert _cli.main(["bench", "--json", "1,2,300,200,64,causal"]) == 0
+    printed = capsys.readouterr()
+    rows = {row["call"]: row for row in json.loads(printed.out)["results"]}
+    assert list(rows) == ["sdpa", "auto", "fast", "accurate"] and "[1/1]" in printed.err
+    assert rows["sdpa"]["relative_l1"] < rows["accurate"]["relative_l1"]
+    assert rows["accurate"]["relative_l1"] < rows["fast"]["relative_l1"] < 0.05
+
+
+def test_bench_refuses_an_unknown_shape(capsys):
+    with pytest.raises(SystemExit):
+        _cli.main(["bench", "1,2,3"])
+    assert "BATCH,HEADS" in capsys.readouterr().err

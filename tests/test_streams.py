@@ -1,0 +1,81 @@
+"""CUDA graphs, streams, threads, devices and memory."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from cases import assert_same_bits, attend, check, gaussian
+from sageattn import sageattn
+from sageattn._cli import measure, shapes
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+def test_same_input_same_bits(precision, dim):
+    tensors = gaussian("cuda", 3000, 3000, dim, heads=24)
+    first = attend(*tensors, precision, is_causal=True)
+    for _ in range(20):
+        assert_same_bits(attend(*tensors, precision, is_causal=True), first)
+
+
+def test_graph_replays_on_new_values(precision):
+    tensors = gaussian("cuda", 3000, 700, heads=16)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = attend(*tensors, precision)
+    for seed in (1, 2):
+        for x, new in zip(tensors, gaussian("cuda", 3000, 700, heads=16, seed=seed), strict=True):
+            x.copy_(new)
+        graph.replay()
+        assert_same_bits(captured, attend(*tensors, precision))
+
+
+def test_waits_for_its_own_stream(precision):
+    q, k, v = gaussian("cuda", 500, 700)
+    expected = attend(q, k, v, precision)
+    late = torch.zeros_like(q)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)
+        result = attend(late.copy_(q), k, v, precision)
+        assert not torch.cuda.current_stream().query()  # the host did not wait
+    torch.cuda.synchronize()
+    assert_same_bits(result, expected)
+
+
+def test_fresh_threads_on_their_own_streams(precision):
+    tensors = gaussian("cuda", 2000, 700, heads=16)
+    expected = attend(*tensors, precision)
+    torch.cuda.synchronize()
+
+    def on_stream(stream):
+        with torch.cuda.stream(stream):
+            return [attend(*tensors, precision) for _ in range(5)][-1]
+
+    with ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(on_stream, [None, *(torch.cuda.Stream() for _ in range(7))]))
+    torch.cuda.synchronize()
+    for result in results:
+        assert_same_bits(result, expected)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs a second GPU")
+def test_tensors_on_another_device(precision):
+    with torch.cuda.device(0):
+        assert check(*gaussian("cuda:1", 500, 700), precision).device.index == 1
+        assert torch.cuda.current_device() == 0
+
+
+def test_memory_beyond_the_output(precision):
+    q, k, v = shapes.NAMED["wan1.3b"].inputs("cuda")
+    extra = measure.extra_bytes(lambda: sageattn(q, k, v, precision=precision))
+    assert 0 < extra <= {"fast": 105, "accurate": 155}[precision] * 2**20
+
+
+def test_out_of_memory_is_torch_s_error_and_harms_nothing(precision):
+    q, k, v = gaussian("cuda", 100, 1)
+    with pytest.raises(torch.OutOfMemoryError):
+        sageattn(q, *(x.expand(1, 2, 2**30, 128) for x in (k, v)), precision=precision)
+    check(*gaussian("cuda", 100, 200), precision)

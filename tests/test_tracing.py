@@ -1,0 +1,92 @@
+"""torch.compile, torch.export and opcheck."""
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._subclasses import FakeTensorMode
+
+from cases import assert_same_bits, gaussian, relative_l1
+from sageattn import explain, sageattn
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def nhd(tensors):
+    return [x.transpose(1, 2).contiguous() for x in tensors]
+
+
+@pytest.mark.parametrize("dim", [40, 64, 96, 128])
+@pytest.mark.parametrize("precision", ["auto", "fast", "accurate"])
+def test_one_dynamic_graph_gives_eager_s_values_and_strides(device, precision, dim):
+    def attention(q, k, v):
+        views = [x.transpose(1, 2) for x in (q, k, v)]
+        return sageattn(*views, is_causal=True, return_lse=True, precision=precision)
+
+    counter = CompileCounterWithBackend("inductor")
+    compiled = torch.compile(attention, backend=counter, fullgraph=True, dynamic=True)
+    for length in (300, 517, 8000) if device == "cuda" else (300, 517):
+        tensors = nhd(gaussian(device, length, length, dim, heads=8, kv_heads=4))
+        result, expected = compiled(*tensors), attention(*tensors)
+        assert_same_bits(result, expected)
+        assert [x.stride() for x in result] == [x.stride() for x in expected]
+    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("precision", ["auto", "exact", "fast"])
+def test_scale_as_a_dynamic_argument(device, precision):
+    compiled = torch.compile(sageattn, fullgraph=True, dynamic=True)
+    tensors = nhd(gaussian(device, 100, 130, 64, batch=2, heads=3))
+    for scale in (0.1, -0.2):
+        options = {"tensor_layout": "NHD", "sm_scale": scale, "precision": precision}
+        assert torch.equal(compiled(*tensors, **options), sageattn(*tensors, **options))
+
+
+@pytest.mark.parametrize("v_dim", [64, 32])
+def test_compiled_gradients(device, v_dim):
+    q, k, v = nhd(gaussian(device, 100, 130, 64, batch=2, heads=3))
+    q.requires_grad_()
+    compiled = torch.compile(sageattn, backend="aot_eager", fullgraph=True, dynamic=True)
+    outs = [function(q, k, v[..., :v_dim], "NHD") for function in (compiled, sageattn)]
+    assert all(out.is_contiguous() for out in outs)
+    assert relative_l1(*(torch.autograd.grad(out.square().sum(), q)[0] for out in outs)) < 0.01
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("precision", ["auto", "fast"])
+def test_export(device, precision, strict):
+    class Attention(torch.nn.Module):
+        def forward(self, q, k, v):
+            return sageattn(q, k, v, "NHD", return_lse=True, precision=precision)
+
+    queries, keys = torch.export.dims("queries", "keys", min=2, max=100_000)
+    program = torch.export.export(
+        Attention(),
+        tuple(nhd(gaussian(device, 100, 130, heads=8))),
+        dynamic_shapes=({1: queries}, {1: keys}, {1: keys}),
+        strict=strict,
+    )
+    assert "sageattn._attention" in program.graph_module.code
+    length = 8000 if device == "cuda" else 200
+    tensors = nhd(gaussian(device, length, length + 1, heads=8))
+    assert_same_bits(program.module()(*tensors), Attention()(*tensors))
+
+
+@pytest.mark.parametrize("with_lse", [False, True])
+@pytest.mark.parametrize("precision", ["auto", "exact", "fast", "accurate"])
+def test_opcheck(device, precision, with_lse):
+    q, k, v = gaussian(device, 100, 130, batch=2, heads=4, kv_heads=2)
+    q = torch.stack([q.transpose(1, 2)] * 3, 2)[:, :, 1].transpose(1, 2)
+    arguments = (q, k, v, True, None, with_lse, precision)
+    torch.library.opcheck(torch.ops.sageattn._attention.default, arguments)
+
+
+def test_tensors_without_data():
+    with FakeTensorMode():
+        fake = torch.empty(2, 3, 500, 64, dtype=torch.float16)
+        assert sageattn(fake, fake, fake, precision="fast").shape == fake.shape
+    meta = torch.empty(2, 3, 500, 64, dtype=torch.float16, device="meta")
+    assert explain(meta, meta, meta).backend == "sdpa"
+    assert sageattn(meta, meta, meta, return_lse=True)[1].shape == (2, 3, 500)
