@@ -36,12 +36,22 @@ def sageattn(
     q, k, v, scale = _checks.prepare(
         q, k, v, tensor_layout, is_causal, sm_scale, return_lse, precision
     )
-    if _checks.needs_gradients(q, k, v, precision):
-        out, lse = _sdpa.attend(q, k, v, is_causal, scale, return_lse, differentiable=True)
-    elif torch.compiler.is_compiling() or type(q) is not Tensor:
+    differentiable = _checks.needs_gradients(q, k, v, precision)
+    traced = torch.compiler.is_compiling() or type(q) is not Tensor
+    tensors = _checks.signature(q, k, v)
+    if differentiable or traced:
+        _checks.check_signature(tensors, tensor_layout)
+    else:
+        plan = _dispatch.plan(tensors, tensor_layout, is_causal, precision)
+
+    if tensor_layout == "NHD":
+        q, k, v = q.transpose(-3, -2), k.transpose(-3, -2), v.transpose(-3, -2)
+    if differentiable:
+        out, lse = _sdpa.attend(q, k, v, is_causal, scale, return_lse, differentiable)
+    elif traced:
         out, lse = _dispatch.attend_as_op(q, k, v, is_causal, scale, return_lse, precision)
     else:
-        out, lse = _dispatch.attend(q, k, v, is_causal, scale, return_lse, precision)
+        out, lse = _dispatch.attend(q, k, v, is_causal, scale, return_lse, plan)
     if tensor_layout == "NHD":
         out = out.transpose(-3, -2)
     return out if lse is None else (out, lse)
@@ -64,6 +74,7 @@ def explain(
     `backend` (such as "sm90", "reference" or "sdpa") and `reason`. It raises what the call would.
     """
     q, k, v, _ = _checks.prepare(q, k, v, tensor_layout, is_causal, sm_scale, return_lse, precision)
+    plan = _dispatch.plan(_checks.signature(q, k, v), tensor_layout, is_causal, precision)
     if _checks.needs_gradients(q, k, v, precision):
         return _plan.through_sdpa("an input needs gradients")
-    return _dispatch.plan(q, k, v, is_causal, precision)
+    return plan

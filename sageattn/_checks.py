@@ -12,6 +12,18 @@ _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _LARGEST = sys.float_info.max
 
 
+# The shapes, dtypes and devices of q, k and v: all that planning a call needs of its tensors.
+Signature = tuple[
+    tuple[torch.Size, torch.Size, torch.Size],
+    tuple[torch.dtype, torch.dtype, torch.dtype],
+    tuple[torch.device, torch.device, torch.device],
+]
+
+
+def signature(q: Tensor, k: Tensor, v: Tensor) -> Signature:
+    return (q.shape, k.shape, v.shape), (q.dtype, k.dtype, v.dtype), (q.device, k.device, v.device)
+
+
 def prepare(
     q: Tensor,
     k: Tensor,
@@ -22,7 +34,7 @@ def prepare(
     return_lse: bool,
     precision: str,
 ) -> tuple[Tensor, Tensor, Tensor, float | None]:
-    """Check a call. Return q, k and v as HND, cast as autocast would cast SDPA's, and the scale."""
+    """Check each argument alone. Return q, k and v as autocast gives them to SDPA, and scale."""
     _check_choice("tensor_layout", tensor_layout, ("HND", "NHD"))
     _check_choice("precision", precision, _PRECISIONS)
     _check_flag("is_causal", is_causal)
@@ -30,18 +42,22 @@ def prepare(
     _check_tensor("q", q)
     _check_tensor("k", k)
     _check_tensor("v", v)
-    if not q.device == k.device == v.device:
-        raise ValueError(
-            f"q, k and v must be on one device; got {q.device}, {k.device} and {v.device}"
-        )
-    if (q.is_cuda or q.is_cpu) and torch.is_autocast_enabled("cuda" if q.is_cuda else "cpu"):
+    if torch.is_autocast_enabled("cuda" if q.is_cuda else "cpu"):
         q, k, v = _autocast(q), _autocast(k), _autocast(v)
-    if not q.dtype == k.dtype == v.dtype:
-        raise TypeError(f"q, k and v must have one dtype; got {q.dtype}, {k.dtype} and {v.dtype}")
-    _check_shapes(q.shape, k.shape, v.shape, tensor_layout)
-    if tensor_layout == "NHD":
-        q, k, v = q.transpose(-3, -2), k.transpose(-3, -2), v.transpose(-3, -2)
     return q, k, v, None if sm_scale is None else _checked_scale(sm_scale)
+
+
+def check_signature(tensors: Signature, tensor_layout: str) -> None:
+    """Check that q, k and v belong together."""
+    shapes, dtypes, devices = tensors
+    for name, dtype in zip("qkv", dtypes, strict=True):
+        if dtype not in _DTYPES:
+            raise TypeError(f"{name} must have one of the dtypes {_DTYPES}; got {dtype}")
+    if not dtypes[0] == dtypes[1] == dtypes[2]:
+        raise TypeError(f"q, k and v must have one dtype; got {dtypes}")
+    if not devices[0] == devices[1] == devices[2]:
+        raise ValueError(f"q, k and v must be on one device; got {devices}")
+    _check_shapes(*shapes, tensor_layout)
 
 
 def needs_gradients(q: Tensor, k: Tensor, v: Tensor, precision: str) -> bool:
@@ -75,8 +91,6 @@ def _check_flag(name: str, value: bool) -> None:
 def _check_tensor(name: str, x: Tensor) -> None:
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} must be a torch.Tensor; got a {type(x).__name__}")
-    if x.dtype not in _DTYPES:
-        raise TypeError(f"{name} must have one of the dtypes {_DTYPES}; got {x.dtype}")
     if x.layout is not torch.strided or x.is_nested:
         kind = "a nested tensor" if x.is_nested else x.layout
         raise NotImplementedError(f"{name} must be a dense tensor; got {kind}")
@@ -84,13 +98,11 @@ def _check_tensor(name: str, x: Tensor) -> None:
 
 def _check_shapes(q: torch.Size, k: torch.Size, v: torch.Size, tensor_layout: str) -> None:
     heads = -3 if tensor_layout == "HND" else -2
-    # Tuples, because slicing a torch.Size is slow.
-    q_shape, k_shape, v_shape = tuple(q), tuple(k), tuple(v)
     if not len(q) == len(k) == len(v) >= 3:
         rule = "q, k and v must have the same number of dimensions, at least 3"
-    elif q_shape[:-3] != k_shape[:-3]:
+    elif q[:-3] != k[:-3]:
         rule = "q and k must have the same batch size"
-    elif k_shape[:-1] != v_shape[:-1]:
+    elif k[:-1] != v[:-1]:
         rule = "k and v must have the same batch size, heads and length"
     elif q[-1] != k[-1] or q[-1] == 0:
         rule = "q and k must have the same head dim, at least 1"
@@ -99,7 +111,8 @@ def _check_shapes(q: torch.Size, k: torch.Size, v: torch.Size, tensor_layout: st
     else:
         return
     raise ValueError(
-        f"{rule}; got q {q_shape}, k {k_shape} and v {v_shape} with tensor_layout={tensor_layout!r}"
+        f"{rule}; got q {tuple(q)}, k {tuple(k)} and v {tuple(v)} "
+        f"with tensor_layout={tensor_layout!r}"
     )
 
 
@@ -112,4 +125,5 @@ def _checked_scale(sm_scale: float) -> float:
 
 
 def _autocast(x: Tensor) -> Tensor:
-    return x if x.dtype == torch.float64 else x.to(torch.get_autocast_dtype(x.device.type))
+    eligible = x.is_floating_point() and x.dtype != torch.float64 and (x.is_cuda or x.is_cpu)
+    return x.to(torch.get_autocast_dtype(x.device.type)) if eligible else x

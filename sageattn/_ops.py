@@ -1,22 +1,23 @@
 """The native library: loading it, the GPUs that it serves, and calling its ops."""
 
-import functools
 from pathlib import Path
 
 import torch
 from torch import Tensor
+
+from ._plan import Hardware
 
 NATIVE = Path(__file__).with_name("_native")
 _RECIPES = {"fast": 0, "accurate": 1}  # RecipeId in csrc/host/attention.h
 
 
 def _load_library() -> None:
-    if torch.__version__ < (2, 10):
+    if torch.__version__ < "2.10.0.dev0":
         raise ImportError(
             f"sageattn needs torch 2.10 or later, and this is {torch.__version__}; upgrade torch"
         )
     try:
-        torch.ops.load_library(NATIVE / "libsageattn.so")  # type: ignore[no-untyped-call]
+        torch.ops.load_library(NATIVE / "libsageattn.so")
     except (OSError, RuntimeError) as error:
         raise ImportError(
             f"sageattn cannot load its native library ({error.__cause__ or error}); "
@@ -25,19 +26,18 @@ def _load_library() -> None:
 
 
 _load_library()
+_BUILT_TARGETS = {path.name.split("_")[0] for path in NATIVE.glob("*.cubin")}
 _scratch_bytes = torch.ops.sageattn._scratch_bytes.default
 _attend = torch.ops.sageattn._attend.default
 
 
-@functools.cache
-def target_of(device: torch.device) -> tuple[str, bool]:
-    """The device's architecture as code objects are named, and whether this build has them."""
+def hardware_of(device: torch.device) -> Hardware:
     if device.type != "cuda":
-        return device.type, False
+        return Hardware(device.type, has_kernels=False, multiprocessors=0)
     gpu = torch.cuda.get_device_properties(device)
     # ROCm's torch reports a capability too, and it is not NVIDIA's.
     target = gpu.gcnArchName.split(":")[0] if torch.version.hip else f"sm{gpu.major}{gpu.minor}"
-    return target, any(NATIVE.glob(f"{target}_*"))
+    return Hardware(target, target in _BUILT_TARGETS, gpu.multi_processor_count)
 
 
 def empty_lse(q: Tensor) -> Tensor:

@@ -1,11 +1,23 @@
 """Which path a call takes: pure functions of its shapes, its dtype and its device's target."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
+from . import _cost
+
 _MAX_HEAD_DIM = 128
 _MAX_COUNT = 2**30  # kMaxCount in csrc/host/attention.h
+
+
+Shape = tuple[int, ...]
+
+
+class Hardware(NamedTuple):
+    target: str  # a GPU's architecture as code objects are named, or another device's type
+    has_kernels: bool
+    multiprocessors: int
 
 
 @dataclass(frozen=True)
@@ -24,41 +36,39 @@ def through_sdpa(reason: str) -> Plan:
     return Plan("exact", "sdpa", reason)
 
 
-_TOO_SMALL = through_sdpa("the call is too small for quantizing to pay")
-
-
 def choose(
     precision: str,
-    target: str,
-    has_kernels: bool,
+    hardware: Hardware,
     dtype: torch.dtype,
-    q: torch.Size,
-    k: torch.Size,
-    v: torch.Size,
+    q: Shape,
+    k: Shape,
+    v: Shape,
     is_causal: bool,
 ) -> Plan:
-    """Plan a call on HND shapes. `target` names a GPU's architecture or another device's type."""
+    """Plan a call on HND shapes."""
     if precision == "exact":
         return through_sdpa("precision='exact' was asked for")
-    if precision == "auto" and len(q) == 4 and not _quantizing_pays(q, k, is_causal):
-        return _TOO_SMALL
-
     obstacle = _obstacle(dtype, q, k, v)
-    if obstacle is None and not has_kernels:
-        if target == "cpu" and precision != "auto":
+    if obstacle is None and not hardware.has_kernels:
+        if hardware.target == "cpu" and precision != "auto":
             return Plan(precision, "reference", "CPU tensors run the recipe in plain PyTorch")
-        obstacle = f"this build has no kernels for {target}"
-    if precision == "auto":
-        return through_sdpa(obstacle) if obstacle else Plan("fast", target, "faster than SDPA here")
+        obstacle = f"this build has no kernels for {hardware.target}"
+
+    if precision != "auto":
+        if obstacle:
+            raise NotImplementedError(
+                f"precision={precision!r} cannot serve this call: {obstacle}; "
+                "precision='auto' and precision='exact' can"
+            )
+        return Plan(precision, hardware.target, f"precision={precision!r} was asked for")
     if obstacle:
-        raise NotImplementedError(
-            f"precision={precision!r} cannot serve this call: {obstacle}; "
-            "precision='auto' and precision='exact' can"
-        )
-    return Plan(precision, target, f"precision={precision!r} was asked for")
+        return through_sdpa(obstacle)
+    if not _cost.quantizing_pays(q, k, is_causal, hardware.multiprocessors):
+        return through_sdpa("the sequences are too short for quantizing to pay")
+    return Plan("fast", hardware.target, "expected to be faster than SDPA")
 
 
-def _obstacle(dtype: torch.dtype, q: torch.Size, k: torch.Size, v: torch.Size) -> str | None:
+def _obstacle(dtype: torch.dtype, q: Shape, k: Shape, v: Shape) -> str | None:
     """What keeps the quantized recipes from a call, if anything."""
     if dtype not in (torch.float16, torch.bfloat16):
         return f"quantizing needs q, k and v in float16 or bfloat16, got {dtype}"
@@ -75,9 +85,3 @@ def _obstacle(dtype: torch.dtype, q: torch.Size, k: torch.Size, v: torch.Size) -
                 f"got {batch * heads} heads of {length} tokens in {name}"
             )
     return None
-
-
-def _quantizing_pays(q: torch.Size, k: torch.Size, is_causal: bool) -> bool:
-    batch, heads, queries, head_dim = q
-    keys = min(k[2], queries) // 2 if is_causal else k[2]
-    return keys >= 1024 and queries >= 1024 and batch * heads * queries * keys >= 2**27

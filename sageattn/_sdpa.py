@@ -27,24 +27,34 @@ def attend(
 ) -> tuple[Tensor, Tensor | None]:
     """SDPA on HND tensors, with the log-sum-exp if asked."""
     queries = q
+    if q.is_cuda and not torch.compiler.is_compiling():
+        queries, k, v = _aligned(q), _aligned(k), _aligned(v)
     if scale is not None and scale < 2**-126:  # fused kernels turn such scales into NaN
-        queries, scale = (-q, -scale) if scale <= -(2**-126) else (q * 0, 1.0)
-    lse = None
-    if not with_lse:
+        queries, scale = (-queries, -scale) if scale <= -(2**-126) else (queries * 0, 1.0)
+    # Fused kernels have no gradient for their log-sum-exp, and some return None for an empty batch.
+    if (differentiable and with_lse) or q.numel() == 0 or k.numel() == 0:
+        out, lse = reference.exact(queries, k, v, is_causal, scale)
+    elif with_lse:
+        out, lse = _with_lse(queries, k, v, is_causal, scale)
+    else:
         grouped = bool(q.shape[-3] != k.shape[-3])
         out = _sdpa(queries, k, v, None, 0.0, is_causal, scale=scale, enable_gqa=grouped)
-    elif differentiable:  # no fused kernel has a gradient for its log-sum-exp
-        out, lse = reference.exact(queries, k, v, is_causal, scale)
-    else:
-        out, lse = _with_lse(queries, k, v, is_causal, scale)
-    return _memory_order.follow(q, out), lse
+    return _memory_order.follow(q, out), lse if with_lse else None
+
+
+def _aligned(x: Tensor) -> Tensor:
+    """x, or a copy if it is a view whose rows torch's fused GPU kernels cannot address."""
+    strides = x.stride()
+    if strides[-1] == 1 and math.gcd(x.storage_offset(), *strides[:-1]) % 8 == 0:
+        return x
+    return x if x.shape[-1] % 8 else x.clone(memory_format=torch.contiguous_format)
 
 
 def _with_lse(
     q: Tensor, k: Tensor, v: Tensor, is_causal: bool, scale: float | None
 ) -> tuple[Tensor, Tensor]:
     """Run the fused kernel that SDPA would, and keep the log-sum-exp that SDPA drops."""
-    if not (q.is_cuda or q.is_cpu) or q.numel() == 0 or k.numel() == 0:
+    if not (q.is_cuda or q.is_cpu):
         return reference.exact(q, k, v, is_causal, scale)
     grouped = q.shape[-3] != k.shape[-3]
     backend = torch._fused_sdp_choice(q, k, v, None, 0.0, is_causal, enable_gqa=grouped)

@@ -159,7 +159,7 @@ def _to_int8(x: Tensor, dims: tuple[int, ...], norm_limit: float) -> tuple[Tenso
 
 
 def _tiles(x: Tensor) -> Tensor:
-    return pad(x, (0, 0, 0, -x.shape[-2] % _TILE)).unflatten(-2, (-1, _TILE))
+    return torch.unflatten(pad(x, (0, 0, 0, -x.shape[-2] % _TILE)), -2, (-1, _TILE))
 
 
 def _repeat_heads(x: Tensor, q: Tensor) -> Tensor:

@@ -58,7 +58,7 @@ def assert_matches_reference(result, q, k, v, precision, **options):
     assert relative_l1(out, expected, -1).max() <= 2 * RELATIVE_L1[precision]
     lse_error = (lse - expected_lse).abs() / expected_lse.abs().clamp_min(1)
     assert lse_error.mean() <= 3e-4
-    assert lse_error.max() <= 0.03
+    assert lse_error.max() <= LSE_TOLERANCE / 2
 
 
 def assert_close_to_exact(result, q, k, v, precision, **options):

@@ -82,7 +82,7 @@ def test_when_a_host_has_replaced_sdpa(device, precision, monkeypatch):
 @pytest.mark.parametrize("return_lse", [False, True])
 @pytest.mark.parametrize("which", range(3), ids=list("qkv"))
 def test_auto_keeps_gradients(device, which, return_lse):
-    length, heads = (4096, 8) if device == "cuda" else (70, 2)
+    length, heads = (4096, 24) if device == "cuda" else (70, 2)
     tensors = gaussian(device, length, length, heads=heads)
     assert explain(*tensors).precision == ("fast" if device == "cuda" else "exact")
     source = tensors[which].requires_grad_()

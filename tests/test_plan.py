@@ -14,12 +14,20 @@ from sageattn._cli.shapes import NAMED, Shape
 def choose(shape, precision="auto", target="sm90", has_kernels=True):
     q = torch.Size((shape.batch, shape.heads, shape.queries, shape.head_dim))
     k = torch.Size((shape.batch, shape.heads, shape.keys, shape.head_dim))
-    return _plan.choose(precision, target, has_kernels, torch.bfloat16, q, k, k, shape.is_causal)
+    return _plan.choose(
+        precision,
+        _plan.Hardware(target, has_kernels, 132),
+        torch.bfloat16,
+        q,
+        k,
+        k,
+        shape.is_causal,
+    )
 
 
 @pytest.mark.parametrize("name", ["wan1.3b", "wan14b", "cogvideox", "causal16k", "flux"])
 def test_auto_quantizes_long_attention(name):
-    assert str(choose(NAMED[name])) == "fast on sm90: faster than SDPA here"
+    assert str(choose(NAMED[name])) == "fast on sm90: expected to be faster than SDPA here"
 
 
 @pytest.mark.parametrize(
@@ -28,6 +36,8 @@ def test_auto_quantizes_long_attention(name):
         NAMED["wan-cross"],
         NAMED["sdxl"],
         Shape(16, 32, 1, 32768, 128),
+        Shape(1, 48, 1024, 16384, 128),
+        Shape(12, 32, 2048, 2048, 128, is_causal=True),
         Shape(1, 32, 300, 32768, 128, is_causal=True),
         Shape(1, 16, 8192, 8192, 256),
     ],
@@ -57,10 +67,12 @@ def test_a_gpu_without_kernels(precision):
 def test_an_amd_capability_never_names_an_nvidia_target(
     monkeypatch, hip, capability, name, expected
 ):
-    gpu = SimpleNamespace(major=capability[0], minor=capability[1], gcnArchName=name)
+    gpu = SimpleNamespace(
+        major=capability[0], minor=capability[1], gcnArchName=name, multi_processor_count=1
+    )
     monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
-    assert _ops.target_of.__wrapped__(torch.device("cuda", 0)) == expected
+    assert _ops.hardware_of(torch.device("cuda", 0))[:2] == expected
 
 
 @pytest.mark.gpu
@@ -75,7 +87,7 @@ def test_an_amd_capability_never_names_an_nvidia_target(
     ],
 )
 def test_the_kernels_that_run(precision, length, recipe):
-    q, k, v = gaussian("cuda", length, length, heads=16)
+    q, k, v = gaussian("cuda", length, length, heads=24)
     assert explain(q, k, v, precision=precision).precision == (recipe or "exact")
     with profile(activities=[ProfilerActivity.CUDA]) as trace:
         sageattn(q, k, v, precision=precision)

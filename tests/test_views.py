@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from cases import assert_same_bits, attend, gaussian
+from cases import assert_same_bits, attend, exact, gaussian, relative_l1
 from sageattn import sageattn
 
 
@@ -50,6 +50,14 @@ def test_tails_of_views(device, precision, view, dim):
     views = [view(x) for x in tensors]
     assert_same_bits(attend(*views, precision), attend(*tensors, precision))
     assert_same_bits(views, tensors)  # inputs are never written
+
+
+@pytest.mark.parametrize("return_lse", [False, True])
+@pytest.mark.parametrize("view", VIEWS)
+def test_views_through_sdpa(device, view, return_lse):
+    tensors = gaussian(device, 150, 270, batch=2, heads=4, kv_heads=2)
+    result = sageattn(*(view(x) for x in tensors), return_lse=return_lse)
+    assert relative_l1(result[0] if return_lse else result, exact(*tensors)[0]) <= 0.005
 
 
 def test_keys_and_values_expanded_over_the_batch(device, precision):

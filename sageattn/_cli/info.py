@@ -29,6 +29,6 @@ def run() -> int:
 
 def _describe_gpu(index: int) -> str:
     gpu = torch.cuda.get_device_properties(index)
-    target, has_kernels = _ops.target_of(torch.device("cuda", index))
+    target, has_kernels, _ = _ops.hardware_of(torch.device("cuda", index))
     served = "has kernels" if has_kernels else "has no kernels and gets SDPA"
     return f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB, {target}, {served}"

@@ -33,7 +33,7 @@ def choose_device() -> tuple[str, str]:
     """The device that can run the quantized recipes here, and a sentence that says so."""
     if not torch.cuda.is_available():
         return "cpu", "No GPU: the recipes run in plain PyTorch, which shows error and not speed."
-    target, has_kernels = _ops.target_of(torch.device("cuda"))
+    target, has_kernels, _ = _ops.hardware_of(torch.device("cuda"))
     gpu = f"{torch.cuda.get_device_name()} ({target})"
     if has_kernels:
         return "cuda", f"GPU: {gpu}, torch {torch.__version__}."
@@ -70,7 +70,7 @@ def _count_for_a_round(call: Call, device: str) -> int:
 
 
 def _time(call: Call, count: int, device: str) -> float:
-    synchronize = torch.cuda.synchronize if device == "cuda" else lambda: None
+    synchronize = torch.get_device_module(device).synchronize
     synchronize()
     start = time.perf_counter()
     for _ in range(count):

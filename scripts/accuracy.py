@@ -1,0 +1,45 @@
+"""Prints each precision's error on the activations that scripts/capture_activations.py saves."""
+
+import argparse
+from statistics import geometric_mean
+
+from safetensors.torch import load_file
+
+from sageattn import reference, sageattn
+from sageattn._cli import measure
+
+# Relative L1 in percent of SageAttention 2.2 on these cases, measured on an H100: its default
+# kernel (FP8 PV) beside "fast", and its float16-PV kernel beside "accurate".
+SAGEATTENTION = {
+    "clip5_d128": {"fast": 0.97, "accurate": 0.52},
+    "image10_d128": {"fast": 2.06, "accurate": 0.90},
+    "image0": {"fast": 0.54, "accurate": 0.27},
+    "image5": {"fast": 1.48, "accurate": 0.74},
+    "image10": {"fast": 1.12, "accurate": 0.72},
+    "text4_causal": {"fast": 3.86, "accurate": 2.74},
+    "text9_causal": {"fast": 2.17, "accurate": 1.20},
+}
+
+
+def report(path: str) -> None:
+    device, machine = measure.choose_device()
+    saved = load_file(path, device=device)
+    print(machine)
+    for precision in ("fast", "accurate"):
+        print(f"\n{precision:14} rel. L1  x SageAttention  worst LSE error")
+        ratios = []
+        for case, peer in SAGEATTENTION.items():
+            q, k, v = (saved[f"{case}.{name}"].bfloat16() for name in "qkv")
+            causal = case.endswith("causal")
+            exact, exact_lse = reference.exact(q.float(), k, v, causal)
+            out, lse = sageattn(q, k, v, is_causal=causal, return_lse=True, precision=precision)
+            error = measure.error(out, exact).relative_l1
+            ratios.append(100 * error / peer[precision])
+            print(f"{case:14}{error:8.2%}{ratios[-1]:17.3f}{(lse - exact_lse).abs().max():17.3f}")
+        print(f"{'geometric mean':22}{geometric_mean(ratios):17.3f}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("file")
+    report(parser.parse_args().file)
