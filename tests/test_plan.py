@@ -27,7 +27,7 @@ def choose(shape, precision="auto", target="sm90", has_kernels=True):
 
 @pytest.mark.parametrize("name", ["wan1.3b", "wan14b", "cogvideox", "causal16k", "flux"])
 def test_auto_quantizes_long_attention(name):
-    assert str(choose(NAMED[name])) == "fast on sm90: expected to be faster than SDPA here"
+    assert str(choose(NAMED[name])) == "fast on sm90: expected to be faster than SDPA"
 
 
 @pytest.mark.parametrize(
