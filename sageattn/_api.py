@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from . import _checks, _dispatch, _plan, _sdpa
+from . import _checks, _dispatch, _plan, _traceable
 
 
 def sageattn(
@@ -26,7 +26,7 @@ def sageattn(
         is_causal: query i sees keys 0 to i, as in SDPA.
         sm_scale: any finite number; 1 / sqrt(head_dim) by default.
         return_lse: also return each query's natural log-sum-exp of its scaled scores, as a
-            float32 (batch, heads, length) tensor in both layouts.
+            float32 (batch, heads, length) tensor in both layouts. docs/api.md states its error.
         precision: "fast" is int8 QK with 8-bit PV, "accurate" is int8 QK with float16 PV, and
             "exact" is unquantized. "auto" is "fast" where that wins, and torch's SDPA elsewhere.
 
@@ -36,20 +36,17 @@ def sageattn(
     q, k, v, scale = _checks.prepare(
         q, k, v, tensor_layout, is_causal, sm_scale, return_lse, precision
     )
-    differentiable = _checks.needs_gradients(q, k, v, precision)
-    traced = torch.compiler.is_compiling() or type(q) is not Tensor
     tensors = _checks.signature(q, k, v)
-    if differentiable or traced:
+    plan = None
+    if _checks.needs_gradients(q, k, v, precision) or _is_traced(q):
         _checks.check_signature(tensors, tensor_layout)
     else:
         plan = _dispatch.plan(tensors, tensor_layout, is_causal, precision)
 
     if tensor_layout == "NHD":
         q, k, v = q.transpose(-3, -2), k.transpose(-3, -2), v.transpose(-3, -2)
-    if differentiable:
-        out, lse = _sdpa.attend(q, k, v, is_causal, scale, return_lse, differentiable)
-    elif traced:
-        out, lse = _dispatch.attend_as_op(q, k, v, is_causal, scale, return_lse, precision)
+    if plan is None:
+        out, lse = _traceable.attend(q, k, v, is_causal, scale, return_lse, precision)
     else:
         out, lse = _dispatch.attend(q, k, v, is_causal, scale, return_lse, plan)
     if tensor_layout == "NHD":
@@ -78,3 +75,11 @@ def explain(
     if _checks.needs_gradients(q, k, v, precision):
         return _plan.through_sdpa("an input needs gradients")
     return plan
+
+
+def _is_traced(q: Tensor) -> bool:
+    return (
+        torch.compiler.is_compiling()
+        or type(q) is not Tensor
+        or torch._C._are_functorch_transforms_active()
+    )

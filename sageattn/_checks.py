@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+_LAYOUTS = ("HND", "NHD")
 _PRECISIONS = ("auto", "fast", "accurate", "exact")
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _LARGEST = sys.float_info.max
@@ -35,13 +36,19 @@ def prepare(
     precision: str,
 ) -> tuple[Tensor, Tensor, Tensor, float | None]:
     """Check each argument alone. Return q, k and v as autocast gives them to SDPA, and scale."""
-    _check_choice("tensor_layout", tensor_layout, ("HND", "NHD"))
-    _check_choice("precision", precision, _PRECISIONS)
-    _check_flag("is_causal", is_causal)
-    _check_flag("return_lse", return_lse)
-    _check_tensor("q", q)
-    _check_tensor("k", k)
-    _check_tensor("v", v)
+    if not isinstance(tensor_layout, str) or tensor_layout not in _LAYOUTS:
+        raise _bad_choice("tensor_layout", tensor_layout, _LAYOUTS)
+    if not isinstance(precision, str) or precision not in _PRECISIONS:
+        raise _bad_choice("precision", precision, _PRECISIONS)
+    for name, flag in (("is_causal", is_causal), ("return_lse", return_lse)):
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name} must be True or False; got {type(flag)}")
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        if not isinstance(x, Tensor):
+            raise TypeError(f"{name} must be a torch.Tensor; got a {type(x).__name__}")
+        if x.is_nested or x.layout is not torch.strided:
+            kind = "a nested tensor" if x.is_nested else x.layout
+            raise NotImplementedError(f"{name} must be a dense tensor; got {kind}")
     if torch.is_autocast_enabled("cuda" if q.is_cuda else "cpu"):
         q, k, v = _autocast(q), _autocast(k), _autocast(v)
     return q, k, v, None if sm_scale is None else _checked_scale(sm_scale)
@@ -76,24 +83,10 @@ def needs_gradients(q: Tensor, k: Tensor, v: Tensor, precision: str) -> bool:
     return True
 
 
-def _check_choice(name: str, value: str, accepted: tuple[str, ...]) -> None:
-    if not isinstance(value, str):
-        raise TypeError(f"{name} must be one of {accepted}; got a {type(value).__name__}")
-    if value not in accepted:
-        raise ValueError(f"{name} must be one of {accepted}; got {value!r}")
-
-
-def _check_flag(name: str, value: bool) -> None:
-    if not isinstance(value, bool):
-        raise TypeError(f"{name} must be True or False; got a {type(value).__name__}")
-
-
-def _check_tensor(name: str, x: Tensor) -> None:
-    if not isinstance(x, Tensor):
-        raise TypeError(f"{name} must be a torch.Tensor; got a {type(x).__name__}")
-    if x.layout is not torch.strided or x.is_nested:
-        kind = "a nested tensor" if x.is_nested else x.layout
-        raise NotImplementedError(f"{name} must be a dense tensor; got {kind}")
+def _bad_choice(name: str, value: object, accepted: tuple[str, ...]) -> Exception:
+    if isinstance(value, str):
+        return ValueError(f"{name} must be one of {accepted}; got {value!r}")
+    return TypeError(f"{name} must be one of {accepted}; got a {type(value).__name__}")
 
 
 def _check_shapes(q: torch.Size, k: torch.Size, v: torch.Size, tensor_layout: str) -> None:
@@ -119,9 +112,10 @@ def _check_shapes(q: torch.Size, k: torch.Size, v: torch.Size, tensor_layout: st
 def _checked_scale(sm_scale: float) -> float:
     if isinstance(sm_scale, bool) or not isinstance(sm_scale, float | int | numbers.Real):
         raise TypeError(f"sm_scale must be a number or None; got a {type(sm_scale).__name__}")
-    if not -_LARGEST <= sm_scale <= _LARGEST:
-        raise ValueError(f"sm_scale must be finite; got {sm_scale}")
-    return float(sm_scale)
+    scale = float(sm_scale)
+    if not -_LARGEST <= scale <= _LARGEST:  # not math.isfinite, which cannot trace a symbol
+        raise ValueError(f"sm_scale must be finite; got {scale}")
+    return scale
 
 
 def _autocast(x: Tensor) -> Tensor:

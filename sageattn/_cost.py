@@ -34,7 +34,7 @@ def quantizing_pays(
     _, kv_heads, keys, _ = k
     if queries < 512:  # SDPA may split the keys of so few queries over idle multiprocessors
         return False
-    if head_dim % 8 and min(queries, keys) < 16384:  # such rows are read one element at a time
+    if head_dim % 8 and min(queries, keys) < 8192:  # such rows are read one element at a time
         return False
     diagonal = min(queries, keys) if is_causal else 0
     mean_keys = diagonal * (1 - diagonal / queries / 2) if is_causal else keys
@@ -42,7 +42,9 @@ def quantizing_pays(
     def microseconds(kernel: _Kernel) -> float:
         waves = _ceil_div(batch * heads * _ceil_div(queries, kernel.block_queries), multiprocessors)
         wave = kernel.per_wave + _ceil_div(int(mean_keys), _TILE_KEYS) * kernel.per_wave_and_tile
-        packing = batch * kv_heads * _ceil_div(keys, _TILE_KEYS) * kernel.per_packed_tile
+        packing = (
+            batch * kv_heads * _ceil_div(diagonal or keys, _TILE_KEYS) * kernel.per_packed_tile
+        )
         return kernel.per_call + packing + waves * wave
 
     ours, sdpa = next(kernels for widest, *kernels in _KERNELS if head_dim <= widest)

@@ -49,6 +49,8 @@ def attend(
 ) -> tuple[Tensor, Tensor | None]:
     """Run a quantized recipe's kernels on HND tensors."""
     recipe = _RECIPES[precision]
+    if is_causal and k.shape[2] > q.shape[2]:  # keys that no query sees must enter no statistic
+        k, v = k[:, :, : q.shape[2]], v[:, :, : q.shape[2]]
     batch, kv_heads, keys, head_dim = k.shape
     out, lse = torch.empty_like(q), empty_lse(q) if with_lse else None
     size = _scratch_bytes(recipe, batch * kv_heads, keys, head_dim)

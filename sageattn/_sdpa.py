@@ -1,9 +1,11 @@
-"""Unquantized attention through torch's own kernels.
+"""Unquantized attention on HND tensors through torch's own kernels.
 
 It calls aten ops, never `F.scaled_dot_product_attention`, which hosts replace with sageattn.
 """
 
+import functools
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,71 +13,97 @@ from torch.nn.functional import pad
 
 from . import _memory_order, reference
 
-_aten = torch.ops.aten
-_sdpa = _aten.scaled_dot_product_attention.default
+_sdpa = torch.ops.aten.scaled_dot_product_attention.default
 _FLASH, _EFFICIENT, _CUDNN = 1, 2, 3  # torch.nn.attention.SDPBackend
+_LEAST_SCALE = 2.0**-126
 
 
 def attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    is_causal: bool,
-    scale: float | None,
-    with_lse: bool,
-    differentiable: bool = False,
+    q: Tensor, k: Tensor, v: Tensor, is_causal: bool, scale: float | None, with_lse: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """SDPA on HND tensors, with the log-sum-exp if asked."""
-    queries = q
-    if q.is_cuda and not torch.compiler.is_compiling():
-        queries, k, v = _aligned(q), _aligned(k), _aligned(v)
-    if scale is not None and scale < 2**-126:  # fused kernels turn such scales into NaN
-        queries, scale = (-queries, -scale) if scale <= -(2**-126) else (queries * 0, 1.0)
-    # Fused kernels have no gradient for their log-sum-exp, and some return None for an empty batch.
-    if (differentiable and with_lse) or q.numel() == 0 or k.numel() == 0:
-        out, lse = reference.exact(queries, k, v, is_causal, scale)
+    """SDPA for inputs that need no gradients, with the log-sum-exp if asked."""
+    is_empty, is_grouped, has_aligned_rows, out_strides = _describe(
+        q.shape, v.shape, q.stride(), k.stride(), v.stride()
+    )
+    if not has_aligned_rows or (q.data_ptr() | k.data_ptr() | v.data_ptr()) % 16:
+        q, k, v = (x.clone(memory_format=torch.contiguous_format) for x in (q, k, v))
+    if scale is not None and scale < _LEAST_SCALE:
+        q, scale = _with_positive_scale(q, scale)
+
+    lse = None
+    if is_empty:  # some kernels return None for an empty batch
+        out, lse = reference.exact(q, k, v, is_causal, scale)
     elif with_lse:
-        out, lse = _with_lse(queries, k, v, is_causal, scale)
+        out, lse = _with_lse(q, k, v, is_causal, scale, is_grouped)
     else:
-        grouped = bool(q.shape[-3] != k.shape[-3])
-        out = _sdpa(queries, k, v, None, 0.0, is_causal, scale=scale, enable_gqa=grouped)
-    return _memory_order.follow(q, out), lse if with_lse else None
+        out = _sdpa(q, k, v, None, 0.0, is_causal, scale=scale, enable_gqa=is_grouped)
+    if out.stride() != out_strides:
+        out = _memory_order.with_strides(out, out_strides)
+    return out, lse if with_lse else None
 
 
-def _aligned(x: Tensor) -> Tensor:
-    """x, or a copy if it is a view whose rows torch's fused GPU kernels cannot address."""
-    strides = x.stride()
-    if strides[-1] == 1 and math.gcd(x.storage_offset(), *strides[:-1]) % 8 == 0:
-        return x
-    return x if x.shape[-1] % 8 else x.clone(memory_format=torch.contiguous_format)
+def attend_with_gradients(
+    q: Tensor, k: Tensor, v: Tensor, is_causal: bool, scale: float | None
+) -> Tensor:
+    """SDPA in ops that autograd and tracers can follow."""
+    out = _memory_order.empty_output(q, v.shape[-1])
+    if scale is not None and scale < _LEAST_SCALE:
+        q, scale = _with_positive_scale(q, scale)
+    if q.numel() == 0:
+        return out.copy_(reference.exact(q, k, v, is_causal, scale)[0])
+    is_grouped = bool(q.shape[-3] != k.shape[-3])
+    return out.copy_(_sdpa(q, k, v, None, 0.0, is_causal, scale=scale, enable_gqa=is_grouped))
+
+
+class _Layout(NamedTuple):
+    is_empty: bool
+    is_grouped: bool
+    has_aligned_rows: bool  # fused kernels fail on other views, unless they pad them anyway
+    out_strides: tuple[int, ...]
+
+
+@functools.lru_cache(maxsize=1024)  # small calls feel each microsecond
+def _describe(q: torch.Size, v: torch.Size, *strides: tuple[int, ...]) -> _Layout:
+    aligned = all(each[-1] == 1 and math.gcd(*each[:-1]) % 8 == 0 for each in strides)
+    like_q = torch.empty_strided(q, strides[0], device="meta")
+    return _Layout(
+        is_empty=0 in q or 0 in v,
+        is_grouped=q[-3] != v[-3],
+        has_aligned_rows=aligned or bool(q[-1] % 8 or v[-1] % 8),
+        out_strides=_memory_order.empty_output(like_q, v[-1]).stride(),
+    )
+
+
+def _with_positive_scale(q: Tensor, scale: float) -> tuple[Tensor, float]:
+    """The same scores. Fused kernels multiply masked ones by the scale, and need -inf to stay."""
+    return (-q, -scale) if scale <= -_LEAST_SCALE else (q * 0, 1.0)
 
 
 def _with_lse(
-    q: Tensor, k: Tensor, v: Tensor, is_causal: bool, scale: float | None
+    q: Tensor, k: Tensor, v: Tensor, is_causal: bool, scale: float | None, is_grouped: bool
 ) -> tuple[Tensor, Tensor]:
     """Run the fused kernel that SDPA would, and keep the log-sum-exp that SDPA drops."""
-    if not (q.is_cuda or q.is_cpu):
-        return reference.exact(q, k, v, is_causal, scale)
-    grouped = q.shape[-3] != k.shape[-3]
-    backend = torch._fused_sdp_choice(q, k, v, None, 0.0, is_causal, enable_gqa=grouped)
+    backend = None
+    if q.is_cuda or q.is_cpu:
+        backend = torch._fused_sdp_choice(q, k, v, None, 0.0, is_causal, enable_gqa=is_grouped)
     if backend == _CUDNN:
         out, lse, *_ = torch._scaled_dot_product_cudnn_attention(
             q, k, v, None, True, 0.0, is_causal, scale=scale
         )
-    elif backend == _EFFICIENT:
+        return out, lse.squeeze(3) if lse.dim() == 4 else lse
+    if backend == _EFFICIENT:
         out, lse, *_ = torch._scaled_dot_product_efficient_attention(
             q, k, v, None, True, 0.0, is_causal, scale=scale
         )
-        lse = lse[..., : q.shape[-2]]
-    elif backend == _FLASH and q.is_cpu:
+        return out, lse[..., : q.shape[-2]].contiguous()
+    if backend == _FLASH and q.is_cpu:
         out, lse = torch._scaled_dot_product_flash_attention_for_cpu(
             q, k, v, 0.0, is_causal, scale=scale
         )
-    elif backend == _FLASH:
-        out, lse = _flash(q, k, v, is_causal, scale)
-    else:
-        return reference.exact(q, k, v, is_causal, scale)
-    return out, (lse.squeeze(3) if lse.dim() == 4 else lse).float().contiguous()
+        return out, lse.float().contiguous()
+    if backend == _FLASH:
+        return _flash(q, k, v, is_causal, scale)
+    return reference.exact(q, k, v, is_causal, scale)
 
 
 def _flash(

@@ -82,6 +82,8 @@ def _quantized(
 ) -> tuple[Tensor, Tensor]:
     if q.numel() == 0 or k.numel() == 0:
         return exact(q, k, v, is_causal, scale)
+    if is_causal:  # keys that no query sees must enter no statistic
+        k, v = k[:, :, : q.shape[2]], v[:, :, : q.shape[2]]
     q, k, v = q.contiguous(), k.contiguous(), v.contiguous()  # strides change a sum's order
     keys = k.shape[-2]
     centre, balance = _centre_and_balance(q, k)
@@ -134,7 +136,7 @@ def _profile(magnitude: Tensor) -> tuple[Tensor, Tensor]:
     """Split channel magnitudes into their shape and their mean. All zeros count as all ones."""
     size = (magnitude / magnitude.shape[-1]).sum(-1, keepdim=True)
     live = size > _TINY
-    return (magnitude / size).clamp_min(1 / 128).where(live, 1), size.where(live, 1)
+    return (magnitude / size).clamp_min(1 / 16).where(live, 1), size.where(live, 1)
 
 
 def _rotate(x: Tensor) -> Tensor:

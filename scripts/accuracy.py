@@ -1,6 +1,7 @@
 """Prints each precision's error on the activations that scripts/capture_activations.py saves."""
 
 import argparse
+import sys
 from statistics import geometric_mean
 
 from safetensors.torch import load_file
@@ -21,10 +22,12 @@ SAGEATTENTION = {
 }
 
 
-def report(path: str) -> None:
+def report(path: str) -> bool:
+    """Whether the errors keep their lead: 0.95 of the peer's on average, 1.1 at worst."""
     device, machine = measure.choose_device()
     saved = load_file(path, device=device)
     print(machine)
+    leads = True
     for precision in ("fast", "accurate"):
         print(f"\n{precision:14} rel. L1  x SageAttention  worst LSE error")
         ratios = []
@@ -37,9 +40,12 @@ def report(path: str) -> None:
             ratios.append(100 * error / peer[precision])
             print(f"{case:14}{error:8.2%}{ratios[-1]:17.3f}{(lse - exact_lse).abs().max():17.3f}")
         print(f"{'geometric mean':22}{geometric_mean(ratios):17.3f}")
+        leads &= geometric_mean(ratios) <= 0.95 and max(ratios) <= 1.1
+    return leads
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file")
-    report(parser.parse_args().file)
+    if not report(parser.parse_args().file):
+        sys.exit("the error is above its bound")

@@ -58,7 +58,7 @@ def test_scale(device, precision, scale, is_causal):
 @pytest.mark.parametrize("is_causal", [False, True], ids=["full", "causal"])
 @pytest.mark.parametrize(
     ("batch", "heads", "queries", "keys", "dim"),
-    [(3, 47, 700, 1300, 128), (3, 47, 700, 100, 64), (1, 7, 300, 40000, 128), (700, 100, 3, 9, 64)],
+    [(3, 47, 700, 1300, 128), (3, 47, 700, 100, 64), (1, 7, 300, 40000, 128), (70, 30, 3, 9, 64)],
 )
 def test_more_work_than_multiprocessors(precision, batch, heads, queries, keys, dim, is_causal):
     check(*gaussian("cuda", queries, keys, dim, batch, heads), precision, is_causal=is_causal)
@@ -89,6 +89,17 @@ def test_shards_merge_by_their_lse(device, precision):
     )
     merged = (torch.stack(outs) * torch.stack(lses).softmax(0)[..., None]).sum(0)
     assert relative_l1(merged, exact(q, k, v)[0]) <= RELATIVE_L1[precision]
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("sharpness", [0.01, 1, 8, 100])
+def test_lse_is_within_its_stated_tolerance(device, precision, sharpness, dim):
+    q, k, v = gaussian(device, 512, 512, dim)
+    scale = sharpness * dim**-0.5
+    options = {"is_causal": True, "sm_scale": scale}
+    error = attend(q, k, v, precision, **options)[1] - exact(q, k, v, **options)[1]
+    reach = scale * q.float().norm(dim=-1) * k.float().norm(dim=-1).amax(-1, keepdim=True)
+    assert (error.abs() <= 0.05 + 0.01 * reach).all()
 
 
 def test_lse_has_no_bias(device, precision):

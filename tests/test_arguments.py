@@ -2,6 +2,7 @@
 
 import inspect
 
+import numpy
 import pytest
 import torch
 
@@ -26,6 +27,7 @@ BAD_CALLS = [
     ({"sm_scale": True}, TypeError, r"sm_scale.*number.*bool"),
     ({"sm_scale": float("nan")}, ValueError, r"sm_scale.*finite.*nan"),
     ({"sm_scale": float("-inf")}, ValueError, r"sm_scale.*finite.*-inf"),
+    ({"sm_scale": numpy.float32("inf")}, ValueError, r"sm_scale.*finite.*inf"),
     ({"attn_mask": None}, TypeError, r"attn_mask"),
     ({"k": None}, TypeError, r"k must be a torch.Tensor.*NoneType"),
     ({"v": tensor(dtype=torch.int8)}, TypeError, r"v must.*bfloat16.*int8"),

@@ -61,6 +61,13 @@ def test_changed_gaussians(device, precision, change, fast, accurate):
     assert percent <= {"fast": fast, "accurate": accurate}[precision]
 
 
+def test_rare_queries_in_channels_that_the_others_barely_use(device, precision):
+    q, k, v = gaussian(device, 2048, 512)
+    q[:, :, 2:, :64] /= 100
+    out, _ = attend(q, k, v, precision)
+    assert relative_l1(out[:, :, :2], exact(q[:, :, :2], k, v)[0]) <= RELATIVE_L1[precision] + 0.025
+
+
 def test_three_queries_on_five_keys(device, precision):
     check(*gaussian(device, 3, 5), precision)
 

@@ -25,6 +25,14 @@ def test_nan_is_shown_and_contained(device, precision, which, row, poison, is_ca
     assert_same_bits([x[others] for x in result], [x[others] for x in clean])
 
 
+@pytest.mark.parametrize("garbage", [torch.nan, torch.inf, 1e30])
+def test_keys_past_the_last_causal_query_have_no_effect(device, precision, garbage):
+    q, k, v = gaussian(device, 200, 700)
+    expected = attend(q, k[:, :, :200], v[:, :, :200], precision, is_causal=True)
+    k[:, :, 200:], v[:, :, 200:] = garbage, garbage
+    assert_same_bits(attend(q, k, v, precision, is_causal=True), expected)
+
+
 @pytest.mark.parametrize("rows", [slice(7, 8), slice(None)], ids=["one row", "all rows"])
 def test_nan_queries_spare_the_rest_of_their_group(device, precision, rows):
     q, k, v = gaussian(device, 200, 300, heads=4, kv_heads=1)

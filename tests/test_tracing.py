@@ -1,11 +1,13 @@
 """torch.compile, torch.export and opcheck."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
 
-from cases import assert_same_bits, gaussian, relative_l1
+from cases import assert_same_bits, exact, gaussian, relative_l1
 from sageattn import explain, sageattn
 
 
@@ -81,6 +83,55 @@ def test_opcheck(device, precision, with_lse):
     q = torch.stack([q.transpose(1, 2)] * 3, 2)[:, :, 1].transpose(1, 2)
     arguments = (q, k, v, True, None, with_lse, precision)
     torch.library.opcheck(torch.ops.sageattn._attention.default, arguments)
+
+
+def test_opcheck_with_gradients(device):
+    tensors = [x.requires_grad_() for x in gaussian(device, 50, 70, dtype=torch.float32)]
+    torch.library.opcheck(
+        torch.ops.sageattn._attention.default, (*tensors, True, None, True, "auto")
+    )
+
+
+def sdpa_gradient(q, k, v):
+    return torch.func.grad(lambda x: exact(x, k, v)[0].square().sum())(q)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_torch_func_grad(device, compiled):
+    q, k, v = gaussian(device, 50, 70)
+    gradient = torch.func.grad(lambda x: sageattn(x, k, v).float().square().sum())
+    if compiled:
+        gradient = torch.compile(gradient, backend="aot_eager", fullgraph=True)
+    assert relative_l1(gradient(q), sdpa_gradient(q, k, v)) < 0.02
+
+
+def exported(precision, q, k, v):
+    class Attention(torch.nn.Module):
+        def forward(self, q, k, v):
+            return sageattn(q, k, v, precision=precision)
+
+    return torch.export.export(Attention(), (q.detach(), k, v)).module()
+
+
+def mapped(precision, q, k, v):
+    return torch.vmap(partial(sageattn, precision=precision))
+
+
+@pytest.mark.parametrize("transform", [exported, mapped])
+def test_gradients_that_tracing_did_not_see(device, transform):
+    q, k, v = gaussian(device, 50, 70)
+    q.requires_grad_()
+    transform("auto", q, k, v)(q, k, v).float().square().sum().backward()
+    assert relative_l1(q.grad, sdpa_gradient(q, k, v)) < 0.02
+    with pytest.raises(NotImplementedError, match="requires gradients"):
+        transform("fast", q, k, v)(q, k, v)
+
+
+def test_vmap(device, precision):
+    q, k, v = gaussian(device, 50, 70, batch=2)
+    call = partial(sageattn, k=k, v=v, return_lse=True, precision=precision)
+    results = torch.vmap(call, in_dims=1)(torch.stack([q, -q], 1))
+    assert_same_bits([x[1] for x in results], call(-q))
 
 
 def test_tensors_without_data():

@@ -95,7 +95,10 @@ def test_offsets_past_32_bits(precision, shape, strides):
     tensors = gaussian("cuda", shape[2], shape[2], batch=shape[0], heads=shape[1])
     buffer = tensors[0].new_empty(4200 * 2**20)
     views = [buffer.as_strided(shape, strides, 128 * i).copy_(x) for i, x in enumerate(tensors)]
-    assert_same_bits(attend(*views, precision), attend(*tensors, precision))
+    result = attend(*views, precision)
+    del buffer, views
+    torch.cuda.empty_cache()  # other test processes may share the GPU
+    assert_same_bits(result, attend(*tensors, precision))
 
 
 @pytest.mark.parametrize("return_lse", [False, True])
