@@ -6,7 +6,7 @@ namespace sageattn {
 constexpr float kTiny = 0x1p-110f;  // the smallest magnitude that gets a scale of its own
 constexpr float kHuge = 0x1p100f;   // a row's score step saturates here, long after it is one-hot
 constexpr float kLeastShare = 1.0f / 16;  // of the mean, that a channel's magnitude counts as
-constexpr float kPeakWeight = 1.0f / 12;   // of its peak, likewise
+constexpr float kPeakWeight = 1.0f / 12;  // of its peak, likewise
 
 // int8 Q and K, E4M3 P and V.
 struct Fast {

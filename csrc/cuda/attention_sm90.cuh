@@ -193,15 +193,21 @@ class HopperAttention {
     await_products<0>();
     NO_UNROLL for (;;) {
       pin(costs);
+      if (!Sums::kIsPipelined) release(shared, cursor);
       if (any_lane(note.first_masked_key != kUnmasked)) {
         mask_costs(costs, Sums::kHidden, params, work.first_query, note.first_masked_key);
       }
       sums.exponentiate(costs, {query_step[0] * note.key_step, query_step[1] * note.key_step});
-      // This wait also stops ptxas from hoisting the next one above the arithmetic.
-      await_filled(shared, Cursor{cursor.turn + 1});
-      if (Sums::kIsPipelined) await_products<0>();
-      release(shared, cursor);
-      sums.encode();
+      if (Sums::kIsPipelined) {
+        // Waiting for the next stage first stops ptxas from hoisting the wait for the product.
+        await_filled(shared, Cursor{cursor.turn + 1});
+        await_products<0>();
+        release(shared, cursor);
+        sums.encode();
+      } else {
+        sums.encode();
+        await_filled(shared, cursor);
+      }
       if (any_lane(--blocks == 0)) break;
 
       const Stage& stage = shared.stages[cursor.stage()];

@@ -12,6 +12,7 @@
 namespace sageattn {
 
 constexpr int kLaneCosts = kTileKeys / kRowLanes;  // of one row
+constexpr int kPairs = kLaneCosts / 2;
 using Costs = int[kLaneRows * kLaneCosts];
 
 template <int kDim, class Recipe>
@@ -95,8 +96,6 @@ class Accumulator<kDim, Fast> : public WeightedSums<kDim> {
   }
 
  private:
-  static constexpr int kPairs = kLaneCosts / 2;
-
   static DEVICE __half2 as_half2(uint32_t bits) { return reinterpret_cast<__half2&>(bits); }
   static DEVICE uint32_t bits_of(__half2 pair) { return reinterpret_cast<uint32_t&>(pair); }
 
@@ -147,12 +146,17 @@ class Accumulator<kDim, Accurate> : public WeightedSums<kDim> {
       // only where int8 has already blurred the scores by tens of octaves.
       const float slope = minimum(maximum(step[row], 0x1p-60f), 0.25f) * 0x1p23f;
       const float offset = slope + (top[row] - this->reference[row] + kLog2Gain);
-      const uint32_t origin = as_bits(1.0f) - lowest[row];
+      uint32_t origin = as_bits(1.0f) - lowest[row];
       const auto weight = [&](int n) {
         const float depth = as_float(origin + costs[element(row, n)]);
         return power_of_two(multiply_add(depth, -slope, offset));
       };
-      UNROLL for (int i = 0; i < kLaneCosts / 2; ++i) {
+      UNROLL for (int i = 0; i < kPairs; ++i) {
+        // Adds 0, as P has no sign. The dependence makes ptxas start on the slow exponentials early
+        // and hide the other arithmetic among them; left alone, it runs them all last.
+        if (const int earlier = row * kPairs + i - 8; i % 4 == 0 && earlier >= 0) {
+          origin += p_[earlier % kPairs * 2 + earlier / kPairs] >> 31;
+        }
         p_[2 * i + row] = pack_float16(weight(2 * i), weight(2 * i + 1));
       }
     }
@@ -172,7 +176,7 @@ class Accumulator<kDim, Accurate> : public WeightedSums<kDim> {
   DEVICE void collect() { pin(this->sum); }
 
  private:
-  uint32_t p_[kLaneRows * kLaneCosts / 2];
+  uint32_t p_[kLaneRows * kPairs];
 };
 
 }  // namespace sageattn
