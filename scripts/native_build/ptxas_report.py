@@ -4,8 +4,8 @@ import re
 
 _FUNCTION = re.compile(r"Function properties for (\S+)")
 _SPILL = re.compile(r"\b[1-9]\d* bytes spill (stores|loads)")
-# C7508: setmaxnreg ignored. C7510 to C7512: wgmma instructions serialized.
-_LOST_PERFORMANCE = re.compile(r"\bC75(08|10|11|12)\b|Potential Performance Loss")
+# C7508: setmaxnreg ignored. C7510 to C7512: wgmma serialized. C7517: a wait for it was added.
+_LOST_PERFORMANCE = re.compile(r"\bC75(08|10|11|12|17)\b|Potential Performance Loss")
 _STATISTICS = re.compile(r"^ptxas info|bytes stack frame")
 
 
