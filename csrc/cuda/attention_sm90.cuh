@@ -38,7 +38,7 @@ class HopperAttention {
 
  private:
   static constexpr int kQueries = kConsumers * kGroupRows;
-  static constexpr int kStages = 4;
+  static constexpr int kStages = Sums::kIsPipelined ? 6 : 4;  // a pipelined consumer holds two
   static constexpr int kProducerRegisters = kConsumers == 2 ? 24 : 32;
   static constexpr int kConsumerRegisters = kConsumers == 2 ? 240 : 160;
   static constexpr int kUnmasked = -1;
@@ -70,9 +70,10 @@ class HopperAttention {
   static_assert(sizeof(Stage) % 1024 == 0 && sizeof(Shared) <= 227 * 1024);
 
   struct Cursor {
-    uint32_t turn = 0;
-    DEVICE uint32_t stage() const { return turn % kStages; }
-    DEVICE int parity() const { return turn / kStages % 2; }
+    uint32_t turn = 0;  // counts two laps of the ring
+    DEVICE uint32_t stage() const { return turn < kStages ? turn : turn - kStages; }
+    DEVICE int parity() const { return turn >= kStages; }
+    DEVICE Cursor next() const { return {turn + 1 < 2 * kStages ? turn + 1 : 0}; }
   };
 
   static DEVICE void initialize(Shared& shared) {
@@ -136,7 +137,7 @@ class HopperAttention {
       shared.block_count[first_stage] = blocks.count();
     }
 
-    NO_UNROLL for (int i = 0; any_lane(i <= blocks.count()); ++i, ++cursor.turn) {
+    NO_UNROLL for (int i = 0; any_lane(i <= blocks.count()); ++i, cursor = cursor.next()) {
       const int key_bytes = i < blocks.count() ? Layout::kKeyBytes : 0;
       const int value_bytes = i > 0 ? Layout::kValueBytes : 0;
       BlockNote note = {};
@@ -200,7 +201,7 @@ class HopperAttention {
       sums.exponentiate(costs, {query_step[0] * note.key_step, query_step[1] * note.key_step});
       if (Sums::kIsPipelined) {
         // Waiting for the next stage first stops ptxas from hoisting the wait for the product.
-        await_filled(shared, Cursor{cursor.turn + 1});
+        await_filled(shared, cursor.next());
         await_products<0>();
         release(shared, cursor);
         sums.encode();
@@ -246,7 +247,7 @@ class HopperAttention {
   }
   static DEVICE void release(Shared& shared, Cursor& cursor) {
     if (is_elected()) shared.emptied[cursor.stage()].arrive();
-    ++cursor.turn;
+    cursor = cursor.next();
   }
 };
 

@@ -13,7 +13,6 @@ from .. import _ops
 Call = Callable[[], object]
 
 _ROUNDS = 5
-_ROUND_SECONDS = 0.2  # long enough for a power-limited GPU to settle on its clock
 
 
 class Error(NamedTuple):
@@ -40,11 +39,14 @@ def choose_device() -> tuple[str, str]:
     return "cpu", f"No kernels for {gpu}, which gets SDPA. The recipes run in PyTorch on the CPU."
 
 
-def seconds(calls: dict[str, Call], device: str) -> dict[str, float]:
-    """The median time of each call, over rounds in which the calls take turns."""
+def seconds(calls: dict[str, Call], device: str, round_seconds: float = 0.2) -> dict[str, float]:
+    """The median time of each call, over rounds in which the calls take turns.
+
+    The default round is long enough for a power-limited GPU to settle on its clock.
+    """
     if device == "cpu":
         return {name: _time(call, 1, device) for name, call in calls.items()}
-    counts = {name: _count_for_a_round(call, device) for name, call in calls.items()}
+    counts = {name: _count_for_a_round(call, device, round_seconds) for name, call in calls.items()}
     times: dict[str, list[float]] = {name: [] for name in calls}
     order = list(calls)
     for _ in range(_ROUNDS):
@@ -63,10 +65,10 @@ def extra_bytes(call: Call) -> int:
     return extra
 
 
-def _count_for_a_round(call: Call, device: str) -> int:
+def _count_for_a_round(call: Call, device: str, round_seconds: float) -> int:
     call()
-    count = max(1, int(_ROUND_SECONDS / 10 / _time(call, 1, device)))
-    return max(1, round(_ROUND_SECONDS / _time(call, count, device)))
+    count = max(1, int(round_seconds / 10 / _time(call, 1, device)))
+    return max(1, round(round_seconds / _time(call, count, device)))
 
 
 def _time(call: Call, count: int, device: str) -> float:
