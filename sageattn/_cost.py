@@ -1,8 +1,4 @@
-"""Whether precision="fast" beats SDPA on a shape, by a model of both fitted on an H100.
-
-Either kernel gives each multiprocessor one block of queries at a time, so time goes in waves.
-docs/performance.md says how the model is checked.
-"""
+"""Whether precision="fast" beats SDPA on a shape. docs/performance.md says how that is checked."""
 
 from typing import NamedTuple
 
@@ -27,9 +23,18 @@ _KERNELS = (
 )
 
 
-def quantizing_pays(
+def is_long(q: tuple[int, ...], k: tuple[int, ...], is_causal: bool, multiprocessors: int) -> bool:
+    """For GPUs that have not been timed: about where Hopper starts to gain."""
+    batch, heads, queries, _ = q
+    keys = min(queries, k[2]) // 2 if is_causal else k[2]
+    return min(queries, keys) >= 2048 and batch * heads * queries >= 192 * multiprocessors
+
+
+def pays_on_hopper(
     q: tuple[int, ...], k: tuple[int, ...], is_causal: bool, multiprocessors: int
 ) -> bool:
+    """Models of both kernels, fitted on an H100. Each multiprocessor takes one block of queries at
+    a time, so time goes in waves."""
     batch, heads, queries, head_dim = q
     _, kv_heads, keys, _ = k
     if queries < 512:  # SDPA may split the keys of so few queries over idle multiprocessors

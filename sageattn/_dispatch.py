@@ -2,11 +2,13 @@
 
 import functools
 import math
+import warnings
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from . import _checks, _ops, _plan, _sdpa, reference
+from . import _architectures, _checks, _ops, _plan, _sdpa, reference
 
 
 @functools.lru_cache(maxsize=1024)  # small calls feel each microsecond
@@ -18,7 +20,10 @@ def plan(
     q, k, v = (
         (*s[:-3], s[-2], s[-3], s[-1]) if tensor_layout == "NHD" else tuple(s) for s in shapes
     )
-    return _plan.choose(precision, _ops.hardware_of(devices[0]), dtypes[0], q, k, v, is_causal)
+    hardware = _ops.hardware_of(devices[0])
+    if precision == "auto" and devices[0].type == "cuda" and hardware.architecture is None:
+        _notice(f"sageattn has no kernels for {hardware.name} in this build, and uses torch's SDPA")
+    return _plan.choose(precision, hardware, dtypes[0], q, k, v, is_causal)
 
 
 def attend(
@@ -36,7 +41,17 @@ def attend(
     if scale is None:
         scale = 1 / math.sqrt(q.shape[-1])
     if chosen.backend == "reference":
-        recipe = reference.fast if chosen.precision == "fast" else reference.accurate
-        out, lse = recipe(q, k, v, is_causal, scale)
+        out, lse = _reference_of(chosen.precision)(q, k, v, is_causal, scale)
         return torch.empty_like(q).copy_(out), lse if with_lse else None
-    return _ops.attend(q, k, v, is_causal, scale, with_lse, chosen.precision)
+    return _ops.attend(q, k, v, is_causal, scale, with_lse, chosen)
+
+
+def _reference_of(precision: str) -> Callable[..., tuple[Tensor, Tensor]]:
+    if precision == "accurate":
+        return reference.accurate
+    return reference.fast_int8 if _architectures.stand_in() else reference.fast
+
+
+@functools.cache
+def _notice(message: str) -> None:
+    warnings.warn(message, stacklevel=4)

@@ -5,10 +5,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ._plan import Hardware
+from . import _architectures
+from ._plan import Hardware, Plan
 
 NATIVE = Path(__file__).with_name("_native")
-_RECIPES = {"fast": 0, "accurate": 1}  # RecipeId in csrc/host/attention.h
+
+# Variant in csrc/host/attention.h.
+_PRECISIONS = {"fast": 0, "accurate": 1}
+_TARGETS = {"ptx": 0, "sm80": 80, "sm89": 89, "sm90": 90, "sm100": 100, "sm120": 120}
 
 
 def _load_library() -> None:
@@ -26,18 +30,24 @@ def _load_library() -> None:
 
 
 _load_library()
-_BUILT_TARGETS = {path.name.split("_")[0] for path in NATIVE.glob("*.cubin")}
+CODE_OBJECTS = sorted(NATIVE.glob("*_d[0-9]*"))
+_BUILT_TARGETS = {path.name.split("_")[0] for path in CODE_OBJECTS}
 _scratch_bytes = torch.ops.sageattn._scratch_bytes.default
 _attend = torch.ops.sageattn._attend.default
 
 
 def hardware_of(device: torch.device) -> Hardware:
     if device.type != "cuda":
-        return Hardware(device.type, has_kernels=False, multiprocessors=0)
+        return Hardware(device.type, None, multiprocessors=0)
     gpu = torch.cuda.get_device_properties(device)
-    # ROCm's torch reports a capability too, and it is not NVIDIA's.
-    target = gpu.gcnArchName.split(":")[0] if torch.version.hip else f"sm{gpu.major}{gpu.minor}"
-    return Hardware(target, target in _BUILT_TARGETS, gpu.multi_processor_count)
+    if torch.version.hip:  # ROCm's torch reports a capability too, and it is not NVIDIA's
+        return Hardware(gpu.gcnArchName.split(":")[0], None, gpu.multi_processor_count)
+    architecture = _architectures.of((gpu.major, gpu.minor))
+    if architecture is not None:
+        architecture = _architectures.stand_in() or architecture
+        if architecture.target not in _BUILT_TARGETS:
+            architecture = None
+    return Hardware(f"sm{gpu.major}{gpu.minor}", architecture, gpu.multi_processor_count)
 
 
 def empty_lse(q: Tensor) -> Tensor:
@@ -45,14 +55,14 @@ def empty_lse(q: Tensor) -> Tensor:
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, is_causal: bool, scale: float, with_lse: bool, precision: str
+    q: Tensor, k: Tensor, v: Tensor, is_causal: bool, scale: float, with_lse: bool, plan: Plan
 ) -> tuple[Tensor, Tensor | None]:
     """Run a quantized recipe's kernels on HND tensors."""
-    recipe = _RECIPES[precision]
+    variant = _TARGETS[plan.backend], _PRECISIONS[plan.precision]
     if is_causal and k.shape[2] > q.shape[2]:  # keys that no query sees must enter no statistic
         k, v = k[:, :, : q.shape[2]], v[:, :, : q.shape[2]]
     batch, kv_heads, keys, head_dim = k.shape
     out, lse = torch.empty_like(q), empty_lse(q) if with_lse else None
-    size = _scratch_bytes(recipe, batch * kv_heads, keys, head_dim)
-    _attend(q, k, v, out, lse, q.new_empty(size, dtype=torch.uint8), recipe, is_causal, scale)
+    size = _scratch_bytes(*variant, batch * kv_heads, keys, head_dim)
+    _attend(q, k, v, out, lse, q.new_empty(size, dtype=torch.uint8), *variant, is_causal, scale)
     return out, lse

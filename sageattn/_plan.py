@@ -5,18 +5,15 @@ from typing import NamedTuple
 
 import torch
 
-from . import _cost
+from ._architectures import Architecture, Shape
 
 _MAX_HEAD_DIM = 128
 _MAX_COUNT = 2**30  # kMaxCount in csrc/host/attention.h
 
 
-Shape = tuple[int, ...]
-
-
 class Hardware(NamedTuple):
-    target: str  # a GPU's architecture as code objects are named, or another device's type
-    has_kernels: bool
+    name: str  # such as "sm86", "gfx1100" or "cpu"
+    architecture: Architecture | None  # None if this build has no kernels for it
     multiprocessors: int
 
 
@@ -48,24 +45,25 @@ def choose(
     """Plan a call on HND shapes."""
     if precision == "exact":
         return through_sdpa("precision='exact' was asked for")
-    obstacle = _obstacle(dtype, q, k, v)
-    if obstacle is None and not hardware.has_kernels:
-        if hardware.target == "cpu" and precision != "auto":
-            return Plan(precision, "reference", "CPU tensors run the recipe in plain PyTorch")
-        obstacle = f"this build has no kernels for {hardware.target}"
+    obstacle, architecture = _obstacle(dtype, q, k, v), hardware.architecture
+    if obstacle is None and hardware.name == "cpu" and precision != "auto":
+        return Plan(precision, "reference", "CPU tensors run the recipe in plain PyTorch")
+    if obstacle or architecture is None:
+        obstacle = obstacle or f"this build has no kernels for {hardware.name}"
+        if precision == "auto":
+            return through_sdpa(obstacle)
+        raise NotImplementedError(
+            f"precision={precision!r} cannot serve this call: {obstacle}; "
+            "precision='auto' and precision='exact' can"
+        )
 
     if precision != "auto":
-        if obstacle:
-            raise NotImplementedError(
-                f"precision={precision!r} cannot serve this call: {obstacle}; "
-                "precision='auto' and precision='exact' can"
-            )
-        return Plan(precision, hardware.target, f"precision={precision!r} was asked for")
-    if obstacle:
-        return through_sdpa(obstacle)
-    if not _cost.quantizing_pays(q, k, is_causal, hardware.multiprocessors):
+        return Plan(precision, architecture.target, f"precision={precision!r} was asked for")
+    if architecture.pays is None:
+        return through_sdpa(f"our kernels are not known to beat SDPA on {hardware.name}")
+    if not architecture.pays(q, k, is_causal, hardware.multiprocessors):
         return through_sdpa("the sequences are too short for quantizing to pay")
-    return Plan("fast", hardware.target, "expected to be faster than SDPA")
+    return Plan("fast", architecture.target, "expected to be faster than SDPA")
 
 
 def _obstacle(dtype: torch.dtype, q: Shape, k: Shape, v: Shape) -> str | None:

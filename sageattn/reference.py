@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-__all__ = ["accurate", "exact", "fast"]
+__all__ = ["accurate", "exact", "fast", "fast_int8"]
 
 _TILE = 128  # keys that share one int8 scale
 _SAMPLE = 256  # rows that the centre and the balance are taken from
@@ -46,22 +46,66 @@ def accurate(
 def fast(
     q: Tensor, k: Tensor, v: Tensor, is_causal: bool = False, sm_scale: float | None = None
 ) -> tuple[Tensor, Tensor]:
-    """int8 Q and K, E4M3 P and V."""
+    """int8 Q and K, E4M3 P and V: precision="fast" on Hopper."""
     return _quantized(q, k, v, is_causal, _scale(q, sm_scale), _FAST)
+
+
+def fast_int8(
+    q: Tensor, k: Tensor, v: Tensor, is_causal: bool = False, sm_scale: float | None = None
+) -> tuple[Tensor, Tensor]:
+    """int8 Q and K, unsigned 8-bit P and int8 V: precision="fast" on every other GPU."""
+    return _quantized(q, k, v, is_causal, _scale(q, sm_scale), _FAST_INT8)
+
+
+class _Values(NamedTuple):
+    """V is rounded * channel_step * key_step, and only int8 V has steps for its keys."""
+
+    rounded: Tensor
+    channel_step: Tensor
+    key_step: Tensor | None = None
 
 
 class _Recipe(NamedTuple):
     norm_limit: float  # of an int8 row, before rounding
-    value_dtype: torch.dtype
-    value_limit: float
+    values: Callable[[Tensor], _Values]
     # (integer scores by tile with -inf where hidden, log2 units per integer)
     # -> (P relative to the tile's top score, that score in log2 units)
     probabilities: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
+def _float_values(v: Tensor, dtype: torch.dtype, limit: float) -> _Values:
+    peak = v.abs().amax(2, keepdim=True).clamp_min(_TINY)
+    return _Values((v * (limit / peak)).to(dtype).float(), peak / limit)
+
+
+def _int8_values(v: Tensor) -> _Values:
+    """A channel's size is a geometric mean, which an outlier row cannot tilt."""
+    sample = v[:, :, _sampled_rows(v)].nan_to_num(0, 0, 0).abs()
+    octaves = sample.log2().where(sample > _TINY, math.nan)
+    least = (octaves.nanmean((2, 3), keepdim=True) - 2).nan_to_num(128)
+    size = torch.fmax(octaves.nanmean(2, keepdim=True), least).exp2()
+    peak = v.abs().amax(2, keepdim=True).clamp_min(_TINY)
+    size = torch.minimum(size, peak) + 0 * peak  # NaN unless V is finite
+    v = (v * size.reciprocal()).nan_to_num(0)
+    key_peak = v.abs().amax(3, keepdim=True).clamp_min(2.0**-60)
+    return _Values((v * (127 / key_peak)).round(), size, key_peak.mT / 127)
+
+
+def _unsigned_bytes(p: Tensor) -> Tensor:
+    """Round each run of 64 keys to 255ths of its largest entry."""
+    runs = torch.unflatten(pad(p, (0, -p.shape[-1] % 64)), -1, (-1, 64))
+    unit = runs.amax(-1, keepdim=True).clamp_min(_TINY) / 255
+    return ((runs / unit).round() * unit).flatten(-2)[..., : p.shape[-1]]
+
+
 def _exponentials(scores: Tensor, step: Tensor) -> tuple[Tensor, Tensor]:
     largest = scores.amax(-1, keepdim=True)
-    return torch.exp2((scores - largest) * step + 9).half().float() / 2**9, largest * step
+    return torch.exp2((scores - largest) * step), largest * step
+
+
+def _float16_exponentials(scores: Tensor, step: Tensor) -> tuple[Tensor, Tensor]:
+    p, top = _exponentials(scores, step)
+    return (p * 2**9).half().float() / 2**9, top
 
 
 def _e4m3_bytes(scores: Tensor, step: Tensor) -> tuple[Tensor, Tensor]:
@@ -73,8 +117,11 @@ def _e4m3_bytes(scores: Tensor, step: Tensor) -> tuple[Tensor, Tensor]:
     return byte.to(torch.uint8).view(torch.float8_e4m3fn).float() / 448, largest * step
 
 
-_ACCURATE = _Recipe(math.inf, torch.float16, 2.0**15, _exponentials)
-_FAST = _Recipe(503.5, torch.float8_e4m3fn, 448.0, _e4m3_bytes)
+_ACCURATE = _Recipe(
+    math.inf, lambda v: _float_values(v, torch.float16, 2.0**15), _float16_exponentials
+)
+_FAST = _Recipe(503.5, lambda v: _float_values(v, torch.float8_e4m3fn, 448), _e4m3_bytes)
+_FAST_INT8 = _Recipe(math.inf, _int8_values, _exponentials)
 
 
 def _quantized(
@@ -94,9 +141,8 @@ def _quantized(
     score_scale = min(abs(scale) * math.log2(math.e) / q8.shape[-1], _HUGE)
     q_step = (q_step * score_scale).clamp_max(_HUGE)
 
-    v_range = v.float().abs().amax(-2, keepdim=True).clamp_min(_TINY)
-    values = (v.float() * (recipe.value_limit / v_range)).to(recipe.value_dtype).float()
-    values, v_step = _repeat_heads(values, q), _repeat_heads(v_range, q) / recipe.value_limit
+    values = recipe.values(v.float())
+    v_rounded, v_step = _repeat_heads(values.rounded, q), _repeat_heads(values.channel_step, q)
     # Centring K lowered each row's scores by a constant, which its log-sum-exp gets back.
     shift = (q.float() * _repeat_heads(centre, q)).sum(-1) * scale
 
@@ -110,18 +156,18 @@ def _quantized(
         p = (p.masked_fill(hidden, 0) * torch.exp2(top - row_top)).flatten(-2)[..., :keys]
         total = p.sum(-1, keepdim=True)
         lse = (row_top[..., 0] + total.log2())[..., 0] * math.log(2) + shift[..., rows]
-        return p @ values / total * v_step, lse
+        if values.key_step is not None:
+            p = _unsigned_bytes(p * _repeat_heads(values.key_step, q))
+        return p @ v_rounded / total * v_step, lse
 
     return _by_query_chunks(q, k, is_causal, attend)
 
 
 def _centre_and_balance(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
     """Per channel: what to subtract from K, and what to divide K and multiply Q by."""
-    index = torch.arange(_SAMPLE, device=q.device)
-    position = index * 256 + (index * 157 + 128) % 256  # one row in each 256th, out of 2^16
     grouped = q.unflatten(1, (k.shape[1], -1))
-    queries = grouped[:, :, index % grouped.shape[2], position * q.shape[2] >> 16]
-    keys = k[:, :, position * k.shape[2] >> 16]
+    head = torch.arange(_SAMPLE, device=q.device) % grouped.shape[2]
+    queries, keys = grouped[:, :, head, _sampled_rows(q)], k[:, :, _sampled_rows(k)]
     queries, keys = (x.float().nan_to_num(0, 0, 0) / _SAMPLE for x in (queries, keys))
     centre = keys.sum(2, keepdim=True)
     q_profile, _ = _profile(queries.abs().sum(2, keepdim=True))
@@ -130,6 +176,12 @@ def _centre_and_balance(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
     reach = k.abs().amax(2, keepdim=True).float() - centre.abs()
     k_profile = torch.fmax(k_profile, reach / k_size / 12)
     return centre, k_size * (k_profile / q_profile).sqrt()
+
+
+def _sampled_rows(x: Tensor) -> Tensor:
+    """One row from each 256th of the sequence, at a jittered place."""
+    index = torch.arange(_SAMPLE, device=x.device)
+    return (index * 256 + (index * 157 + 128) % 256) * x.shape[2] >> 16
 
 
 def _profile(magnitude: Tensor) -> tuple[Tensor, Tensor]:

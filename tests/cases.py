@@ -1,5 +1,7 @@
 """Inputs, and the two comparisons: tight with a recipe's reference, loose with exact attention."""
 
+import os
+
 import torch
 
 from sageattn import explain, reference, sageattn
@@ -27,8 +29,21 @@ def attend(q, k, v, precision, **options):
     """(output, LSE) from a call that is known to quantize, and on a GPU to run our kernels."""
     plan = explain(q, k, v, precision=precision, **options)
     assert plan.precision == precision
-    assert plan.backend.startswith("sm") if q.is_cuda else plan.backend == "reference"
+    assert plan.backend.startswith(("sm", "ptx")) if q.is_cuda else plan.backend == "reference"
     return sageattn(q, k, v, return_lse=True, precision=precision, **options)
+
+
+def uses_int8_values(q, precision):
+    """Whether this is the `fast` of the warp-level loop, which SAGEATTN_ARCH selects anywhere."""
+    if precision != "fast":
+        return False
+    if q.is_cuda:
+        return explain(q, q, q, precision="fast").backend != "sm90"
+    return bool(os.environ.get("SAGEATTN_ARCH"))
+
+
+def reference_of(q, precision):
+    return getattr(reference, "fast_int8" if uses_int8_values(q, precision) else precision)
 
 
 def exact(q, k, v, is_causal=False, sm_scale=None):
@@ -51,7 +66,7 @@ def cosine(out, expected):
 
 
 def assert_matches_reference(result, q, k, v, precision, **options):
-    (out, lse), (expected, expected_lse) = result, getattr(reference, precision)(q, k, v, **options)
+    (out, lse), (expected, expected_lse) = result, reference_of(q, precision)(q, k, v, **options)
     assert out.shape == q.shape and out.dtype == q.dtype
     assert lse.shape == q.shape[:-1] and lse.dtype == torch.float32
     assert relative_l1(out, expected) <= REFERENCE_L1[precision]

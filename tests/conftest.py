@@ -25,7 +25,7 @@ def pytest_runtest_setup(item):
         return
     if not torch.cuda.is_available():
         reason = "needs a GPU, and torch sees none"
-    elif not _ops.hardware_of(torch.device("cuda")).has_kernels:
+    elif not _ops.hardware_of(torch.device("cuda")).architecture:
         reason = f"this build has no kernels for {torch.cuda.get_device_name()}"
     else:
         return

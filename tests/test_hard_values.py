@@ -10,9 +10,10 @@ from cases import (
     check,
     exact,
     gaussian,
+    reference_of,
     relative_l1,
+    uses_int8_values,
 )
-from sageattn import reference
 
 
 def unchanged(q, k, v):
@@ -66,6 +67,26 @@ def test_rare_queries_in_channels_that_the_others_barely_use(device, precision):
     q[:, :, 2:, :64] /= 100
     out, _ = attend(q, k, v, precision)
     assert relative_l1(out[:, :, :2], exact(q[:, :, :2], k, v)[0]) <= RELATIVE_L1[precision] + 0.025
+
+
+@pytest.mark.parametrize("outlier", ["rows", "channels", "both"])
+def test_outliers_in_v_cost_little(device, precision, outlier):
+    """Errors are per channel, so that the large channels cannot hide what the others lose."""
+    q, k, v = gaussian(device, 256, 4096)
+    rows = [8, 700, 3001]  # the first is in the sample
+    q[..., 0], k[:, :, rows, 0] = 4, -60
+
+    def error():
+        out, _ = attend(q, k, v, precision)
+        return relative_l1(out, exact(q, k, v)[0], (0, 1, 2)).mean()
+
+    plain = error()
+    assert plain <= (0.018 if uses_int8_values(q, precision) else RELATIVE_L1[precision])
+    if outlier != "channels":
+        v[:, :, rows] *= 3000
+    if outlier != "rows":
+        v[..., :4] *= 1000
+    assert error() <= 1.5 * plain
 
 
 def test_three_queries_on_five_keys(device, precision):
@@ -122,7 +143,9 @@ def test_value_channels_of_unlike_sizes(device, precision):
     q, k, v = gaussian(device, 256, 300)
     sizes = 2.0 ** torch.arange(-64, 64, device=device)
     out, _ = attend(q, k, (v * sizes).bfloat16(), precision)
-    assert torch.equal((out / sizes).bfloat16(), attend(q, k, v, precision)[0])
+    assert (
+        relative_l1(out / sizes, exact(q, k, v)[0], (0, 1, 2)).max() <= 2 * RELATIVE_L1[precision]
+    )
 
 
 @pytest.mark.parametrize("dim", [64, 128])
@@ -185,7 +208,7 @@ def scaled(device, which, factor):
 def assert_one_hot(precision, q, k, v, sm_scale, is_causal):
     out, lse = attend(q, k, v, precision, sm_scale=sm_scale, is_causal=is_causal)
     assert out.isfinite().all() and not lse.isnan().any()
-    expected, _ = getattr(reference, precision)(q, k, v, is_causal, sm_scale)
+    expected, _ = reference_of(q, precision)(q, k, v, is_causal, sm_scale)
     assert (relative_l1(out, expected, -1) > 0.02).float().mean() <= 0.01
     # Rounding may pick another key among near ties, but not often.
     true, _ = exact(q, k, v, is_causal, sm_scale)

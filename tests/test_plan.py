@@ -7,22 +7,78 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from cases import gaussian
-from sageattn import _ops, _plan, explain, sageattn
+from native_build.targets import TARGETS
+from sageattn import _architectures, _dispatch, _ops, _plan, explain, sageattn
 from sageattn._cli.shapes import NAMED, Shape
 
 
-def choose(shape, precision="auto", target="sm90", has_kernels=True):
+def choose(shape, precision="auto", capability=(9, 0)):
     q = torch.Size((shape.batch, shape.heads, shape.queries, shape.head_dim))
     k = torch.Size((shape.batch, shape.heads, shape.keys, shape.head_dim))
-    return _plan.choose(
-        precision,
-        _plan.Hardware(target, has_kernels, 132),
-        torch.bfloat16,
-        q,
-        k,
-        k,
-        shape.is_causal,
-    )
+    hardware = _plan.Hardware("sm{}{}".format(*capability), _architectures.of(capability), 132)
+    return _plan.choose(precision, hardware, torch.bfloat16, q, k, k, shape.is_causal)
+
+
+@pytest.mark.parametrize(
+    ("capability", "target", "auto_quantizes"),
+    [
+        ((8, 0), "sm80", True),
+        ((8, 6), "sm80", True),
+        ((8, 7), "sm80", True),
+        ((8, 9), "sm89", True),
+        ((9, 0), "sm90", True),
+        ((10, 0), "sm100", False),
+        ((10, 3), "sm100", False),
+        ((11, 0), "ptx", False),
+        ((12, 0), "sm120", True),
+        ((12, 1), "sm120", True),
+        ((13, 0), "ptx", False),
+    ],
+)
+def test_each_architecture(precision, capability, target, auto_quantizes):
+    assert choose(NAMED["sdxl"], precision, capability).backend == target
+    assert choose(NAMED["sdxl"], "auto", capability).backend == "sdpa"
+    auto = choose(NAMED["wan1.3b"], "auto", capability)
+    assert auto.backend == (target if auto_quantizes else "sdpa")
+    assert target in _ops._TARGETS and target in [each.name for each in TARGETS]
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    """Makes torch report a GPU, and this build claim only the sm90 and PTX kernels."""
+
+    def gpu(capability, name="", hip=None):
+        major, minor = capability
+        facts = SimpleNamespace(major=major, minor=minor, gcnArchName=name, multi_processor_count=1)
+        monkeypatch.setattr(torch.version, "hip", hip)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: facts)
+        return _ops.hardware_of(torch.device("cuda", 0))
+
+    monkeypatch.delenv("SAGEATTN_ARCH", raising=False)
+    monkeypatch.setattr(_ops, "_BUILT_TARGETS", {"sm90", "ptx"})
+    return gpu
+
+
+def test_the_switch_of_architecture(pretend, monkeypatch):
+    assert pretend((9, 0)).architecture.target == "sm90"
+    assert pretend((8, 6)).architecture is None
+    monkeypatch.setenv("SAGEATTN_ARCH", "sm89")
+    assert pretend((9, 0)).architecture.target == "ptx"
+    assert pretend((7, 5)).architecture is None
+    monkeypatch.setenv("SAGEATTN_ARCH", "ada")
+    with pytest.raises(ValueError, match=r"SAGEATTN_ARCH.*sm80.*'ada'"):
+        pretend((9, 0))
+
+
+def test_one_notice_below_sm80(pretend):
+    pretend((7, 5))
+    _dispatch._notice.cache_clear()
+    with pytest.warns(UserWarning, match="no kernels for sm75") as notices:
+        for length in (100, 200):
+            shapes, devices = [torch.Size((1, 2, length, 64))] * 3, [torch.device("cuda", 0)] * 3
+            tensors = (shapes, [torch.float16] * 3, devices)
+            assert _dispatch.plan.__wrapped__(tensors, "HND", False, "auto").backend == "sdpa"
+    assert len(notices) == 1
 
 
 @pytest.mark.parametrize("name", ["wan1.3b", "wan14b", "cogvideox", "causal16k", "flux"])
@@ -48,31 +104,17 @@ def test_auto_leaves_to_sdpa_what_cannot_gain(shape):
 
 
 def test_a_gpu_without_kernels(precision):
-    assert "no kernels for sm75" in choose(NAMED["flux"], "auto", "sm75", False).reason
+    assert "no kernels for sm75" in choose(NAMED["flux"], "auto", (7, 5)).reason
     with pytest.raises(NotImplementedError, match="no kernels for sm75"):
-        choose(NAMED["flux"], precision, "sm75", False)
+        choose(NAMED["flux"], precision, (7, 5))
 
 
 @pytest.mark.parametrize(
-    ("hip", "capability", "name", "expected"),
-    [
-        (None, (9, 0), "NVIDIA H100", ("sm90", True)),
-        (None, (7, 5), "Tesla T4", ("sm75", False)),
-        ("7.0", (9, 0), "gfx90a:sramecc+:xnack-", ("gfx90a", False)),
-        ("7.0", (11, 0), "gfx1100", ("gfx1100", False)),
-        ("7.0", (11, 5), "gfx1151", ("gfx1151", False)),
-        ("7.0", (12, 0), "gfx1200", ("gfx1200", False)),
-    ],
+    ("capability", "name"),
+    [((9, 0), "gfx90a"), ((11, 0), "gfx1100"), ((11, 5), "gfx1151"), ((12, 0), "gfx1200")],
 )
-def test_an_amd_capability_never_names_an_nvidia_target(
-    monkeypatch, hip, capability, name, expected
-):
-    gpu = SimpleNamespace(
-        major=capability[0], minor=capability[1], gcnArchName=name, multi_processor_count=1
-    )
-    monkeypatch.setattr(torch.version, "hip", hip)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
-    assert _ops.hardware_of(torch.device("cuda", 0))[:2] == expected
+def test_an_amd_capability_never_names_an_nvidia_target(pretend, capability, name):
+    assert pretend(capability, f"{name}:xnack-", hip="7.0")[:2] == (name, None)
 
 
 @pytest.mark.gpu
@@ -95,7 +137,7 @@ def test_the_kernels_that_run(precision, length, recipe):
     ran = [event.name for event in trace.events() if event.device_type.name == "CUDA"]
     if recipe:
         assert ran == [
-            "sageattn_statistics",
+            f"sageattn_statistics_{recipe}",
             f"sageattn_pack_{recipe}",
             f"sageattn_attend_{recipe}",
         ]

@@ -94,7 +94,7 @@ def test_demo_without_a_gpu_says_so():
 def test_info(capsys):
     assert _cli.main(["info"]) == 0
     printed = capsys.readouterr().out
-    assert "sm90_d128" in printed and torch.__version__ in printed
+    assert "_d128" in printed and torch.__version__ in printed
 
 
 def test_check_passes_and_can_fail(capsys, monkeypatch):

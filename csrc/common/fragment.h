@@ -21,9 +21,21 @@ constexpr int column_after_first(int n) { return n / 2 * 8 + n % 2; }
 DEVICE int first_column() { return 2 * lane_in_row(); }
 
 // A braced initialiser of this size may become a copy loop, which moves the array to memory.
-template <int kCount>
-DEVICE void fill(float (&registers)[kCount], float value) {
+template <class T, int kCount, class Value>
+DEVICE void fill(T (&registers)[kCount], Value value) {
   UNROLL for (int i = 0; i < kCount; ++i) registers[i] = value;
+}
+
+// Adding this rounds a float below 2^22 to an integer, and leaves that in its lowest bits.
+constexpr float kRoundingBias = 0x1.8p23f;
+
+// The lowest bytes of round(x * multiplier).
+DEVICE uint32_t pack_bytes(const float (&x)[4], float multiplier) {
+  const auto rounded = [&](int i) {
+    return as_bits(multiply_add(x[i], multiplier, kRoundingBias));
+  };
+  return select_bytes(select_bytes(rounded(0), rounded(1), 0x40),
+                      select_bytes(rounded(2), rounded(3), 0x40), 0x5410);
 }
 
 template <class T, class Combine>

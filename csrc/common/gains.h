@@ -15,6 +15,14 @@ DEVICE float joined_peak(const float (&peaks)[kMaxScanParts][kDim], int parts, i
   return peak;
 }
 
+// What a channel of V is divided by before it is multiplied by the recipe's limit.
+template <class Recipe, int kDim>
+DEVICE float value_range(const HeadStatistics<kDim>& statistics, int parts, int channel) {
+  const float peak = joined_peak(statistics.value_peak, parts, channel);
+  if (Recipe::kValueType != ValueType::kInt8) return peak;
+  return minimum(statistics.value_size[channel], peak) + 0 * peak;  // NaN unless V is finite
+}
+
 // Fixed pseudo-random signs, so that no regular pattern of channels rotates into a single one.
 DEVICE float rotation_sign(int channel) {
   const uint32_t mixed = (channel + 1) * 0x9E3779B1u;

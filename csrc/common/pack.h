@@ -51,9 +51,9 @@ class Packer {
                                   bool is_first_tile) {
     const int channel = thread_index() % kDim;
     if (thread_index() < kDim) {
-      const float peak = joined_peak(statistics.value_peak, parts, channel);
-      gains.value[channel] = Recipe::kValueLimit / peak;
-      if (is_first_tile) statistics.value_step[channel] = peak / Recipe::kValueLimit;
+      const float range = value_range<Recipe>(statistics, parts, channel);
+      gains.value[channel] = Recipe::kValueLimit / range;
+      if (is_first_tile) statistics.value_step[channel] = range / Recipe::kValueLimit;
     } else if (thread_index() < 2 * kDim) {
       const float centre = statistics.centre[channel], gain = balance(statistics, parts, channel);
       gains.centre[channel] = centre;
@@ -102,26 +102,54 @@ class Packer {
   }
 
   static DEVICE void pack_values(const Rows& values, const ValueSquare& raw, const float* gains,
-                                 uint8_t* operand) {
+                                 uint8_t* parts) {
+    uint8_t* part = parts + value_column() / Recipe::kValueKeys * Layout::kValuePartBytes;
+    const int column = value_column() % Recipe::kValueKeys;
     float square[8][kChunkChannels];
     values.unpack(raw, &square[0][0]);
     const ChannelConstants gain = constants_at(gains, value_channel());
+    UNROLL for (int key = 0; key < 8; ++key) {
+      UNROLL for (int c = 0; c < kChunkChannels; ++c) square[key][c] *= gain.of[c];
+      if constexpr (Recipe::kValueType == ValueType::kInt8) {
+        auto* scales = reinterpret_cast<float*>(part + kDim * Layout::kValueRowBytes);
+        scale_key(square[key], scales[Layout::key_in_value_column(column + key)]);
+      }
+    }
     UNROLL for (int c = 0; c < kChunkChannels; ++c) {
       float x[8];
-      UNROLL for (int key = 0; key < 8; ++key) x[key] = square[key][c] * gain.of[c];
+      UNROLL for (int key = 0; key < 8; ++key) x[key] = square[key][c];
       const int row = Layout::value_row(value_channel() + c);
-      const int byte = value_column() * Recipe::kValueBytes;
-      store_values(Recipe(), x, operand + operand_offset(Layout::kValueRowBytes, row, byte));
+      const int byte = column * Layout::kElementBytes;
+      store_values(x, part + operand_offset(Layout::kValueRowBytes, row, byte));
     }
   }
 
-  static DEVICE void store_values(Fast, const float (&x)[8], uint8_t* to) {
-    *reinterpret_cast<uint64_t*>(to) = pack_e4m3(x) | uint64_t(pack_e4m3(x + 4)) << 32;
+  // Brings a key's peak to 127. Every other lane holds more channels of the same key.
+  static DEVICE void scale_key(float (&x)[kChunkChannels], float& scale) {
+    float peak = 0x1p-60f;
+    UNROLL for (int c = 0; c < kChunkChannels; ++c) peak = maximum(peak, absolute(x[c]));
+    UNROLL for (int bit = 2; bit < 2 * kDim / kChunkChannels; bit *= 2) {
+      peak = maximum(peak, shuffle_xor(peak, bit));
+    }
+    UNROLL for (int c = 0; c < kChunkChannels; ++c) x[c] *= 127 * reciprocal(peak);
+    if (value_channel() == 0) scale = peak * (1.0f / 127);
   }
-  static DEVICE void store_values(Accurate, const float (&x)[8], uint8_t* to) {
-    Chunk chunk;
-    UNROLL for (int i = 0; i < 4; ++i) chunk.pair[i] = pack_float16(x[2 * i], x[2 * i + 1]);
-    *reinterpret_cast<Chunk*>(to) = chunk;
+
+  static DEVICE void store_values(const float (&x)[8], uint8_t* to) {
+    if constexpr (Recipe::kValueType == ValueType::kFloat16) {
+      Chunk chunk;
+      UNROLL for (int i = 0; i < 4; ++i) chunk.pair[i] = pack_float16(x[2 * i], x[2 * i + 1]);
+      *reinterpret_cast<Chunk*>(to) = chunk;
+    } else {
+      *reinterpret_cast<uint64_t*>(to) = pack_four(x) | uint64_t(pack_four(x + 4)) << 32;
+    }
+  }
+  static DEVICE uint32_t pack_four(const float* x) {
+    if constexpr (Recipe::kValueType == ValueType::kE4m3) {
+      return pack_e4m3(x);
+    } else {
+      return pack_bytes({x[0], x[1], x[2], x[3]}, 1);
+    }
   }
 };
 

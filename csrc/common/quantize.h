@@ -71,6 +71,7 @@ class RowSlices {
 
   DEVICE void multiply(const LaneConstants<kDim>& gains) {
     for_each(gains, [](int, float& x, float gain) { x *= gain; });
+    pin(x_);  // frees the gains' registers
   }
 
   // Multiplies by the unnormalised Hadamard matrix, which spreads an outlier over all channels.
@@ -100,7 +101,8 @@ class RowSlices {
     UNROLL for (int piece = 0; piece < kValues / 16; ++piece) {
       Chunk bytes;
       UNROLL for (int i = 0; i < 4; ++i) {
-        bytes.pair[i] = pack_int8(x_[row] + 16 * piece + 4 * i, multiplier);
+        const float* x = x_[row] + 16 * piece + 4 * i;
+        bytes.pair[i] = pack_bytes({x[0], x[1], x[2], x[3]}, multiplier);
       }
       const int byte = (piece * kRowLanes + lane_in_row()) * 16;
       *reinterpret_cast<Chunk*>(operand + operand_offset(kDim, lane_row(row), byte)) = bytes;
@@ -117,13 +119,6 @@ class RowSlices {
       x[i] = low + high;
       x[i | bit] = low - high;
     }
-  }
-
-  // Adding 1.5 * 2^23 rounds to an integer and leaves it in the float's lowest byte.
-  static DEVICE uint32_t pack_int8(const float* x, float multiplier) {
-    const auto rounded = [&](int i) { return as_bits(multiply_add(x[i], multiplier, 0x1.8p23f)); };
-    return select_bytes(select_bytes(rounded(0), rounded(1), 0x40),
-                        select_bytes(rounded(2), rounded(3), 0x40), 0x5410);
   }
 
   float x_[kLaneRows][kValues];

@@ -8,9 +8,15 @@ constexpr float kHuge = 0x1p100f;   // a row's score step saturates here, long a
 constexpr float kLeastShare = 1.0f / 16;  // of the mean, that a channel's magnitude counts as
 constexpr float kPeakWeight = 1.0f / 12;  // of its peak, likewise
 
+constexpr int kTileKeys = 128;  // that share one int8 step
+constexpr int kStepKeys = 64;   // that the warp-level loop takes at a time
+
+enum class ValueType { kE4m3, kFloat16, kInt8 };
+
 // int8 Q and K, E4M3 P and V.
 struct Fast {
-  static constexpr int kValueBytes = 1;
+  static constexpr ValueType kValueType = ValueType::kE4m3;
+  static constexpr int kValueKeys = kTileKeys;  // in one operand
   static constexpr float kValueLimit = 448;
   // Rounding adds at most 8 to an int8 row's norm, so every score lies within +-2^18.
   static constexpr float kNormLimit = 503.5f;
@@ -18,9 +24,21 @@ struct Fast {
 
 // int8 Q and K, float16 P and V.
 struct Accurate {
-  static constexpr int kValueBytes = 2;
+  static constexpr ValueType kValueType = ValueType::kFloat16;
+  static constexpr int kValueKeys = kTileKeys;
   static constexpr float kValueLimit = 0x1p15f;
   static constexpr float kNormLimit = 0x1p15f;  // out of any row's reach
+};
+
+struct WarpAccurate : Accurate {
+  static constexpr int kValueKeys = kStepKeys;
+};
+
+// int8 Q and K, unsigned 8-bit P, and int8 V with a scale per channel and one per key.
+struct WarpFast : WarpAccurate {
+  static constexpr ValueType kValueType = ValueType::kInt8;
+  static constexpr float kValueLimit = 1;     // a channel's typical size; key scales do the rest
+  static constexpr float kLeastOctaves = -2;  // of a channel's size, against the mean channel's
 };
 
 }  // namespace sageattn

@@ -9,7 +9,7 @@
 
 namespace sageattn {
 
-template <int kDim>
+template <int kDim, class Recipe>
 class Statistics {
  public:
   static DEVICE void run(const Params& params) {
@@ -23,8 +23,12 @@ class Statistics {
       sample_keys(params.k, batch, head, result);
     } else if (job == 1) {
       sample_queries(params.q, batch, head, params.query_heads / params.kv_heads, result.queries);
+    } else if (job == 2) {
+      if constexpr (Recipe::kValueType == ValueType::kInt8) {
+        sample_values(params.v, batch, head, result.value_size);
+      }
     } else {
-      const int part = job / 2 - 1;
+      const int part = (job - 3) / 2;
       scan(job % 2 ? params.v : params.k, batch, head, part, params.scan_parts,
            (job % 2 ? result.value_peak : result.key_peak)[part]);
     }
@@ -63,6 +67,24 @@ class Statistics {
       return Position{sampled_row(i, q.rows), held_channel(), held_row(i) % group};
     });
     profile(queries, sample, {}, q.channels, result);
+  }
+
+  // A geometric mean of the entries that are not zero: an outlier row cannot tilt it.
+  static DEVICE void sample_values(const Tensor& v, int batch, int head, float* sizes) {
+    const Rows values(v, batch, head);
+    Chunk sample[kHeld];
+    values.load(sample, [&](int i) { return Position{sampled_row(i, v.rows), held_channel()}; });
+    SHARED alignas(16) float octaves[kDim], live[kDim];
+    average(values, sample, live, [](float x, int) { return absolute(x) > kTiny ? 1.0f : 0.0f; });
+    average(values, sample, octaves,
+            [](float x, int) { return absolute(x) > kTiny ? binary_logarithm(absolute(x)) : 0; });
+    if (const int channel = thread_index(); channel < kDim) {
+      float all_octaves = 0, all_live = 0;
+      UNROLL for (int c = 0; c < kDim; ++c) all_octaves += octaves[c], all_live += live[c];
+      // With nothing to go by, the size is infinite and the channel's peak takes its place.
+      const float least = all_live > 0 ? all_octaves / all_live + Recipe::kLeastOctaves : 128;
+      sizes[channel] = power_of_two(maximum(octaves[channel] / live[channel], least));
+    }
   }
 
   static DEVICE void profile(const Rows& rows, const Chunk (&sample)[kHeld],

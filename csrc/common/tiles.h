@@ -3,16 +3,18 @@
 #include <cstdint>
 
 #include "common/params.h"
+#include "common/recipe.h"
 
 namespace sageattn {
 
-constexpr int kTileKeys = 128;
+constexpr int kWarpLoopQueries = 128;  // of a thread block
+constexpr int kWarpSlabs = 2;          // of 16 queries, in each of its warps
 constexpr int kQuantizerThreads = 256;
 constexpr int kSampleRows = 256;
 constexpr int kMaxScanParts = 16;
 
-// Thread blocks per KV head: one each to sample K and Q, and the parts of K's and V's scans.
-constexpr int statistics_jobs(const Params& params) { return 2 + 2 * params.scan_parts; }
+// Thread blocks per KV head: one each to sample K, Q and V, and the parts of K's and V's scans.
+constexpr int statistics_jobs(const Params& params) { return 3 + 2 * params.scan_parts; }
 
 // A channel's mean magnitude is share * size. All zeros count as all ones.
 template <int kDim>
@@ -26,6 +28,7 @@ struct HeadStatistics {
   // From the first kernel, for the second.
   float centre[kDim];  // subtracted from K
   Profile<kDim> queries, keys;
+  float value_size[kDim];  // for int8 V only
   float key_peak[kMaxScanParts][kDim], value_peak[kMaxScanParts][kDim];
 
   // From the second, for the mainloop.
@@ -50,12 +53,16 @@ constexpr uint32_t operand_offset(int row_bytes, uint32_t row, uint32_t byte) {
 }
 
 // 128 keys of one head, padded with zeros, exactly as the mainloop wants them in shared memory:
-// an int8 operand with one row per key, then V's operand with one row per channel.
+// an int8 operand with one row per key, then V in one or two parts. A part is an operand with one
+// row per channel, followed for int8 by its keys' scales.
 template <int kDim, class Recipe>
 struct Tile {
   static constexpr int kKeyBytes = kTileKeys * kDim;
-  static constexpr int kValueRowBytes = kTileKeys * Recipe::kValueBytes;
-  static constexpr int kValueBytes = kDim * kValueRowBytes;
+  static constexpr int kElementBytes = Recipe::kValueType == ValueType::kFloat16 ? 2 : 1;
+  static constexpr int kValueRowBytes = Recipe::kValueKeys * kElementBytes;
+  static constexpr int kScaleBytes = Recipe::kValueType == ValueType::kInt8 ? 4 : 0;
+  static constexpr int kValuePartBytes = kDim * kValueRowBytes + Recipe::kValueKeys * kScaleBytes;
+  static constexpr int kValueBytes = kTileKeys / Recipe::kValueKeys * kValuePartBytes;
   static constexpr int kBytes = kKeyBytes + kValueBytes;
 
   // A lane's output columns come in pairs, 8 apart. This order makes them 8 adjacent channels.
@@ -64,7 +71,7 @@ struct Tile {
   }
   // 8-bit P holds four keys a register: those of the lane's columns of costs, with no shuffle.
   static constexpr int key_in_value_column(int column) {
-    if (Recipe::kValueBytes == 2) return column;
+    if (kElementBytes == 2) return column;
     return column / 16 * 16 + column % 2 * 8 + column % 16 / 2;
   }
 };

@@ -23,8 +23,7 @@ class HopperAttention {
   static constexpr int kThreads = (kConsumers + 1) * kGroupThreads;
 
   static DEVICE void run(const Params& params) {
-    extern __shared__ __align__(1024) uint8_t shared_bytes[];
-    Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
+    Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared_memory());
     initialize(shared);
     const int warp = from_first_lane(thread_index() / kWarpLanes);
     if (warp >= kConsumers * kGroupWarps) {

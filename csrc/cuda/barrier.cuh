@@ -7,8 +7,6 @@ namespace sageattn {
 constexpr int kGroupThreads = 128;
 constexpr int kGroupWarps = kGroupThreads / kWarpLanes;
 
-DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
-
 // True in one lane of a whole warp, always the same one.
 DEVICE bool is_elected() {
   uint32_t elected;

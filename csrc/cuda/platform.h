@@ -17,6 +17,11 @@ DEVICE uint32_t block_count() { return gridDim.x; }
 DEVICE uint32_t thread_index() { return threadIdx.x; }
 DEVICE uint32_t lane_index() { return threadIdx.x % kWarpLanes; }
 DEVICE void sync_block() { __syncthreads(); }
+DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+DEVICE uint8_t* dynamic_shared_memory() {
+  extern __shared__ __align__(1024) uint8_t bytes[];
+  return bytes;
+}
 DEVICE bool any_lane(bool condition) { return __any_sync(~0u, condition); }
 template <class T>
 DEVICE T shuffle_xor(T x, int lanes) {
@@ -27,6 +32,18 @@ DEVICE int from_first_lane(int x) { return __shfl_sync(~0u, x, 0); }
 DEVICE void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
+
+// Stops the compiler from moving the arithmetic on these registers across this point.
+DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
+DEVICE void pin(int& x) { asm volatile("" : "+r"(x)::"memory"); }
+DEVICE void pin(uint32_t& x) { asm volatile("" : "+r"(x)::"memory"); }
+template <class T, int kCount>
+DEVICE void pin(T (&registers)[kCount]) {
+  UNROLL for (int i = 0; i < kCount; ++i) pin(registers[i]);
+}
+
+// Stops ptxas too, which otherwise hoists loads until it must spill. It only counts an event.
+DEVICE void end_scheduling_window() { asm volatile("pmevent 0;" ::: "memory"); }
 
 DEVICE float as_float(uint32_t bits) { return __uint_as_float(bits); }
 DEVICE uint32_t as_bits(float x) { return __float_as_uint(x); }

@@ -123,41 +123,19 @@ class Accumulator<kDim, Accurate> : public WeightedSums<kDim> {
  public:
   static constexpr bool kIsPipelined = false;  // exponentiate() writes P and may rescale the sums
   static constexpr uint32_t kOnes = 0x3c003c00;
-  static constexpr float kLog2Gain = 9;  // with the headroom of 6, P stays within 2^15
-  static constexpr int kHidden = 0x3e000000;
+  static constexpr float kLog2Gain = kExponentialGain;
+  static constexpr int kHidden = kHiddenCost;
 
-  // Each lane measures depths from its own lowest cost, in integers: a float score minus a float
-  // reference would keep a rounding error that overflows P when scores are huge.
-  // Adding a depth to the bits of 1.0 gives the float 1 + depth * 2^-23, with no conversion.
   DEVICE void exponentiate(const Costs& costs, const float (&step)[kLaneRows]) {
-    int lowest[kLaneRows];
-    float top[kLaneRows];
+    Exponentials<kLaneRows * kLaneCosts, 0> weight(costs, step, *this);
     UNROLL for (int row = 0; row < kLaneRows; ++row) {
-      lowest[row] = costs[element(row, 0)];
-      UNROLL for (int n = 1; n < kLaneCosts; ++n) {
-        lowest[row] = minimum(lowest[row], costs[element(row, n)]);
-      }
-      top[row] = lowest[row] == kHidden ? minus_infinity() : lowest[row] * -step[row];
-    }
-    this->keep_in_range(top, 6);
-
-    UNROLL for (int row = 0; row < kLaneRows; ++row) {
-      // The floor keeps hidden keys out. The cap bounds the rounding error of `offset`, and acts
-      // only where int8 has already blurred the scores by tens of octaves.
-      const float slope = minimum(maximum(step[row], 0x1p-60f), 0.25f) * 0x1p23f;
-      const float offset = slope + (top[row] - this->reference[row] + kLog2Gain);
-      uint32_t origin = as_bits(1.0f) - lowest[row];
-      const auto weight = [&](int n) {
-        const float depth = as_float(origin + costs[element(row, n)]);
-        return power_of_two(multiply_add(depth, -slope, offset));
-      };
       UNROLL for (int i = 0; i < kPairs; ++i) {
-        // Adds 0, as P has no sign. The dependence makes ptxas start on the slow exponentials early
-        // and hide the other arithmetic among them; left alone, it runs them all last.
+        // This makes ptxas start on the slow exponentials early and hide the other arithmetic
+        // among them. Left alone, it runs them all last.
         if (const int earlier = row * kPairs + i - 8; i % 4 == 0 && earlier >= 0) {
-          origin += p_[earlier % kPairs * 2 + earlier / kPairs] >> 31;
+          weight.order_after(row, p_[earlier % kPairs * 2 + earlier / kPairs]);
         }
-        p_[2 * i + row] = pack_float16(weight(2 * i), weight(2 * i + 1));
+        p_[2 * i + row] = pack_float16(weight(row, 2 * i), weight(row, 2 * i + 1));
       }
     }
   }

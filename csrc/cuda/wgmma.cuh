@@ -27,15 +27,6 @@ class Operand {
   uint32_t start_;
 };
 
-// Stops the compiler from moving uses of these registers across the start or end of a product.
-DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
-DEVICE void pin(int& x) { asm volatile("" : "+r"(x)::"memory"); }
-DEVICE void pin(uint32_t& x) { asm volatile("" : "+r"(x)::"memory"); }
-template <class T, int kCount>
-DEVICE void pin(T (&registers)[kCount]) {
-  UNROLL for (int i = 0; i < kCount; ++i) pin(registers[i]);
-}
-
 DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void commit_product() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int kStillRunning>

@@ -23,14 +23,22 @@ struct Format {
   int64_t statistics_bytes, tile_bytes;
 };
 
-template <int kDim>
-Format format_of(RecipeId recipe) {
+template <int kDim, class FastRecipe, class AccurateRecipe>
+Format format_of(Precision precision) {
   return {kDim, sizeof(HeadStatistics<kDim>),
-          recipe == RecipeId::kFast ? Tile<kDim, Fast>::kBytes : Tile<kDim, Accurate>::kBytes};
+          precision == Precision::kFast ? Tile<kDim, FastRecipe>::kBytes
+                                        : Tile<kDim, AccurateRecipe>::kBytes};
 }
 
-Format format_of(RecipeId recipe, int head_dim) {
-  return head_dim <= 64 ? format_of<64>(recipe) : format_of<128>(recipe);
+template <int kDim>
+Format format_of(Variant variant) {
+  return variant.target == Variant::kHopper
+             ? format_of<kDim, Fast, Accurate>(variant.precision)
+             : format_of<kDim, WarpFast, WarpAccurate>(variant.precision);
+}
+
+Format format_of(Variant variant, int head_dim) {
+  return head_dim <= 64 ? format_of<64>(variant) : format_of<128>(variant);
 }
 
 int count_tiles(int keys) { return std::max(1, ceil_div(keys, kTileKeys)); }
@@ -39,24 +47,31 @@ struct Kernels {
   Kernel statistics, pack, attend;
 };
 
-const Kernels& kernels_for(Gpu& gpu, RecipeId recipe, int dim) {
+std::string file_of(int target, int dim) {
+  const std::string suffix = "_d" + std::to_string(dim);
+  return target == Variant::kPtx ? "ptx" + suffix + ".ptx"
+                                 : "sm" + std::to_string(target) + suffix + ".cubin";
+}
+
+const Kernels& kernels_for(Gpu& gpu, Variant variant, const Format& format) {
   static std::mutex mutex;
-  static std::map<std::tuple<Gpu*, RecipeId, int>, Kernels> loaded;
+  static std::map<std::tuple<Gpu*, int, Precision, int>, Kernels> loaded;
   const std::lock_guard lock(mutex);
-  const std::tuple key(&gpu, recipe, dim);
+  const std::tuple key(&gpu, variant.target, variant.precision, format.dim);
   if (const auto known = loaded.find(key); known != loaded.end()) return known->second;
-  const std::string file = gpu.target() + "_d" + std::to_string(dim) + ".cubin";
-  const std::string name = recipe == RecipeId::kFast ? "fast" : "accurate";
-  return loaded[key] = {gpu.load(file, "sageattn_statistics", false),
-                        gpu.load(file, "sageattn_pack_" + name, false),
-                        gpu.load(file, "sageattn_attend_" + name, true)};
+  const std::string file = file_of(variant.target, format.dim);
+  const std::string name = variant.precision == Precision::kFast ? "fast" : "accurate";
+  const int shared_bytes = variant.target == Variant::kHopper ? gpu.most_shared_bytes() : 0;
+  return loaded[key] = {gpu.load(file, "sageattn_statistics_" + name, 0),
+                        gpu.load(file, "sageattn_pack_" + name, 0),
+                        gpu.load(file, "sageattn_attend_" + name, shared_bytes)};
 }
 
 }  // namespace
 
-ScratchLayout::ScratchLayout(RecipeId recipe, int64_t kv_heads, int64_t keys, int head_dim) {
+ScratchLayout::ScratchLayout(Variant variant, int64_t kv_heads, int64_t keys, int head_dim) {
   const auto aligned = [](int64_t bytes) { return bytes + (-bytes & (kScratchAlignment - 1)); };
-  const Format format = format_of(recipe, head_dim);
+  const Format format = format_of(variant, head_dim);
   const int64_t tile_count = kv_heads * count_tiles(keys);
   statistics = kScratchAlignment;
   key_steps = statistics + aligned(kv_heads * format.statistics_bytes);
@@ -64,11 +79,11 @@ ScratchLayout::ScratchLayout(RecipeId recipe, int64_t kv_heads, int64_t keys, in
   end = tiles + tile_count * format.tile_bytes;
 }
 
-void launch_attention(int gpu_index, RecipeId recipe, double scale, Params params,
+void launch_attention(int gpu_index, Variant variant, double scale, Params params,
                       uint8_t* scratch) {
   const int kv_heads = params.batch * params.kv_heads;
-  const Format format = format_of(recipe, params.q.channels);
-  const ScratchLayout layout(recipe, kv_heads, params.k.rows, params.q.channels);
+  const Format format = format_of(variant, params.q.channels);
+  const ScratchLayout layout(variant, kv_heads, params.k.rows, params.q.channels);
   params.items_claimed = reinterpret_cast<int32_t*>(scratch);
   params.statistics = scratch + layout.statistics;
   params.key_steps = reinterpret_cast<float*>(scratch + layout.key_steps);
@@ -83,10 +98,13 @@ void launch_attention(int gpu_index, RecipeId recipe, double scale, Params param
   params.score_scale = std::min<double>(std::abs(scale) / std::log(2.0) / format.dim, kHuge);
 
   Gpu& gpu = Gpu::at(gpu_index);
-  const Kernels& kernels = kernels_for(gpu, recipe, format.dim);
+  const Kernels& kernels = kernels_for(gpu, variant, format);
   gpu.launch(kernels.statistics, kv_heads * statistics_jobs(params), &params);
   gpu.launch(kernels.pack, kv_heads * params.key_tiles, &params);
-  gpu.launch(kernels.attend, gpu.multiprocessors(), &params);
+  const int query_blocks =
+      params.batch * params.query_heads * ceil_div(params.q.rows, kWarpLoopQueries);
+  gpu.launch(kernels.attend,
+             variant.target == Variant::kHopper ? gpu.multiprocessors() : query_blocks, &params);
 }
 
 }  // namespace sageattn

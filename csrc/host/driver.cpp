@@ -73,7 +73,7 @@ struct Driver {
 };
 
 // The driver's numbers for these attributes.
-enum { kMultiprocessors = 16, kMajor = 75, kMinor = 76, kMostSharedBytes = 97 };
+enum { kMultiprocessors = 16, kMostSharedBytes = 97 };
 enum { kMostThreads = 0, kMostDynamicSharedBytes = 8 };
 
 const Driver& driver() {
@@ -122,14 +122,11 @@ Gpu& Gpu::at(int index) {
 }
 
 Gpu::Gpu(int index) : index_(index) {
-  int device, major, minor;
+  int device;
   driver().device(&device, index);
-  driver().device_attribute(&major, kMajor, device);
-  driver().device_attribute(&minor, kMinor, device);
   driver().device_attribute(&multiprocessors_, kMultiprocessors, device);
   driver().device_attribute(&shared_bytes_, kMostSharedBytes, device);
   driver().primary_context(&context_, device);
-  target_ = "sm" + std::to_string(10 * major + minor);
 }
 
 void* Gpu::module(const std::string& file) {
@@ -140,9 +137,9 @@ void* Gpu::module(const std::string& file) {
   return module;
 }
 
-Kernel Gpu::load(const std::string& file, const std::string& name, bool resident) {
+Kernel Gpu::load(const std::string& file, const std::string& name, int shared_bytes) {
   const ContextScope scope(context_);
-  Kernel kernel = {nullptr, 0, resident ? shared_bytes_ : 0};
+  Kernel kernel = {nullptr, 0, shared_bytes};
   driver().function(&kernel.function, module(file), name.c_str());
   driver().function_attribute(&kernel.threads, kMostThreads, kernel.function);
   driver().set_function_attribute(kernel.function, kMostDynamicSharedBytes, kernel.shared_bytes);

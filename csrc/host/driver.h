@@ -16,12 +16,11 @@ class Gpu {
  public:
   static Gpu& at(int index);
 
-  const std::string& target() const { return target_; }  // as code objects are named: "sm90"
   int multiprocessors() const { return multiprocessors_; }
+  int most_shared_bytes() const { return shared_bytes_; }  // of one thread block
 
-  // Finds a kernel in a file beside this library. A `resident` kernel has a multiprocessor to
-  // itself, and gets all of its shared memory.
-  Kernel load(const std::string& file, const std::string& name, bool resident);
+  // Finds a kernel in a file beside this library.
+  Kernel load(const std::string& file, const std::string& name, int shared_bytes);
 
   // Queues the kernel on torch's current stream for this GPU.
   void launch(const Kernel& kernel, int blocks, const void* params) const;
@@ -32,7 +31,6 @@ class Gpu {
 
   int index_, multiprocessors_, shared_bytes_;
   void* context_;
-  std::string target_;
 };
 
 }  // namespace sageattn

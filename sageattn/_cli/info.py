@@ -13,7 +13,7 @@ def facts() -> dict[str, str]:
     found = {
         "sageattn": f"{__version__} in {_ops.NATIVE.parent}",
         "built with": f"nvcc {build['nvcc']}, {build['cxx']}",
-        "kernels": ", ".join(sorted(path.stem for path in _ops.NATIVE.glob("*.cubin"))),
+        "kernels": ", ".join(path.stem for path in _ops.CODE_OBJECTS),
         "torch": f"{torch.__version__} (CUDA {torch.version.cuda}, HIP {torch.version.hip})",
         "python": f"{platform.python_version()} on {platform.platform()}",
     }
@@ -29,6 +29,10 @@ def run() -> int:
 
 def _describe_gpu(index: int) -> str:
     gpu = torch.cuda.get_device_properties(index)
-    target, has_kernels, _ = _ops.hardware_of(torch.device("cuda", index))
-    served = "has kernels" if has_kernels else "has no kernels and gets SDPA"
-    return f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB, {target}, {served}"
+    name, architecture, _ = _ops.hardware_of(torch.device("cuda", index))
+    served = (
+        f"runs the {architecture.target} kernels"
+        if architecture
+        else "has no kernels and gets SDPA"
+    )
+    return f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB, {name}, {served}"

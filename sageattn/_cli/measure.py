@@ -32,9 +32,9 @@ def choose_device() -> tuple[str, str]:
     """The device that can run the quantized recipes here, and a sentence that says so."""
     if not torch.cuda.is_available():
         return "cpu", "No GPU: the recipes run in plain PyTorch, which shows error and not speed."
-    target, has_kernels, _ = _ops.hardware_of(torch.device("cuda"))
-    gpu = f"{torch.cuda.get_device_name()} ({target})"
-    if has_kernels:
+    name, architecture, _ = _ops.hardware_of(torch.device("cuda"))
+    gpu = f"{torch.cuda.get_device_name()} ({name})"
+    if architecture:
         return "cuda", f"GPU: {gpu}, torch {torch.__version__}."
     return "cpu", f"No kernels for {gpu}, which gets SDPA. The recipes run in PyTorch on the CPU."
 

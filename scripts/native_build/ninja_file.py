@@ -15,7 +15,7 @@ _HOST_FLAGS = (
     " -DTORCH_TARGET_VERSION=0x020a000000000000"  # Load on torch 2.10, whatever the headers' age.
 )
 _KERNEL_FLAGS = (
-    "-cubin -std=c++17 -O3 --expt-relaxed-constexpr -Icsrc -Icsrc/cuda -Xptxas -v"
+    "-std=c++17 -O3 --expt-relaxed-constexpr -Icsrc -Icsrc/cuda -Xptxas -v"
     " -fmad=false"  # Round as the source says: kernels spell out the fused operations they want.
 )
 
@@ -41,10 +41,10 @@ rule link_host
   description = Linking $out
 
 rule compile_kernels
-  command = {nvcc} {kernel_flags} -gencode=arch=compute_$arch,code=sm_$arch $
+  command = {nvcc} {kernel_flags} -$kind -gencode=arch=compute_$arch,code=$code $
     -DSAGEATTN_HEAD_DIM=$head_dim -MD -MF $out.d $in -o $out > $report 2>&1 $
     || (cat $report; exit 1) # {nvcc_version}
-  description = Compiling $in for head dim $head_dim
+  description = Compiling $in for $code, head dim $head_dim
   depfile = $out.d
   deps = gcc
 """
@@ -93,6 +93,8 @@ def _kernel_step(target: Target, head_dim: int) -> str:
     return (
         f"build {code_object} | {report}: compile_kernels {target.source}\n"
         f"  arch = {target.architecture}\n"
+        f"  kind = {target.kind}\n"
+        f"  code = {'compute' if target.is_ptx else 'sm'}_{target.architecture}\n"
         f"  head_dim = {head_dim}\n"
         f"  report = {report}"
     )

@@ -14,12 +14,25 @@ class Target:
     source: str
     architecture: str  # What follows "sm_" in nvcc's name for it.
     head_dims: tuple[int, ...]
+    is_ptx: bool = False  # The driver compiles it, for GPUs that no cubin serves.
 
     def code_object_name(self, head_dim: int) -> str:
-        return f"{self.name}_d{head_dim}.cubin"
+        return f"{self.name}_d{head_dim}.{self.kind}"
+
+    @property
+    def kind(self) -> str:
+        return "ptx" if self.is_ptx else "cubin"
 
 
-TARGETS = (Target("sm90", source="csrc/cuda/sm90.cu", architecture="90a", head_dims=(64, 128)),)
+_HEAD_DIMS = (64, 128)
+TARGETS = (
+    Target("sm80", "csrc/cuda/warp.cu", "80", _HEAD_DIMS),
+    Target("sm89", "csrc/cuda/warp.cu", "89", _HEAD_DIMS),
+    Target("sm90", "csrc/cuda/sm90.cu", "90a", _HEAD_DIMS),
+    Target("sm100", "csrc/cuda/warp.cu", "100", _HEAD_DIMS),
+    Target("sm120", "csrc/cuda/warp.cu", "120", _HEAD_DIMS),
+    Target("ptx", "csrc/cuda/warp.cu", "80", _HEAD_DIMS, is_ptx=True),
+)
 
 
 def select_targets(request: str) -> list[Target]:

@@ -1,0 +1,44 @@
+"""What each NVIDIA architecture runs, and when `auto` quantizes on it."""
+
+import os
+from collections.abc import Callable
+from typing import NamedTuple
+
+from . import _cost
+
+Shape = tuple[int, ...]
+
+
+class Architecture(NamedTuple):
+    target: str  # the code objects that serve it
+    pays: Callable[[Shape, Shape, bool, int], bool] | None  # None: `auto` never quantizes
+
+
+# By compute capability. A code object serves later minor versions of its own major one.
+_TABLE = {
+    (8, 0): Architecture("sm80", _cost.is_long),  # A100, RTX 30
+    (8, 9): Architecture("sm89", _cost.is_long),  # RTX 40, L40
+    (9, 0): Architecture("sm90", _cost.pays_on_hopper),  # H100, H200
+    (10, 0): Architecture("sm100", None),  # B200: SDPA uses instructions that our loop does not
+    (12, 0): Architecture("sm120", _cost.is_long),  # RTX 50
+}
+_UNKNOWN = Architecture("ptx", None)
+_STAND_INS = {"sm80": (8, 0), "sm89": (8, 9)}
+
+
+def of(capability: tuple[int, int]) -> Architecture | None:
+    """The row for a compute capability, or None below sm80."""
+    if capability < (8, 0):
+        return None
+    family = [known for known in _TABLE if known[0] == capability[0] and known <= capability]
+    return _TABLE[max(family)] if family else _UNKNOWN
+
+
+def stand_in() -> Architecture | None:
+    """What SAGEATTN_ARCH asks for: an older architecture's kernels, compiled here from PTX."""
+    name = os.environ.get("SAGEATTN_ARCH")
+    if not name:
+        return None
+    if name not in _STAND_INS:
+        raise ValueError(f"SAGEATTN_ARCH must be one of {tuple(_STAND_INS)} or unset; got {name!r}")
+    return _TABLE[_STAND_INS[name]]._replace(target="ptx")

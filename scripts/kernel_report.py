@@ -1,0 +1,74 @@
+"""Prints the registers, spills, shared memory and hot-loop instructions of every built kernel."""
+
+import re
+import shutil
+import subprocess
+from pathlib import Path
+from typing import NamedTuple
+
+from native_build import ninja_file
+from native_build.targets import TARGETS
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+class Instruction(NamedTuple):
+    address: int
+    text: str
+
+
+def resources(report: str) -> dict[str, tuple[int, int, int]]:
+    """Each kernel's registers, spilled bytes and static shared bytes, from ptxas's report."""
+
+    def number(pattern: str, entry: str) -> int:
+        found = re.search(pattern, entry)
+        return int(found[1]) if found else 0
+
+    return {
+        entry.split("'")[0]: (
+            number(r"Used (\d+) registers", entry),
+            number(r"(\d+) bytes spill stores", entry),
+            number(r"(\d+) bytes smem", entry),
+        )
+        for entry in report.split("Compiling entry function '")[1:]
+    }
+
+
+def hot_loop(listing: str) -> tuple[int, int]:
+    """The instructions, and the matrix ones among them, in the smallest loop that holds any.
+
+    The count takes in the loop's rare branches: masking and rescaling.
+    """
+    code = [
+        Instruction(int(address, 16), text)
+        for address, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+([^;]+);", listing)
+    ]
+    end = max((each.address for each in code if "EXIT" in each.text), default=0)
+    loops = []
+    for branch in code:
+        # What follows the last exit is out-of-line waiting, whose jumps back are not loops.
+        if branch.address < end and (target := re.search(r"BRA\S* .*?0x(\w+)", branch.text)):
+            body = [each for each in code if int(target[1], 16) <= each.address <= branch.address]
+            products = sum(bool(re.search(r"\b[IHQ]G?MMA\.", each.text)) for each in body)
+            if products:
+                loops.append((len(body), products))
+    return min(loops, default=(0, 0))
+
+
+def main() -> None:
+    cuobjdump = shutil.which("cuobjdump")
+    row = "{:17}{:30}{:>10}{:>8}{:>8}{:>10}{:>8}".format
+    print(row("code object", "kernel", "registers", "spills", "shared", "hot loop", "matrix"))
+    for path in (ROOT / each for each in ninja_file.code_objects(list(TARGETS))):
+        if not path.exists():
+            continue
+        for kernel, used in sorted(resources(ninja_file.report_of(path).read_text()).items()):
+            counts: tuple[object, object] = ("-", "-")
+            if cuobjdump and "attend" in kernel:
+                command = [cuobjdump, "-sass", "-fun", kernel, str(path)]
+                counts = hot_loop(subprocess.check_output(command, text=True))
+            print(row(path.stem, kernel, *used, *counts))
+
+
+if __name__ == "__main__":
+    main()
