@@ -37,18 +37,18 @@ def sageattn(
         q, k, v, tensor_layout, is_causal, sm_scale, return_lse, precision
     )
     tensors = _checks.signature(q, k, v)
-    plan = None
+    route = None
     if _checks.needs_gradients(q, k, v, precision) or _is_traced(q):
         _checks.check_signature(tensors, tensor_layout)
     else:
-        plan = _dispatch.plan(tensors, tensor_layout, is_causal, precision)
+        route = _dispatch.route(tensors, tensor_layout, is_causal, precision)
 
     if tensor_layout == "NHD":
         q, k, v = q.transpose(-3, -2), k.transpose(-3, -2), v.transpose(-3, -2)
-    if plan is None:
+    if route is None:
         out, lse = _traceable.attend(q, k, v, is_causal, scale, return_lse, precision)
     else:
-        out, lse = _dispatch.attend(q, k, v, is_causal, scale, return_lse, plan)
+        out, lse = _dispatch.attend(q, k, v, is_causal, scale, return_lse, route)
     if tensor_layout == "NHD":
         out = out.transpose(-3, -2)
     return out if lse is None else (out, lse)
@@ -71,10 +71,10 @@ def explain(
     `backend` (such as "sm90", "reference" or "sdpa") and `reason`. It raises what the call would.
     """
     q, k, v, _ = _checks.prepare(q, k, v, tensor_layout, is_causal, sm_scale, return_lse, precision)
-    plan = _dispatch.plan(_checks.signature(q, k, v), tensor_layout, is_causal, precision)
+    route = _dispatch.route(_checks.signature(q, k, v), tensor_layout, is_causal, precision)
     if _checks.needs_gradients(q, k, v, precision):
         return _plan.through_sdpa("an input needs gradients")
-    return plan
+    return route.plan
 
 
 def _is_traced(q: Tensor) -> bool:

@@ -2,6 +2,7 @@
 
 import numbers
 import sys
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,16 +14,22 @@ _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _LARGEST = sys.float_info.max
 
 
-# The shapes, dtypes and devices of q, k and v: all that planning a call needs of its tensors.
-Signature = tuple[
-    tuple[torch.Size, torch.Size, torch.Size],
-    tuple[torch.dtype, torch.dtype, torch.dtype],
-    tuple[torch.device, torch.device, torch.device],
-]
+# The shape, strides, dtype and device of q, then of k and v: all that planning needs of them.
+# It is one flat tuple because it is built and hashed on every call.
+Signature = tuple[Any, ...]
 
 
 def signature(q: Tensor, k: Tensor, v: Tensor) -> Signature:
-    return (q.shape, k.shape, v.shape), (q.dtype, k.dtype, v.dtype), (q.device, k.device, v.device)
+    return (
+        q.shape, q.stride(), q.dtype, q.device,
+        k.shape, k.stride(), k.dtype, k.device,
+        v.shape, v.stride(), v.dtype, v.device,
+    )  # fmt: skip
+
+
+def fields(tensors: Signature) -> list[tuple[Any, ...]]:
+    """The three shapes, the three strides, the three dtypes and the three devices."""
+    return [tensors[first::4] for first in range(4)]
 
 
 def prepare(
@@ -56,7 +63,7 @@ def prepare(
 
 def check_signature(tensors: Signature, tensor_layout: str) -> None:
     """Check that q, k and v belong together."""
-    shapes, dtypes, devices = tensors
+    (q, k, v), _, dtypes, devices = fields(tensors)
     for name, dtype in zip("qkv", dtypes, strict=True):
         if dtype not in _DTYPES:
             raise TypeError(f"{name} must have one of the dtypes {_DTYPES}; got {dtype}")
@@ -64,7 +71,7 @@ def check_signature(tensors: Signature, tensor_layout: str) -> None:
         raise TypeError(f"q, k and v must have one dtype; got {dtypes}")
     if not devices[0] == devices[1] == devices[2]:
         raise ValueError(f"q, k and v must be on one device; got {devices}")
-    _check_shapes(*shapes, tensor_layout)
+    _check_shapes(q, k, v, tensor_layout)
 
 
 def needs_gradients(q: Tensor, k: Tensor, v: Tensor, precision: str) -> bool:

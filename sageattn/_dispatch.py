@@ -4,6 +4,7 @@ import functools
 import math
 import warnings
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,19 +12,25 @@ from torch import Tensor
 from . import _architectures, _checks, _ops, _plan, _sdpa, reference
 
 
+class Route(NamedTuple):
+    plan: _plan.Plan
+    sdpa_layout: _sdpa.Layout | None  # if the plan is SDPA
+
+
 @functools.lru_cache(maxsize=1024)  # small calls feel each microsecond
-def plan(
-    tensors: _checks.Signature, tensor_layout: str, is_causal: bool, precision: str
-) -> _plan.Plan:
+def route(tensors: _checks.Signature, tensor_layout: str, is_causal: bool, precision: str) -> Route:
+    """Check and plan a call."""
     _checks.check_signature(tensors, tensor_layout)
-    shapes, dtypes, devices = tensors
-    q, k, v = (
-        (*s[:-3], s[-2], s[-3], s[-1]) if tensor_layout == "NHD" else tuple(s) for s in shapes
+    shapes, strides, dtypes, devices = _checks.fields(tensors)
+    q, k, v, *hnd_strides = (
+        (*x[:-3], x[-2], x[-3], x[-1]) if tensor_layout == "NHD" else tuple(x)
+        for x in (*shapes, *strides)
     )
     hardware = _ops.hardware_of(devices[0])
     if precision == "auto" and devices[0].type == "cuda" and hardware.architecture is None:
         _notice(f"sageattn has no kernels for {hardware.name} in this build, and uses torch's SDPA")
-    return _plan.choose(precision, hardware, dtypes[0], q, k, v, is_causal)
+    plan = _plan.choose(precision, hardware, dtypes[0], q, k, v, is_causal)
+    return Route(plan, _sdpa.describe(q, v, hnd_strides) if plan.backend == "sdpa" else None)
 
 
 def attend(
@@ -33,17 +40,18 @@ def attend(
     is_causal: bool,
     scale: float | None,
     with_lse: bool,
-    chosen: _plan.Plan,
+    chosen: Route,
 ) -> tuple[Tensor, Tensor | None]:
     """Attention on HND tensors that need no gradients."""
-    if chosen.backend == "sdpa":
-        return _sdpa.attend(q, k, v, is_causal, scale, with_lse)
+    plan, sdpa_layout = chosen
+    if sdpa_layout:
+        return _sdpa.attend(q, k, v, is_causal, scale, with_lse, sdpa_layout)
     if scale is None:
         scale = 1 / math.sqrt(q.shape[-1])
-    if chosen.backend == "reference":
-        out, lse = _reference_of(chosen.precision)(q, k, v, is_causal, scale)
+    if plan.backend == "reference":
+        out, lse = _reference_of(plan.precision)(q, k, v, is_causal, scale)
         return torch.empty_like(q).copy_(out), lse if with_lse else None
-    return _ops.attend(q, k, v, is_causal, scale, with_lse, chosen)
+    return _ops.attend(q, k, v, is_causal, scale, with_lse, plan)
 
 
 def _reference_of(precision: str) -> Callable[..., tuple[Tensor, Tensor]]:

@@ -3,7 +3,6 @@
 It calls aten ops, never `F.scaled_dot_product_attention`, which hosts replace with sageattn.
 """
 
-import functools
 import math
 from typing import NamedTuple
 
@@ -18,13 +17,35 @@ _FLASH, _EFFICIENT, _CUDNN = 1, 2, 3  # torch.nn.attention.SDPBackend
 _LEAST_SCALE = 2.0**-126
 
 
+class Layout(NamedTuple):
+    is_empty: bool
+    is_grouped: bool
+    has_aligned_rows: bool  # fused kernels fail on other views, unless they pad them anyway
+    out_strides: tuple[int, ...]
+
+
+def describe(q: tuple[int, ...], v: tuple[int, ...], strides: list[tuple[int, ...]]) -> Layout:
+    aligned = all(each[-1] == 1 and math.gcd(*each[:-1]) % 8 == 0 for each in strides)
+    like_q = torch.empty_strided(q, strides[0], device="meta")
+    return Layout(
+        is_empty=0 in q or 0 in v,
+        is_grouped=q[-3] != v[-3],
+        has_aligned_rows=aligned or bool(q[-1] % 8 or v[-1] % 8),
+        out_strides=_memory_order.empty_output(like_q, v[-1]).stride(),
+    )
+
+
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, is_causal: bool, scale: float | None, with_lse: bool
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    is_causal: bool,
+    scale: float | None,
+    with_lse: bool,
+    layout: Layout,
 ) -> tuple[Tensor, Tensor | None]:
     """SDPA for inputs that need no gradients, with the log-sum-exp if asked."""
-    is_empty, is_grouped, has_aligned_rows, out_strides = _describe(
-        q.shape, v.shape, q.stride(), k.stride(), v.stride()
-    )
+    is_empty, is_grouped, has_aligned_rows, out_strides = layout
     if not has_aligned_rows or (q.data_ptr() | k.data_ptr() | v.data_ptr()) % 16:
         q, k, v = (x.clone(memory_format=torch.contiguous_format) for x in (q, k, v))
     if scale is not None and scale < _LEAST_SCALE:
@@ -53,25 +74,6 @@ def attend_with_gradients(
         return out.copy_(reference.exact(q, k, v, is_causal, scale)[0])
     is_grouped = bool(q.shape[-3] != k.shape[-3])
     return out.copy_(_sdpa(q, k, v, None, 0.0, is_causal, scale=scale, enable_gqa=is_grouped))
-
-
-class _Layout(NamedTuple):
-    is_empty: bool
-    is_grouped: bool
-    has_aligned_rows: bool  # fused kernels fail on other views, unless they pad them anyway
-    out_strides: tuple[int, ...]
-
-
-@functools.lru_cache(maxsize=1024)  # small calls feel each microsecond
-def _describe(q: torch.Size, v: torch.Size, *strides: tuple[int, ...]) -> _Layout:
-    aligned = all(each[-1] == 1 and math.gcd(*each[:-1]) % 8 == 0 for each in strides)
-    like_q = torch.empty_strided(q, strides[0], device="meta")
-    return _Layout(
-        is_empty=0 in q or 0 in v,
-        is_grouped=q[-3] != v[-3],
-        has_aligned_rows=aligned or bool(q[-1] % 8 or v[-1] % 8),
-        out_strides=_memory_order.empty_output(like_q, v[-1]).stride(),
-    )
 
 
 def _with_positive_scale(q: Tensor, scale: float) -> tuple[Tensor, float]:

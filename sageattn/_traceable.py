@@ -29,8 +29,10 @@ def attend(*arguments: Any) -> tuple[Tensor, Tensor | None]:
 
 def _run(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> list[Tensor]:
     is_causal, scale, with_lse, precision = options
-    plan = _dispatch.plan(_checks.signature(q, k, v), "HND", is_causal, precision)
-    return [x for x in _dispatch.attend(q, k, v, is_causal, scale, with_lse, plan) if x is not None]
+    route = _dispatch.route(_checks.signature(q, k, v), "HND", is_causal, precision)
+    return [
+        x for x in _dispatch.attend(q, k, v, is_causal, scale, with_lse, route) if x is not None
+    ]
 
 
 def _shapes_only(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> list[Tensor]:

@@ -41,23 +41,24 @@ def speedup(shape: Shape) -> float:
     return seconds["sdpa"] / seconds["auto"]
 
 
-def added_microseconds() -> dict[str, float]:
+def tiny_call_microseconds() -> dict[str, float]:
     tiny = Shape(1, 4, 128, 128, 64).inputs("cuda")
     calls: dict[str, measure.Call] = {
         "sdpa": partial(sdpa, *tiny),
         "auto": partial(sageattn, *tiny),
+        "cuDNN's op with LSE": partial(
+            torch.ops.aten._scaled_dot_product_cudnn_attention.default, *tiny, None, True
+        ),
         "auto with LSE": partial(sageattn, *tiny, return_lse=True),
         "fast": partial(sageattn, *tiny, precision="fast"),
     }
     seconds = measure.seconds(calls, "cuda")
-    return {
-        name: (each - seconds["sdpa"]) * 1e6 for name, each in seconds.items() if name != "sdpa"
-    }
+    return {name: each * 1e6 for name, each in seconds.items()}
 
 
 if __name__ == "__main__":
-    for name, added in added_microseconds().items():
-        print(f"{name} adds {added:.1f} us to a tiny SDPA call")
+    for name, microseconds in tiny_call_microseconds().items():
+        print(f"{name}: {microseconds:.1f} us for a tiny call")
     gains = sorted(
         (speedup(shape), shape) for shape in islice(shapes_just_past_the_threshold(), 60)
     )

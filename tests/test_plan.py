@@ -75,9 +75,9 @@ def test_one_notice_below_sm80(pretend):
     _dispatch._notice.cache_clear()
     with pytest.warns(UserWarning, match="no kernels for sm75") as notices:
         for length in (100, 200):
-            shapes, devices = [torch.Size((1, 2, length, 64))] * 3, [torch.device("cuda", 0)] * 3
-            tensors = (shapes, [torch.float16] * 3, devices)
-            assert _dispatch.plan.__wrapped__(tensors, "HND", False, "auto").backend == "sdpa"
+            q = torch.empty(1, 2, length, 64, dtype=torch.float16)
+            tensors = (q.shape, q.stride(), q.dtype, torch.device("cuda", 0)) * 3
+            assert _dispatch.route.__wrapped__(tensors, "HND", False, "auto").plan.backend == "sdpa"
     assert len(notices) == 1
 
 
