@@ -1,37 +1,15 @@
-"""The native library: loading it, the GPUs that it serves, and calling its ops."""
-
-from pathlib import Path
+"""The native ops, and the GPUs that they serve."""
 
 import torch
 from torch import Tensor
 
-from . import _architectures
+from . import _architectures, _library
 from ._plan import Hardware, Plan
-
-NATIVE = Path(__file__).with_name("_native")
 
 # Variant in csrc/host/attention.h.
 _PRECISIONS = {"fast": 0, "accurate": 1}
 _TARGETS = {"ptx": 0, "sm80": 80, "sm89": 89, "sm90": 90, "sm100": 100, "sm120": 120}
 
-
-def _load_library() -> None:
-    if torch.__version__ < "2.10.0.dev0":
-        raise ImportError(
-            f"sageattn needs torch 2.10 or later, and this is {torch.__version__}; upgrade torch"
-        )
-    try:
-        torch.ops.load_library(NATIVE / "libsageattn.so")
-    except (OSError, RuntimeError) as error:
-        raise ImportError(
-            f"sageattn cannot load its native library ({error.__cause__ or error}); "
-            "reinstall it, or in a checkout run `python scripts/build_in_place.py`"
-        ) from error
-
-
-_load_library()
-CODE_OBJECTS = sorted(NATIVE.glob("*_d[0-9]*"))
-_BUILT_TARGETS = {path.name.split("_")[0] for path in CODE_OBJECTS}
 _scratch_bytes = torch.ops.sageattn._scratch_bytes.default
 _attend = torch.ops.sageattn._attend.default
 
@@ -45,7 +23,7 @@ def hardware_of(device: torch.device) -> Hardware:
     architecture = _architectures.of((gpu.major, gpu.minor))
     if architecture is not None:
         architecture = _architectures.stand_in() or architecture
-        if architecture.target not in _BUILT_TARGETS:
+        if architecture.target not in _library.BUILT_TARGETS:
             architecture = None
     return Hardware(f"sm{gpu.major}{gpu.minor}", architecture, gpu.multi_processor_count)
 

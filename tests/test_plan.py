@@ -8,7 +8,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from cases import gaussian
 from native_build.targets import TARGETS
-from sageattn import _architectures, _dispatch, _ops, _plan, explain, sageattn
+from sageattn import _architectures, _dispatch, _library, _ops, _plan, explain, sageattn
 from sageattn._cli.shapes import NAMED, Shape
 
 
@@ -55,7 +55,7 @@ def pretend(monkeypatch):
         return _ops.hardware_of(torch.device("cuda", 0))
 
     monkeypatch.delenv("SAGEATTN_ARCH", raising=False)
-    monkeypatch.setattr(_ops, "_BUILT_TARGETS", {"sm90", "ptx"})
+    monkeypatch.setattr(_library, "BUILT_TARGETS", {"sm90", "ptx"})
     return gpu
 
 

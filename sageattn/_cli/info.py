@@ -5,15 +5,15 @@ import platform
 
 import torch
 
-from .. import __version__, _ops
+from .. import __version__, _library, _ops
 
 
 def facts() -> dict[str, str]:
-    build = json.loads((_ops.NATIVE / "build.json").read_text())
+    build = json.loads((_library.NATIVE / "build.json").read_text())
     found = {
-        "sageattn": f"{__version__} in {_ops.NATIVE.parent}",
+        "sageattn": f"{__version__} in {_library.NATIVE.parent}",
         "built with": f"nvcc {build['nvcc']}, {build['cxx']}",
-        "kernels": ", ".join(path.stem for path in _ops.CODE_OBJECTS),
+        "kernels": ", ".join(path.stem for path in _library.CODE_OBJECTS),
         "torch": f"{torch.__version__} (CUDA {torch.version.cuda}, HIP {torch.version.hip})",
         "python": f"{platform.python_version()} on {platform.platform()}",
     }
