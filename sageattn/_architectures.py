@@ -11,12 +11,13 @@ Shape = tuple[int, ...]
 
 class Architecture(NamedTuple):
     target: str  # the code objects that serve it
-    pays: Callable[[Shape, Shape, bool, int], bool] | None  # None: `auto` never quantizes
+    pays: Callable[[_cost.Workload, int], bool] | None  # None: `auto` never quantizes
+    has_fp8: bool = True
 
 
 # By compute capability. A code object serves later minor versions of its own major one.
 _TABLE = {
-    (8, 0): Architecture("sm80", _cost.is_long),  # A100, RTX 30
+    (8, 0): Architecture("sm80", _cost.is_long, has_fp8=False),  # A100, RTX 30
     (8, 9): Architecture("sm89", _cost.is_long),  # RTX 40, L40
     (9, 0): Architecture("sm90", _cost.pays_on_hopper),  # H100, H200
     (10, 0): Architecture("sm100", None),  # B200: SDPA uses instructions that our loop does not

@@ -1,9 +1,30 @@
-"""Whether precision="fast" beats SDPA on a shape. docs/performance.md says how that is checked."""
+"""Whether precision="fast" beats SDPA on a call. docs/performance.md says how that is checked."""
 
 from typing import NamedTuple
 
+from ._options import NO_WINDOW
+
 _TILE_KEYS = 128
 _MARGIN = 1.08  # covers the model's error, and leaves a tie to the exact result
+
+
+class Workload(NamedTuple):
+    """What a call's time depends on. A packed batch counts as sequences of its mean lengths."""
+
+    q: tuple[int, ...]  # (batch, heads, length, head_dim)
+    k: tuple[int, ...]
+    is_causal: bool = False
+    window: tuple[int, int] = NO_WINDOW
+    is_masked: bool = False
+
+    @property
+    def mean_keys(self) -> int:
+        """That a query sees, but for a mask, whose entries are on the GPU."""
+        queries, keys = self.q[2], self.k[2]
+        diagonal = min(queries, keys)
+        seen = diagonal - diagonal**2 // max(1, 2 * queries) if self.is_causal else keys
+        left, right = self.window[0], 0 if self.is_causal else self.window[1]
+        return min(seen, left + right + 1) if min(left, right) >= 0 else seen
 
 
 class _Kernel(NamedTuple):
@@ -20,36 +41,30 @@ class _Kernel(NamedTuple):
 _KERNELS = (
     (64, _Kernel(192, 25, 3.8, 0.82, 0.04), _Kernel(128, 9, 1.0, 1.05)),
     (128, _Kernel(128, 25, 5.9, 0.78, 0.06), _Kernel(128, 9, 1.8, 1.48)),
+    (256, _Kernel(128, 30, 12, 1.6, 0.15), _Kernel(128, 9, 3.0, 2.9)),
 )
 
 
-def is_long(q: tuple[int, ...], k: tuple[int, ...], is_causal: bool, multiprocessors: int) -> bool:
+def is_long(work: Workload, multiprocessors: int) -> bool:
     """For GPUs that have not been timed: about where Hopper starts to gain."""
-    batch, heads, queries, _ = q
-    keys = min(queries, k[2]) // 2 if is_causal else k[2]
-    return min(queries, keys) >= 2048 and batch * heads * queries >= 192 * multiprocessors
+    batch, heads, queries, _ = work.q
+    return min(queries, work.mean_keys) >= 2048 and batch * heads * queries >= 192 * multiprocessors
 
 
-def pays_on_hopper(
-    q: tuple[int, ...], k: tuple[int, ...], is_causal: bool, multiprocessors: int
-) -> bool:
+def pays_on_hopper(work: Workload, multiprocessors: int) -> bool:
     """Models of both kernels, fitted on an H100. Each multiprocessor takes one block of queries at
     a time, so time goes in waves."""
-    batch, heads, queries, head_dim = q
-    _, kv_heads, keys, _ = k
+    batch, heads, queries, head_dim = work.q
+    _, kv_heads, keys, _ = work.k
     if queries < 512:  # SDPA may split the keys of so few queries over idle multiprocessors
         return False
     if head_dim % 8 and min(queries, keys) < 8192:  # such rows are read one element at a time
         return False
-    diagonal = min(queries, keys) if is_causal else 0
-    mean_keys = diagonal * (1 - diagonal / queries / 2) if is_causal else keys
 
     def microseconds(kernel: _Kernel) -> float:
         waves = _ceil_div(batch * heads * _ceil_div(queries, kernel.block_queries), multiprocessors)
-        wave = kernel.per_wave + _ceil_div(int(mean_keys), _TILE_KEYS) * kernel.per_wave_and_tile
-        packing = (
-            batch * kv_heads * _ceil_div(diagonal or keys, _TILE_KEYS) * kernel.per_packed_tile
-        )
+        wave = kernel.per_wave + _ceil_div(work.mean_keys, _TILE_KEYS) * kernel.per_wave_and_tile
+        packing = batch * kv_heads * _ceil_div(keys, _TILE_KEYS) * kernel.per_packed_tile
         return kernel.per_call + packing + waves * wave
 
     ours, sdpa = next(kernels for widest, *kernels in _KERNELS if head_dim <= widest)

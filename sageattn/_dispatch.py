@@ -1,7 +1,6 @@
 """Running a checked call on the path that its plan names."""
 
 import functools
-import math
 import warnings
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 from . import _architectures, _checks, _ops, _plan, _sdpa, reference
+from ._options import Options
 
 
 class Route(NamedTuple):
@@ -46,12 +46,11 @@ def attend(
     plan, sdpa_layout = chosen
     if sdpa_layout:
         return _sdpa.attend(q, k, v, is_causal, scale, with_lse, sdpa_layout)
-    if scale is None:
-        scale = 1 / math.sqrt(q.shape[-1])
     if plan.backend == "reference":
         out, lse = _reference_of(plan.precision)(q, k, v, is_causal, scale)
         return torch.empty_like(q).copy_(out), lse if with_lse else None
-    return _ops.attend(q, k, v, is_causal, scale, with_lse, plan)
+    variant = _ops.variant_of(plan.backend, plan.precision, "int8", q.dtype)
+    return _ops.attend(variant, q, k, v, None, Options(is_causal, scale=scale), with_lse)
 
 
 def _reference_of(precision: str) -> Callable[..., tuple[Tensor, Tensor]]:

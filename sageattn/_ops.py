@@ -1,17 +1,36 @@
 """The native ops, and the GPUs that they serve."""
 
+import functools
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from . import _architectures, _library
-from ._plan import Hardware, Plan
+from ._architectures import Shape
+from ._options import NO_WINDOW, Options, scale_of
+from ._plan import Hardware
+from ._visibility import narrowed
 
 # Variant in csrc/host/attention.h.
-_PRECISIONS = {"fast": 0, "accurate": 1}
 _TARGETS = {"ptx": 0, "sm80": 80, "sm89": 89, "sm90": 90, "sm100": 100, "sm120": 120}
+_RECIPES = {"fast": 0, "accurate": 1, "fp8": 2, "exact_float16": 3, "exact_bfloat16": 4}
+_NO_LIMIT = 2**30
 
-_scratch_bytes = torch.ops.sageattn._scratch_bytes.default
-_attend = torch.ops.sageattn._attend.default
+_native = torch.ops.sageattn
+
+
+class Variant(NamedTuple):
+    """Which kernels to run."""
+
+    target: int
+    recipe: int
+
+
+def variant_of(target: str, precision: str, qk_dtype: str, dtype: torch.dtype) -> Variant:
+    if precision == "exact":
+        precision += "_float16" if dtype == torch.float16 else "_bfloat16"
+    return Variant(_TARGETS[target], _RECIPES["fp8" if qk_dtype == "fp8" else precision])
 
 
 def hardware_of(device: torch.device) -> Hardware:
@@ -22,7 +41,8 @@ def hardware_of(device: torch.device) -> Hardware:
         return Hardware(gpu.gcnArchName.split(":")[0], None, gpu.multi_processor_count)
     architecture = _architectures.of((gpu.major, gpu.minor))
     if architecture is not None:
-        architecture = _architectures.stand_in() or architecture
+        if architecture.has_fp8:  # as the PTX needs; the other cards run sm80's kernels anyway
+            architecture = _architectures.stand_in() or architecture
         if architecture.target not in _library.BUILT_TARGETS:
             architecture = None
     return Hardware(f"sm{gpu.major}{gpu.minor}", architecture, gpu.multi_processor_count)
@@ -33,14 +53,130 @@ def empty_lse(q: Tensor) -> Tensor:
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, is_causal: bool, scale: float, with_lse: bool, plan: Plan
+    variant: Variant,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    options: Options,
+    with_lse: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    """Run a quantized recipe's kernels on HND tensors."""
-    variant = _TARGETS[plan.backend], _PRECISIONS[plan.precision]
-    if is_causal and k.shape[2] > q.shape[2]:  # keys that no query sees must enter no statistic
-        k, v = k[:, :, : q.shape[2]], v[:, :, : q.shape[2]]
-    batch, kv_heads, keys, head_dim = k.shape
+    """Attention on 4-D HND tensors. `mask` broadcasts to (batch, heads, queries, keys)."""
+    if mask is not None:
+        mask = _compact(mask, q.shape[2], k.shape[2], options)
     out, lse = torch.empty_like(q), empty_lse(q) if with_lse else None
-    size = _scratch_bytes(*variant, batch * kv_heads, keys, head_dim)
-    _attend(q, k, v, out, lse, q.new_empty(size, dtype=torch.uint8), *variant, is_causal, scale)
+    scratch = _scratch(variant, q, k, mask)
+    _native._attend.default(
+        q, k, v, mask, None, None, out, lse, scratch, *variant, *_scalars(q, options)
+    )
     return out, lse
+
+
+def attend_packed(
+    variant: Variant,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    offsets: tuple[Tensor, Tensor],
+    options: Options,
+    with_lse: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """Attention on (1, heads, tokens, head_dim) tensors that int32 `offsets` cut into sequences.
+
+    An offset counts as at least the one before it and at most the number of tokens. Queries
+    outside every sequence see no key.
+    """
+    out, lse = torch.empty_like(q), empty_lse(q) if with_lse else None
+    scratch = _scratch(variant, q, k, None, offsets=offsets[0].numel())
+    _native._attend.default(
+        q, k, v, None, *offsets, out, lse, scratch, *variant, *_scalars(q, options)
+    )
+    return out, lse
+
+
+def quantize(
+    variant: Variant,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    options: Options,
+    keeps_queries: bool,
+) -> Tensor:
+    """The bytes that `attend_quantized` needs in place of k and v, and of q if it is kept.
+
+    Otherwise q is a sample of any number of rows, `mask` is the same for every query, and a mask
+    that joins a causal mask or a window is bool.
+    """
+    if not keeps_queries:
+        options = Options()
+    if mask is not None:
+        mask = _compact(mask, q.shape[2], k.shape[2], options)
+    packed = _scratch(variant, q, k, mask, keeps_queries=keeps_queries)
+    _native._quantize.default(q, k, v, mask, packed, keeps_queries, *variant, *_scalars(q, options))
+    return packed
+
+
+def attend_quantized(
+    variant: Variant,
+    packed: Tensor,
+    q: Tensor | None,
+    out: Tensor,
+    kv_heads: int,
+    keys: int,
+    mask: Tensor | None,
+    options: Options,
+    with_lse: bool,
+) -> Tensor | None:
+    """Fill `out` and return the log-sum-exp. `mask` and `options` are those given to `quantize`."""
+    if mask is not None:
+        mask = _compact(mask, out.shape[2], keys, options)
+    lse = empty_lse(out) if with_lse else None
+    counter = out.new_zeros(1, dtype=torch.int32)  # its own, since streams may share `packed`
+    _native._attend_quantized.default(
+        q, packed, kv_heads, keys, mask, out, lse, counter, *variant, *_scalars(out, options)
+    )
+    return lse
+
+
+def _scalars(q: Tensor, options: Options) -> tuple[bool, int, int, float]:
+    is_causal, (left, right), scale = options
+    return (
+        is_causal,
+        left if 0 <= left < _NO_LIMIT else _NO_LIMIT,
+        right if 0 <= right < _NO_LIMIT else _NO_LIMIT,
+        scale_of(q, scale),
+    )
+
+
+def _compact(mask: Tensor, queries: int, keys: int, options: Options) -> Tensor:
+    """Four dimensions, of size 1 wherever the mask repeats itself, but for the keys."""
+    mask = mask[(None,) * (4 - mask.dim())]
+    mask = mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
+    if mask.dtype not in (torch.bool, torch.float16, torch.bfloat16):
+        mask = narrowed(mask, torch.float32)
+    # What a finite bias hides depends on the other keys that the query sees.
+    differs_by_query = mask.dtype != torch.bool and (
+        options.is_causal or options.window != NO_WINDOW
+    )
+    return mask.expand(-1, -1, queries if differs_by_query else -1, keys)
+
+
+def _scratch(
+    variant: Variant,
+    q: Tensor,
+    k: Tensor,
+    mask: Tensor | None,
+    offsets: int = 0,
+    keeps_queries: bool = False,
+) -> Tensor:
+    mask_shape = (0, 0, 0) if mask is None else mask.shape[:3]
+    size = _scratch_bytes(variant, q.shape, k.shape, mask_shape, offsets, keeps_queries)
+    return q.new_empty(size, dtype=torch.uint8)
+
+
+@functools.lru_cache(maxsize=1024)
+def _scratch_bytes(
+    variant: Variant, q: Shape, k: Shape, mask: Shape, offsets: int, keeps_queries: bool
+) -> int:
+    return int(_native._scratch_bytes(*q, k[1], k[2], *mask, offsets, keeps_queries, *variant))

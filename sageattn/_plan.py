@@ -6,8 +6,9 @@ from typing import NamedTuple
 import torch
 
 from ._architectures import Architecture, Shape
+from ._cost import Workload
 
-_MAX_HEAD_DIM = 128
+_MAX_HEAD_DIM = 256
 _MAX_COUNT = 2**30  # kMaxCount in csrc/host/attention.h
 
 
@@ -61,7 +62,7 @@ def choose(
         return Plan(precision, architecture.target, f"precision={precision!r} was asked for")
     if architecture.pays is None:
         return through_sdpa(f"our kernels are not known to beat SDPA on {hardware.name}")
-    if not architecture.pays(q, k, is_causal, hardware.multiprocessors):
+    if not architecture.pays(Workload(q, k, is_causal), hardware.multiprocessors):
         return through_sdpa("the sequences are too short for quantizing to pay")
     return Plan("fast", architecture.target, "expected to be faster than SDPA")
 

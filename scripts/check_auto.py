@@ -16,7 +16,7 @@ from sageattn._cli.shapes import Shape
 def pays(shape: Shape, shrink: float = 1) -> bool:
     q, k = ((1, shape.heads, int(n * shrink), shape.head_dim) for n in (shape.queries, shape.keys))
     gpu = torch.cuda.get_device_properties("cuda")
-    return _cost.pays_on_hopper(q, k, shape.is_causal, gpu.multi_processor_count)
+    return _cost.pays_on_hopper(_cost.Workload(q, k, shape.is_causal), gpu.multi_processor_count)
 
 
 def shapes_just_past_the_threshold() -> Iterator[Shape]:
