@@ -62,14 +62,7 @@ def attend(
     with_lse: bool,
 ) -> tuple[Tensor, Tensor | None]:
     """Attention on 4-D HND tensors. `mask` broadcasts to (batch, heads, queries, keys)."""
-    if mask is not None:
-        mask = _compact(mask, q.shape[2], k.shape[2], options)
-    out, lse = torch.empty_like(q), empty_lse(q) if with_lse else None
-    scratch = _scratch(variant, q, k, mask)
-    _native._attend.default(
-        q, k, v, mask, None, None, out, lse, scratch, *variant, *_scalars(q, options)
-    )
-    return out, lse
+    return _attend(variant, q, k, v, mask, (None, None), options, with_lse)
 
 
 def attend_packed(
@@ -86,11 +79,25 @@ def attend_packed(
     An offset counts as at least the one before it and at most the number of tokens. Queries
     outside every sequence see no key.
     """
+    return _attend(variant, q, k, v, None, offsets, options, with_lse)
+
+
+def _attend(
+    variant: Variant,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    offsets: tuple[Tensor | None, Tensor | None],
+    options: Options,
+    with_lse: bool,
+) -> tuple[Tensor, Tensor | None]:
     out, lse = torch.empty_like(q), empty_lse(q) if with_lse else None
-    scratch = _scratch(variant, q, k, None, offsets=offsets[0].numel())
-    _native._attend.default(
-        q, k, v, None, *offsets, out, lse, scratch, *variant, *_scalars(q, options)
-    )
+    if q.numel() > 0:
+        mask = _compact(mask, q.shape[2], k.shape[2], options)
+        scratch = _scratch(variant, q, k, mask, 0 if offsets[0] is None else offsets[0].numel())
+        scalars = *variant, *_scalars(q, options)
+        _native._attend.default(q, k, v, mask, *offsets, out, lse, scratch, *scalars)
     return out, lse
 
 
@@ -110,8 +117,9 @@ def quantize(
     """
     if not keeps_queries:
         options = Options()
-    if mask is not None:
-        mask = _compact(mask, q.shape[2], k.shape[2], options)
+    if 0 in q.shape[:2] or (keeps_queries and q.numel() == 0):
+        return q.new_empty(0, dtype=torch.uint8)
+    mask = _compact(mask, q.shape[2], k.shape[2], options)
     packed = _scratch(variant, q, k, mask, keeps_queries=keeps_queries)
     _native._quantize.default(q, k, v, mask, packed, keeps_queries, *variant, *_scalars(q, options))
     return packed
@@ -129,9 +137,10 @@ def attend_quantized(
     with_lse: bool,
 ) -> Tensor | None:
     """Fill `out` and return the log-sum-exp. `mask` and `options` are those given to `quantize`."""
-    if mask is not None:
-        mask = _compact(mask, out.shape[2], keys, options)
     lse = empty_lse(out) if with_lse else None
+    if out.numel() == 0:
+        return lse
+    mask = _compact(mask, out.shape[2], keys, options)
     counter = out.new_zeros(1, dtype=torch.int32)  # its own, since streams may share `packed`
     _native._attend_quantized.default(
         q, packed, kv_heads, keys, mask, out, lse, counter, *variant, *_scalars(out, options)
@@ -149,17 +158,21 @@ def _scalars(q: Tensor, options: Options) -> tuple[bool, int, int, float]:
     )
 
 
-def _compact(mask: Tensor, queries: int, keys: int, options: Options) -> Tensor:
-    """Four dimensions, of size 1 wherever the mask repeats itself, but for the keys."""
+def _compact(mask: Tensor | None, queries: int, keys: int, options: Options) -> Tensor | None:
+    """Four dimensions, of size 1 wherever the mask repeats itself, but for contiguous keys."""
+    if mask is None:
+        return None
     mask = mask[(None,) * (4 - mask.dim())]
     mask = mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
     if mask.dtype not in (torch.bool, torch.float16, torch.bfloat16):
         mask = narrowed(mask, torch.float32)
+    if mask.shape[3] != keys or mask.stride(3) != 1:
+        mask = mask.expand(-1, -1, -1, keys).contiguous()
     # What a finite bias hides depends on the other keys that the query sees.
     differs_by_query = mask.dtype != torch.bool and (
         options.is_causal or options.window != NO_WINDOW
     )
-    return mask.expand(-1, -1, queries if differs_by_query else -1, keys)
+    return mask.expand(-1, -1, queries if differs_by_query else -1, -1)
 
 
 def _scratch(

@@ -1,18 +1,20 @@
 """Inputs, and the two comparisons: tight with a recipe's reference, loose with exact attention."""
 
 import os
+from functools import partial
 
 import torch
 
-from sageattn import explain, reference, sageattn
+from sageattn import _ops, explain, reference, sageattn
+from sageattn._options import Options
 
 # Against exact attention on Gaussians: the lowest cosine and the highest relative L1.
-COSINE = {"fast": 0.999, "accurate": 0.9999}
-RELATIVE_L1 = {"fast": 0.045, "accurate": 0.014}
-LSE_TOLERANCE = 0.1
+COSINE = {"fast": 0.999, "accurate": 0.9999, "fp8": 0.999, "exact": 0.99999}
+RELATIVE_L1 = {"fast": 0.045, "accurate": 0.014, "fp8": 0.045, "exact": 0.003}
+LSE_TOLERANCE = {"fast": 0.1, "accurate": 0.1, "fp8": 0.25, "exact": 0.001}
 
 # Against the reference, which a kernel leaves only where a value lies on a rounding boundary.
-REFERENCE_L1 = {"fast": 0.002, "accurate": 0.0005}
+REFERENCE_L1 = {"fast": 0.002, "accurate": 0.0005, "fp8": 0.001, "exact": 0.003}
 
 
 def gaussian(device, queries, keys, dim=128, batch=1, heads=2, kv_heads=None, dtype=None, seed=0):
@@ -25,12 +27,39 @@ def gaussian(device, queries, keys, dim=128, batch=1, heads=2, kv_heads=None, dt
     ]
 
 
-def attend(q, k, v, precision, **options):
-    """(output, LSE) from a call that is known to quantize, and on a GPU to run our kernels."""
-    plan = explain(q, k, v, precision=precision, **options)
-    assert plan.precision == precision
+def gpu_architecture():
+    return (
+        _ops.hardware_of(torch.device("cuda")).architecture if torch.cuda.is_available() else None
+    )
+
+
+def has_fp8():
+    return gpu_architecture() is None or gpu_architecture().has_fp8
+
+
+def keywords_of(recipe):
+    return (
+        {"precision": "accurate", "qk_dtype": "fp8"} if recipe == "fp8" else {"precision": recipe}
+    )
+
+
+def attend(q, k, v, recipe, **options):
+    """(output, LSE) from a call that is known to use the recipe, and on a GPU our kernels."""
+    if recipe == "exact":
+        return (exact_kernel if q.is_cuda else reference.exact)(q, k, v, **options)
+    options |= keywords_of(recipe)
+    plan = explain(q, k, v, **options)
+    assert (plan.precision, plan.qk_dtype) == (
+        options["precision"],
+        options.get("qk_dtype", "int8"),
+    )
     assert plan.backend.startswith(("sm", "ptx")) if q.is_cuda else plan.backend == "reference"
-    return sageattn(q, k, v, return_lse=True, precision=precision, **options)
+    return sageattn(q, k, v, return_lse=True, **options)
+
+
+def exact_kernel(q, k, v, is_causal=False, sm_scale=None, attn_mask=None, window_size=(-1, -1)):
+    variant = _ops.variant_of(gpu_architecture().target, "exact", "int8", q.dtype)
+    return _ops.attend(variant, q, k, v, attn_mask, Options(is_causal, window_size, sm_scale), True)
 
 
 def uses_int8_values(q, precision):
@@ -42,18 +71,28 @@ def uses_int8_values(q, precision):
     return bool(os.environ.get("SAGEATTN_ARCH"))
 
 
-def reference_of(q, precision):
-    return getattr(reference, "fast_int8" if uses_int8_values(q, precision) else precision)
+def reference_of(q, recipe):
+    if recipe == "fp8":
+        return partial(reference.accurate, qk_dtype="fp8")
+    return getattr(reference, "fast_int8" if uses_int8_values(q, recipe) else recipe)
 
 
-def exact(q, k, v, is_causal=False, sm_scale=None):
+def exact(q, k, v, is_causal=False, sm_scale=None, attn_mask=None, window_size=(-1, -1)):
     """(output, LSE) in float64, written apart from the package."""
     group = q.shape[-3] // k.shape[-3]
     k, v = (x.double().repeat_interleave(group, -3) for x in (k, v))
     scores = q.double() @ k.mT * (q.shape[-1] ** -0.5 if sm_scale is None else sm_scale)
-    if is_causal:
-        scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf)
-    return scores.softmax(-1) @ v, scores.logsumexp(-1)
+    visible = torch.ones_like(scores, dtype=torch.bool)
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        visible &= attn_mask
+    elif attn_mask is not None:
+        scores, visible = scores + attn_mask.double(), visible & ~attn_mask.double().isneginf()
+    (left, right), shift = window_size, k.shape[-2] - q.shape[-2]
+    visible = visible.tril() if is_causal else visible
+    visible = visible.triu(shift - left) if left >= 0 else visible
+    visible = visible.tril(shift + right) if right >= 0 else visible
+    scores = scores.masked_fill(~visible, -torch.inf)
+    return scores.softmax(-1).where(visible.any(-1, True), 0) @ v, scores.logsumexp(-1)
 
 
 def relative_l1(out, expected, dim=None):
@@ -65,31 +104,37 @@ def cosine(out, expected):
     return torch.cosine_similarity(out.double().flatten(), expected.double().flatten(), 0, 1e-300)
 
 
-def assert_matches_reference(result, q, k, v, precision, **options):
-    (out, lse), (expected, expected_lse) = result, reference_of(q, precision)(q, k, v, **options)
+def lse_error(lse, expected):
+    """0 where both are -inf, and relative past 1000, where float32 itself is too coarse."""
+    error = (lse - expected).abs() / (expected.abs() / 1000).clamp(1, 1e300)
+    return error.masked_fill(lse == expected, 0)
+
+
+def assert_matches_reference(result, q, k, v, recipe, **options):
+    (out, lse), (expected, expected_lse) = result, reference_of(q, recipe)(q, k, v, **options)
     assert out.shape == q.shape and out.dtype == q.dtype
     assert lse.shape == q.shape[:-1] and lse.dtype == torch.float32
-    assert relative_l1(out, expected) <= REFERENCE_L1[precision]
-    assert relative_l1(out, expected, -1).max() <= 2 * RELATIVE_L1[precision]
-    lse_error = (lse - expected_lse).abs() / expected_lse.abs().clamp_min(1)
-    assert lse_error.mean() <= 3e-4
-    assert lse_error.max() <= LSE_TOLERANCE / 2
+    assert relative_l1(out, expected) <= REFERENCE_L1[recipe]
+    assert relative_l1(out, expected, -1).max() <= 2 * RELATIVE_L1[recipe]
+    error = ((lse - expected_lse).abs() / expected_lse.abs().clamp_min(1))[lse != expected_lse]
+    assert error.sum() <= 3e-4 * lse.numel()
+    assert (error <= LSE_TOLERANCE[recipe] / 2).all()
 
 
-def assert_close_to_exact(result, q, k, v, precision, **options):
+def assert_close_to_exact(result, q, k, v, recipe, **options):
     """Within the recipe's error of exact attention, with no row beyond six times that."""
     (out, lse), (expected, expected_lse) = result, exact(q, k, v, **options)
-    assert relative_l1(out, expected) <= RELATIVE_L1[precision]
-    assert relative_l1(out, expected, -1).max() <= 6 * RELATIVE_L1[precision]
-    assert (lse - expected_lse).abs().max() <= LSE_TOLERANCE
+    assert relative_l1(out, expected) <= RELATIVE_L1[recipe]
+    assert relative_l1(out, expected, -1).max() <= 6 * RELATIVE_L1[recipe]
+    assert lse_error(lse.double(), expected_lse).max() <= LSE_TOLERANCE[recipe]
 
 
-def check(q, k, v, precision, **options):
+def check(q, k, v, recipe, **options):
     """Run a call, make both comparisons, and return its output."""
-    result = attend(q, k, v, precision, **options)
+    result = attend(q, k, v, recipe, **options)
     if q.is_cuda:
-        assert_matches_reference(result, q, k, v, precision, **options)
-    assert_close_to_exact(result, q, k, v, precision, **options)
+        assert_matches_reference(result, q, k, v, recipe, **options)
+    assert_close_to_exact(result, q, k, v, recipe, **options)
     return result[0]
 
 

@@ -6,6 +6,7 @@ import torch
 from sageattn import _ops
 
 pytest.register_assert_rewrite("cases")
+import cases  # noqa: E402
 
 
 def pytest_addoption(parser):
@@ -40,4 +41,12 @@ def device(request):
 
 @pytest.fixture(scope="module", params=["fast", "accurate"])
 def precision(request):
+    return request.param
+
+
+@pytest.fixture(scope="module", params=["fast", "accurate", "fp8", "exact"])
+def recipe(request):
+    """Every kernel: "fp8" is qk_dtype="fp8", and "exact" is ours even where SDPA would serve."""
+    if request.param == "fp8" and not cases.has_fp8():
+        pytest.skip("this architecture has no FP8")
     return request.param

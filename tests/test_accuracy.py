@@ -19,58 +19,64 @@ from sageattn import sageattn
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
 @pytest.mark.parametrize("is_causal", [False, True], ids=["full", "causal"])
-@pytest.mark.parametrize("dim", [64, 128])
-def test_gaussian(device, precision, dim, is_causal, dtype):
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_gaussian(device, recipe, dim, is_causal, dtype):
     q, k, v = gaussian(device, 1100, 1100, dim, dtype=dtype)
-    out = check(q, k, v, precision, is_causal=is_causal)
-    assert cosine(out, exact(q, k, v, is_causal)[0]) >= COSINE[precision]
+    out = check(q, k, v, recipe, is_causal=is_causal)
+    assert cosine(out, exact(q, k, v, is_causal)[0]) >= COSINE[recipe]
 
 
 @pytest.mark.parametrize("is_causal", [False, True], ids=["full", "causal"])
-@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("dim", [64, 128, 256])
 @pytest.mark.parametrize(
     ("queries", "keys"),
     [(1, 700), (15, 127), (64, 128), (127, 129), (129, 2), (193, 257), (385, 77), (1001, 503)],
 )
-def test_tails(device, precision, queries, keys, dim, is_causal):
-    check(*gaussian(device, queries, keys, dim, batch=2), precision, is_causal=is_causal)
+def test_tails(device, recipe, queries, keys, dim, is_causal):
+    check(*gaussian(device, queries, keys, dim, batch=2), recipe, is_causal=is_causal)
 
 
-@pytest.mark.parametrize("dim", [8, 36, 40, 63, 80, 96, 127])
-def test_tails_of_padded_head_dims(device, precision, dim):
-    check(*gaussian(device, 200, 300, dim), precision)
+@pytest.mark.parametrize("dim", [8, 36, 40, 63, 80, 96, 127, 160, 255])
+def test_tails_of_padded_head_dims(device, recipe, dim):
+    check(*gaussian(device, 200, 300, dim), recipe)
 
 
 @pytest.mark.parametrize("is_causal", [False, True], ids=["full", "causal"])
 @pytest.mark.parametrize(("heads", "kv_heads"), [(6, 1), (6, 2), (6, 3)])
-def test_grouped_heads(device, precision, heads, kv_heads, is_causal):
+def test_grouped_heads(device, recipe, heads, kv_heads, is_causal):
     q, k, v = gaussian(device, 260, 390, 64, batch=2, heads=heads, kv_heads=kv_heads)
-    check(q, k, v, precision, is_causal=is_causal)
+    check(q, k, v, recipe, is_causal=is_causal)
 
 
 @pytest.mark.parametrize("scale", [0.03, -0.09])
 @pytest.mark.parametrize("is_causal", [False, True], ids=["full", "causal"])
-def test_scale(device, precision, scale, is_causal):
-    check(*gaussian(device, 300, 300), precision, sm_scale=scale, is_causal=is_causal)
+def test_scale(device, recipe, scale, is_causal):
+    check(*gaussian(device, 300, 300), recipe, sm_scale=scale, is_causal=is_causal)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("is_causal", [False, True], ids=["full", "causal"])
 @pytest.mark.parametrize(
     ("batch", "heads", "queries", "keys", "dim"),
-    [(3, 47, 700, 1300, 128), (3, 47, 700, 100, 64), (1, 7, 300, 40000, 128), (70, 30, 3, 9, 64)],
+    [
+        (3, 47, 700, 1300, 128),
+        (3, 47, 700, 100, 64),
+        (1, 7, 300, 40000, 128),
+        (70, 30, 3, 9, 64),
+        (3, 25, 300, 900, 256),
+    ],
 )
-def test_more_work_than_multiprocessors(precision, batch, heads, queries, keys, dim, is_causal):
-    check(*gaussian("cuda", queries, keys, dim, batch, heads), precision, is_causal=is_causal)
+def test_more_work_than_multiprocessors(recipe, batch, heads, queries, keys, dim, is_causal):
+    check(*gaussian("cuda", queries, keys, dim, batch, heads), recipe, is_causal=is_causal)
 
 
-def test_scores_that_keep_rising(device, precision):
+def test_scores_that_keep_rising(device, recipe):
     """The running sums are rescaled again and again, over a range of 100 octaves."""
     q, k, v = gaussian(device, 128, 4096)
     q[..., 0], k[..., 0] = 20, torch.linspace(-20, 20, 4096)
-    result = attend(q, k, v, precision)
-    assert_matches_reference(result, q, k, v, precision)
-    assert cosine(result[0], exact(q, k, v)[0]) >= 0.998
+    result = attend(q, k, v, recipe)
+    assert_matches_reference(result, q, k, v, recipe)
+    assert cosine(result[0], exact(q, k, v)[0]) >= (0.98 if recipe == "fp8" else 0.998)
 
 
 def test_causal_mask_starts_at_the_top_left(device, precision):
@@ -91,7 +97,7 @@ def test_shards_merge_by_their_lse(device, precision):
     assert relative_l1(merged, exact(q, k, v)[0]) <= RELATIVE_L1[precision]
 
 
-@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("dim", [64, 128, 256])
 @pytest.mark.parametrize("sharpness", [0.01, 1, 8, 100])
 def test_lse_is_within_its_stated_tolerance(device, precision, sharpness, dim):
     q, k, v = gaussian(device, 512, 512, dim)

@@ -89,8 +89,8 @@ def test_outliers_in_v_cost_little(device, precision, outlier):
     assert error() <= 1.5 * plain
 
 
-def test_three_queries_on_five_keys(device, precision):
-    check(*gaussian(device, 3, 5), precision)
+def test_three_queries_on_five_keys(device, recipe):
+    check(*gaussian(device, 3, 5), recipe)
 
 
 @pytest.mark.parametrize(
@@ -109,10 +109,10 @@ def test_constant_values_come_back(device, precision, keys, value, dtype):
     torch.testing.assert_close(out, v[:, :, :256], rtol=1e-3, atol=0)
 
 
-def test_empty_prompt(device, precision):
+def test_empty_prompt(device, recipe):
     q, k, v = gaussian(device, 4096, 77, 64, batch=2, heads=10)
     k[0], v[0] = 0, 0
-    assert not check(q, k, v, precision)[0].any()
+    assert not check(q, k, v, recipe)[0].any()
 
 
 @pytest.mark.parametrize(("size", "dtype"), [(1e-7, torch.float16), (1e-30, torch.bfloat16)])
@@ -127,16 +127,16 @@ def test_tiny_keys_and_values(device, precision, size, dtype):
 
 
 @pytest.mark.parametrize("keys", [4, 1000])
-def test_identical_keys(device, precision, keys):
+def test_identical_keys(device, recipe, keys):
     q, k, v = gaussian(device, 256, keys)
-    out = check(q, k[:, :, :1].expand_as(k), v, precision)
-    assert relative_l1(out, v.float().mean(2, True).expand_as(out)) <= RELATIVE_L1[precision]
+    out = check(q, k[:, :, :1].expand_as(k), v, recipe)
+    assert relative_l1(out, v.float().mean(2, True).expand_as(out)) <= RELATIVE_L1[recipe]
 
 
-def test_silent_value_channel_stays_zero(device, precision):
+def test_silent_value_channel_stays_zero(device, recipe):
     q, k, v = gaussian(device, 256, 300)
     v[..., 5] = 0
-    assert not check(q, k, v, precision)[..., 5].any()
+    assert not check(q, k, v, recipe)[..., 5].any()
 
 
 def test_value_channels_of_unlike_sizes(device, precision):
@@ -148,11 +148,11 @@ def test_value_channels_of_unlike_sizes(device, precision):
     )
 
 
-@pytest.mark.parametrize("dim", [64, 128])
-def test_many_faint_keys_still_count(device, precision, dim):
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_many_faint_keys_still_count(device, recipe, dim):
     q, k, v = (x.zero_() for x in gaussian(device, 4, 200_000, dim, heads=1))
     q[..., 0], k[:, :, 1:, 0], v[:, :, 1:] = 1, -13.5, 1
-    out, _ = attend(q, k, v, precision, sm_scale=1.0)
+    out, _ = attend(q, k, v, recipe, sm_scale=1.0)
     assert (out.float() - 0.215).abs().max() <= 0.004
 
 
@@ -175,15 +175,15 @@ def test_attention_sink(device, precision, sink, logit, value):
 @pytest.mark.parametrize("is_causal", [False, True], ids=["full", "causal"])
 @pytest.mark.parametrize("factor", [0, 1e-38, 1e-30, 1e-8, 1e-3])
 @pytest.mark.parametrize("which", ["q", "k", "scale"])
-def test_zero_and_tiny_scores(device, precision, which, factor, is_causal):
-    check(**scaled(device, which, factor), precision=precision, is_causal=is_causal)
+def test_zero_and_tiny_scores(device, recipe, which, factor, is_causal):
+    check(**scaled(device, which, factor), recipe=recipe, is_causal=is_causal)
 
 
 @pytest.mark.parametrize("is_causal", [False, True], ids=["full", "causal"])
 @pytest.mark.parametrize("factor", [1e2, 1e4, -1e8, 1e20, 1e33])
 @pytest.mark.parametrize("which", ["q", "k", "scale"])
-def test_huge_scores_pick_the_reference_s_key(device, precision, which, factor, is_causal):
-    assert_one_hot(precision, **scaled(device, which, factor), is_causal=is_causal)
+def test_huge_scores_pick_the_reference_s_key(device, recipe, which, factor, is_causal):
+    assert_one_hot(recipe, **scaled(device, which, factor), is_causal=is_causal)
 
 
 @pytest.mark.parametrize("scale", [3e38, -1e300])
@@ -192,10 +192,10 @@ def test_scales_that_overflow_float32_scores(device, precision, scale):
     assert_one_hot(precision, q, k, v, sm_scale=scale, is_causal=False)
 
 
-def test_huge_queries_on_tiny_keys(device, precision):
+def test_huge_queries_on_tiny_keys(device, recipe):
     q, k, v = gaussian(device, 300, 300)
-    check(q * 1e30, k * 1e-30, v, precision)
-    check(q * 1e-30, k * 1e30, v, precision)
+    check(q * 1e30, k * 1e-30, v, recipe)
+    check(q * 1e-30, k * 1e30, v, recipe)
 
 
 def scaled(device, which, factor):
@@ -205,11 +205,11 @@ def scaled(device, which, factor):
     return call | {name: call[name] * factor}
 
 
-def assert_one_hot(precision, q, k, v, sm_scale, is_causal):
-    out, lse = attend(q, k, v, precision, sm_scale=sm_scale, is_causal=is_causal)
+def assert_one_hot(recipe, q, k, v, sm_scale, is_causal):
+    out, lse = attend(q, k, v, recipe, sm_scale=sm_scale, is_causal=is_causal)
     assert out.isfinite().all() and not lse.isnan().any()
-    expected, _ = reference_of(q, precision)(q, k, v, is_causal, sm_scale)
+    expected, _ = reference_of(q, recipe)(q, k, v, is_causal, sm_scale)
     assert (relative_l1(out, expected, -1) > 0.02).float().mean() <= 0.01
     # Rounding may pick another key among near ties, but not often.
     true, _ = exact(q, k, v, is_causal, sm_scale)
-    assert relative_l1(out, true, -1).median() <= RELATIVE_L1[precision]
+    assert relative_l1(out, true, -1).median() <= RELATIVE_L1[recipe]

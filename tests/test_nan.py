@@ -1,5 +1,7 @@
 """A NaN that exact attention shows is shown, and stays within its head and sample."""
 
+import math
+
 import pytest
 import torch
 
@@ -10,11 +12,13 @@ from cases import assert_close_to_exact, assert_same_bits, attend, check, exact,
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf, -torch.inf])
 @pytest.mark.parametrize("row", [0, 200, 299])
 @pytest.mark.parametrize("which", range(3), ids=list("qkv"))
-def test_nan_is_shown_and_contained(device, precision, which, row, poison, is_causal):
+def test_nan_is_shown_and_contained(device, recipe, which, row, poison, is_causal):
+    if recipe == "exact" and not math.isnan(poison):
+        pytest.skip("unquantized, an infinite key that every query scores -inf is no NaN")
     tensors = gaussian(device, 300, 300, batch=2, heads=3)
-    clean = attend(*tensors, precision, is_causal=is_causal)
+    clean = attend(*tensors, recipe, is_causal=is_causal)
     tensors[which][1, 1, row, 9] = poison
-    result = attend(*tensors, precision, is_causal=is_causal)
+    result = attend(*tensors, recipe, is_causal=is_causal)
 
     for got, expected in zip(result, exact(*tensors, is_causal), strict=True):
         assert got[expected.isnan()].isnan().all()
@@ -26,21 +30,23 @@ def test_nan_is_shown_and_contained(device, precision, which, row, poison, is_ca
 
 
 @pytest.mark.parametrize("garbage", [torch.nan, torch.inf, 1e30])
-def test_keys_past_the_last_causal_query_have_no_effect(device, precision, garbage):
+def test_keys_past_the_last_causal_query_have_no_effect(device, recipe, garbage):
+    if (device, recipe) == ("cpu", "exact"):
+        pytest.skip("there it is SDPA's arithmetic, in which 0 * NaN is NaN")
     q, k, v = gaussian(device, 200, 700)
-    expected = attend(q, k[:, :, :200], v[:, :, :200], precision, is_causal=True)
+    expected = attend(q, k[:, :, :200], v[:, :, :200], recipe, is_causal=True)
     k[:, :, 200:], v[:, :, 200:] = garbage, garbage
-    assert_same_bits(attend(q, k, v, precision, is_causal=True), expected)
+    assert_same_bits(attend(q, k, v, recipe, is_causal=True), expected)
 
 
 @pytest.mark.parametrize("rows", [slice(7, 8), slice(None)], ids=["one row", "all rows"])
-def test_nan_queries_spare_the_rest_of_their_group(device, precision, rows):
+def test_nan_queries_spare_the_rest_of_their_group(device, recipe, rows):
     q, k, v = gaussian(device, 200, 300, heads=4, kv_heads=1)
     poisoned = q.clone()
     poisoned[0, 0, rows] = torch.nan
-    out, lse = attend(poisoned, k, v, precision)
+    out, lse = attend(poisoned, k, v, recipe)
     assert torch.equal(out.isnan(), poisoned.isnan())
-    assert_close_to_exact((out[:, 1:], lse[:, 1:]), q[:, 1:], k, v, precision)
+    assert_close_to_exact((out[:, 1:], lse[:, 1:]), q[:, 1:], k, v, recipe)
 
 
 @pytest.mark.parametrize(
@@ -54,8 +60,8 @@ def test_tails_after_a_call_full_of_nan(device, precision, batch, heads, queries
 
 
 @pytest.mark.parametrize(("dim", "margin"), [(128, 8), (40, 8), (64, 3)])
-def test_tails_of_slices_of_a_buffer_of_nan(device, precision, dim, margin):
+def test_tails_of_slices_of_a_buffer_of_nan(device, recipe, dim, margin):
     tensors = gaussian(device, 131, 77, dim)
     padded = [torch.nn.functional.pad(x, [margin] * 4, value=torch.nan) for x in tensors]
     slices = [x[:, :, margin:-margin, margin:-margin] for x in padded]
-    assert_same_bits(attend(*slices, precision), attend(*tensors, precision))
+    assert_same_bits(attend(*slices, recipe), attend(*tensors, recipe))

@@ -12,12 +12,12 @@ from sageattn._cli import measure, shapes
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize("dim", [64, 128])
-def test_same_input_same_bits(precision, dim):
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_same_input_same_bits(recipe, dim):
     tensors = gaussian("cuda", 3000, 3000, dim, heads=24)
-    first = attend(*tensors, precision, is_causal=True)
+    first = attend(*tensors, recipe, is_causal=True)
     for _ in range(20):
-        assert_same_bits(attend(*tensors, precision, is_causal=True), first)
+        assert_same_bits(attend(*tensors, recipe, is_causal=True), first)
 
 
 def test_graph_replays_on_new_values(precision):

@@ -43,12 +43,12 @@ VIEWS = [
 ]
 
 
-@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("dim", [64, 128, 256])
 @pytest.mark.parametrize("view", VIEWS)
-def test_tails_of_views(device, precision, view, dim):
+def test_tails_of_views(device, recipe, view, dim):
     tensors = gaussian(device, 150, 270, dim, batch=2, heads=4, kv_heads=2)
     views = [view(x) for x in tensors]
-    assert_same_bits(attend(*views, precision), attend(*tensors, precision))
+    assert_same_bits(attend(*views, recipe), attend(*tensors, recipe))
     assert_same_bits(views, tensors)  # inputs are never written
 
 

@@ -2,122 +2,174 @@
 //
 // One accumulator serves a slab of 16 queries. A warp's slabs share each load of an operand.
 #pragma once
-#include "common/recipe.h"
+#include "common/rows.h"
 #include "common/softmax.h"
-#include "common/tiles.h"
 
 namespace sageattn {
 
-constexpr int kStepCosts = kStepKeys / kRowLanes;  // of one of a lane's rows
-using StepCosts = int[kLaneRows * kStepCosts];
-using StepExponentials = Exponentials<kLaneRows * kStepCosts, kCostBias>;
+constexpr int kStepColumns = kStepKeys / kRowLanes;  // of one of a lane's rows
+
+// A cost that starts from the bits of 1.5 reads as the float 1.5 + cost * 2^-23.
+using FloatingIntegers = IntegerCosts<0x3fc00000, 0x7f800000>;
+
+// The C of a first product. Read from memory it stays in four registers; as a constant, ptxas would
+// copy it into every D.
+struct alignas(16) Zeros {
+  int of[4];
+};
 
 // Loads 64 bytes of 8 rows of B once, and calls product(slab, step, b) for each 32 of them.
-template <class Mma, int kRowBytes, class Product>
-DEVICE void with_rows(const uint8_t* operand, int first_row, int byte, Product product) {
+template <int kSlabs, template <int, int> class Reader, int kRowBytes, class Product>
+DEVICE void with_rows(Reader<kRowBytes, 8> operand, int first_row, int byte, Product product) {
   if (first_row % 32 == 0) end_scheduling_window();
   uint32_t b[4];
-  Mma::load_b(b, operand + first_row * kRowBytes, kRowBytes, byte);
+  operand.load(b, first_row * kRowBytes, byte);
   UNROLL for (int step = 0; step < 2; ++step) {
-    UNROLL for (int slab = 0; slab < kWarpSlabs; ++slab) product(slab, step, b + 2 * step);
+    UNROLL for (int slab = 0; slab < kSlabs; ++slab) product(slab, step, b + 2 * step);
   }
 }
 
+// 16-bit P and V, summed in float32.
 template <int kDim, class Recipe, class Mma>
-class WarpAccumulator;
+class WarpAccumulator : public WeightedSums<kDim> {
+  static constexpr Number kType = Recipe::kValueType;
 
-// float16 P and V, summed in float32.
-template <int kDim, class Mma>
-class WarpAccumulator<kDim, WarpAccurate, Mma> : public WeightedSums<kDim> {
  public:
-  DEVICE void exponentiate(const StepCosts& costs, const float (&step)[kLaneRows], const float*) {
-    const StepExponentials weight(costs, step, *this);
-    UNROLL for (int i = 0; i < kStepCosts; ++i) {
-      p_[i] = pack_float16(weight(i % 2, i / 2 * 2), weight(i % 2, i / 2 * 2 + 1));
+  using Format = CostsOf<Recipe, FloatingIntegers>;
+  // bfloat16 P needs no help with its range, and stays under 1 to leave V all of its own.
+  static constexpr float kLog2Gain = kType == Number::kFloat16 ? kFloat16Gain : -kHeadroom;
+
+  DEVICE void exponentiate(const typename Format::Type (&costs)[kLaneRows * kStepColumns],
+                           const ScoreMap& map, const KeyScales&) {
+    const Exponentials<Format, kStepColumns> weight(costs, map, kLog2Gain, *this);
+    UNROLL for (int i = 0; i < kStepColumns; ++i) {
+      p_[i] = pack_pair<kType>(weight(i % 2, i / 2 * 2), weight(i % 2, i / 2 * 2 + 1));
     }
     pin(p_);
   }
 
-  static DEVICE void add_values(WarpAccumulator (&slabs)[kWarpSlabs], const uint8_t* values) {
+  template <int kSlabs, class Reader>
+  static DEVICE void add_values(WarpAccumulator (&slabs)[kSlabs], Reader values, const Zeros&) {
     UNROLL for (int byte = 0; byte < 2 * kStepKeys; byte += 64) {
       const auto add = [&](int channel, int slab, int step, const uint32_t* b) {
-        Mma::float16(slabs[slab].sum + channel / 2, slabs[slab].p_ + byte / 8 + 4 * step, b);
+        float* sum = slabs[slab].sum + channel / 2;
+        Mma::template multiply<kType>(sum, slabs[slab].p_ + byte / 8 + 4 * step, b, sum);
       };
       UNROLL for (int channel = 0; channel < kDim; channel += 8) {
-        with_rows<Mma, 2 * kStepKeys>(values, channel, byte,
-                                      [&](auto... where) { add(channel, where...); });
+        with_rows<kSlabs>(values, channel, byte, [&](auto... where) { add(channel, where...); });
       }
-      const uint32_t ones[2] = {0x3c003c00, 0x3c003c00};
-      UNROLL for (int i = 0; i < 2 * kWarpSlabs; ++i)
-          add(kDim, i % kWarpSlabs, i / kWarpSlabs, ones);
+      const uint32_t ones[2] = {ones_of(kType), ones_of(kType)};
+      UNROLL for (int i = 0; i < 2 * kSlabs; ++i) add(kDim, i % kSlabs, i / kSlabs, ones);
     }
   }
 
   DEVICE void finish() {}
 
  private:
-  uint32_t p_[kStepCosts];
+  uint32_t p_[kStepColumns];
 };
 
-// Unsigned 8-bit P and int8 V. Each key's V has its own scale, which P takes on before it is
-// rounded against its row's largest entry. So the denominator must sum the P from before that.
+// Unsigned 8-bit P and int8 V. Each key's V has its own scale, whose logarithm joins the score
+// before P is rounded against its row's largest entry. The denominator takes the scale out again.
 template <int kDim, class Mma>
 class WarpAccumulator<kDim, WarpFast, Mma> : public WeightedSums<kDim> {
  public:
-  DEVICE void exponentiate(const StepCosts& costs, const float (&step)[kLaneRows],
-                           const float* key_scales) {
-    const StepExponentials weight(costs, step, *this);
-    const float* scales = key_scales + first_column();
+  using Format = FloatingIntegers;
+  static constexpr float kLog2Gain = KeyScales::kOffset + 7.99435344f - 23;  // log2(255 * 2^-23)
+
+  DEVICE void exponentiate(const int (&costs)[kLaneRows * kStepColumns], const ScoreMap& map,
+                           const KeyScales& scales) {
+    float scores[kLaneRows][kStepColumns], highest[kLaneRows], top[kLaneRows];
     UNROLL for (int row = 0; row < kLaneRows; ++row) {
-      float scaled[kStepCosts];
-      int largest = as_bits(kTiny);  // as integers, three inputs share an instruction on some GPUs
-      UNROLL for (int n = 0; n < kStepCosts; ++n) {
-        const float unscaled = weight(row, n);
-        this->sum[this->denominator(row)] += unscaled;
-        scaled[n] = unscaled * scales[column_after_first(n)];
-        largest = maximum(largest, int(as_bits(scaled[n])));
+      const float step = map.step[row] > kHuge ? kHuge : map.step[row];
+      const float slope = maximum(step, 0x1p-60f) * 0x1p23f;  // the floor keeps hidden keys out
+      int lowest_bits = 0;  // scores are negative; as integers, three may share an instruction
+      UNROLL for (int n = 0; n < kStepColumns; ++n) {
+        scores[row][n] =
+            multiply_add(as_float(costs[element(row, n)]), -slope, of_lane(scales.octaves, n));
+        lowest_bits = minimum(lowest_bits, int(as_bits(scores[row][n])));
       }
-      pin(this->sum[this->denominator(row)]);
-      unit_[row] = row_maximum(as_float(largest)) * (1.0f / 255);
-      const float multiplier = reciprocal(unit_[row]);
-      UNROLL for (int i = 0; i < kStepCosts / 4; ++i) {
-        const float* x = scaled + 4 * i;
-        p_[2 * i + row] = pack_bytes({x[0], x[2], x[1], x[3]}, multiplier);  // Tile's key order
+      highest[row] = as_float(across_row(lowest_bits, [](int a, int b) { return minimum(a, b); }));
+      top[row] = highest[row] == minus_infinity()
+                     ? minus_infinity()
+                     : multiply_add(step, 0x1.8p23f, highest[row]) + map.base[row];
+    }
+    this->keep_in_range(top, 16);
+
+    UNROLL for (int row = 0; row < kLaneRows; ++row) {
+      const float origin = maximum(highest[row], kLowestFloat);
+      float total = 0;
+      UNROLL for (int i = 0; i < kStepColumns / 4; ++i) {
+        float p[4];
+        UNROLL for (int j = 0; j < 4; ++j) {
+          p[j] = power_of_two(scores[row][4 * i + j] - origin);
+          total = multiply_add(p[j], of_lane(scales.inverse, 4 * i + j), total);
+        }
+        p_[2 * i + row] = select_bytes(in_255ths(p[0], p[1]), in_255ths(p[2], p[3]), 0x6240);
       }
+      unit_[row] = power_of_two(top[row] - this->reference[row]);
+      denominator_of(row) = multiply_add(total, unit_[row], denominator_of(row));
+      debt(row) = multiply_add(1.5f, unit_[row], debt(row));
+      pin(denominator_of(row));
     }
     pin(p_);
   }
 
-  // A product that starts from the bits of kRoundingBias reads as a float with no conversion.
-  static DEVICE void add_values(WarpAccumulator (&slabs)[kWarpSlabs], const uint8_t* values) {
+  // These products start from 1.5 as costs do. The sums take that in too, as a debt, and pay it
+  // back before it can cost them a bit that matters.
+  template <int kSlabs, class Reader>
+  static DEVICE void add_values(WarpAccumulator (&slabs)[kSlabs], Reader values, Zeros zeros) {
     UNROLL for (int channel = 0; channel < kDim; channel += 8) {
-      int products[kWarpSlabs][4];
-      UNROLL for (int i = 0; i < 4 * kWarpSlabs; ++i) products[i / 4][i % 4] =
-          as_bits(kRoundingBias);
-      with_rows<Mma, kStepKeys>(values, channel, 0, [&](int slab, int step, const uint32_t* b) {
-        Mma::uint8_by_int8(products[slab], slabs[slab].p_ + 4 * step, b);
+      int products[kSlabs][4];
+      with_rows<kSlabs>(values, channel, 0, [&](int slab, int step, auto* b) {
+        int* product = products[slab];
+        Mma::uint8_by_int8(product, slabs[slab].p_ + 4 * step, b, step ? product : zeros.of);
       });
-      UNROLL for (int slab = 0; slab < kWarpSlabs; ++slab) slabs[slab].add(channel, products[slab]);
+      UNROLL for (int slab = 0; slab < kSlabs; ++slab) slabs[slab].add(channel, products[slab]);
+    }
+    if (++slabs[0].steps_ % kStepsOnCredit == 0) {
+      UNROLL for (int slab = 0; slab < kSlabs; ++slab) slabs[slab].settle();
     }
   }
 
   DEVICE void finish() {
+    settle();
     UNROLL for (int row = 0; row < kLaneRows; ++row) {
-      this->sum[this->denominator(row)] = row_sum(this->sum[this->denominator(row)]);
+      denominator_of(row) = 255 * 0x1p-23f * row_sum(denominator_of(row));
     }
   }
 
  private:
+  static constexpr int kStepsOnCredit = 8;
+
+  DEVICE float& denominator_of(int row) { return this->sum[this->denominator(row)]; }
+  DEVICE float& debt(int row) { return this->sum[this->denominator(row) + 1]; }
+
+  static DEVICE float of_lane(const float (&per_key)[kStepKeys], int n) {
+    return constants_at<4>(per_key, (n / 4 * kRowLanes + lane_in_row()) * 4).of[n % 4];
+  }
+
+  // The second factor is the float16 255 * 2^-24, so each product's bits are a whole number.
+  static DEVICE uint32_t in_255ths(float low, float high) {
+    return multiply_float16x2(pack_float16_in_range(low, high), 0x00ff00ff);
+  }
+
   DEVICE void add(int channel, const int (&product)[4]) {
     UNROLL for (int i = 0; i < 4; ++i) {
       float& sum = this->sum[channel / 2 + i];
-      sum = multiply_add(as_float(product[i]) - kRoundingBias, unit_[row_of_element(i)], sum);
+      sum = multiply_add(as_float(product[i]), unit_[row_of_element(i)], sum);
       pin(sum);
     }
   }
 
-  uint32_t p_[kStepCosts / 2];
+  DEVICE void settle() {
+    UNROLL for (int i = 0; i < this->denominator(0); ++i) this->sum[i] -= debt(row_of_element(i));
+    UNROLL for (int row = 0; row < kLaneRows; ++row) debt(row) = 0;
+  }
+
+  uint32_t p_[kStepColumns / 2];
   float unit_[kLaneRows];
+  uint32_t steps_ = 0;
 };
 
 }  // namespace sageattn

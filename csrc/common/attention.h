@@ -1,134 +1,168 @@
-// The warp-level mainloop, for every GPU but Hopper. A thread block keeps its queries in shared
-// memory, and takes 64 keys a step: it copies V while it multiplies by K, and the next K while it
-// multiplies by V. That is small enough for two blocks on a consumer card to hide each other's
-// waits.
+// The warp-level mainloop: every recipe of every GPU but Hopper, and Hopper's exact one. A thread
+// block keeps its queries in shared memory, and takes 64 keys a step: it copies V while it
+// multiplies by K, and the next K while it multiplies by V. That is small enough for two blocks on
+// a consumer card to hide each other's waits.
 #pragma once
 #include "common/accumulators.h"
 #include "common/epilogue.h"
 #include "common/mask.h"
+#include "common/queries.h"
 
 namespace sageattn {
 
 template <int kDim, class Recipe, class Mma>
 class WarpAttention {
+  using Tiling = WarpTiling<kDim, Recipe>;
+
  public:
-  static constexpr int kThreads = kWarpLoopQueries / kWarpRows / kWarpSlabs * kWarpLanes;
+  static constexpr int kThreads = Tiling::kWarps * kWarpLanes;
+  static constexpr int kResidentBlocks = 256 / kThreads;  // each thread takes all its registers
 
   static DEVICE void run(const Params& params) {
-    SHARED Shared shared;
-    const int first_slab = from_first_lane(thread_index() / kWarpLanes) * kWarpSlabs;
-    Slab* slabs = shared.slabs + first_slab;
-    const Work work = work_at<kWarpLoopQueries>(params, block_index());
-    const KeyBlocks blocks(params, work.first_query, kWarpLoopQueries);
-    const int first_tile = work.kv_head * params.key_tiles;
-    const auto step_at = [&](int step) {
-      const int64_t tile = first_tile + blocks.tile(step / kTileSteps);
-      return Step{params.tiles + tile * Layout::kBytes, step % kTileSteps};
-    };
-    load_keys(shared, step_at(0));
-    NO_UNROLL for (int i = 0; i < kWarpSlabs; ++i) prepare(slabs[i], params, work, first_slab + i);
+    Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared_memory());
+    const Work work = work_at<Tiling::kQueries>(params, block_index());
+    if (any_lane(is_idle(params, work))) return;
+    const Blocks blocks(params, work);
+    Step step = {blocks.first(params), 0};
+    const int first_tile = from_first_lane(first_tile_of(params, work.batch, work.kv_head));
+    load_keys(shared, params, first_tile, step);
 
-    Sums sums[kWarpSlabs];
-    const int steps = blocks.count() * kTileSteps;
-    NO_UNROLL for (int step = 0; step < steps; ++step) {
-      const int block = step / kTileSteps;
-      const float key_step = params.key_steps[first_tile + blocks.tile(block)];
+    if (thread_index() == 0) shared.blocks = blocks, fill(shared.zeros.of, Sums::Format::kZero);
+    const int first_slab = from_first_lane(thread_index() / kWarpLanes) * kSlabs;
+    NO_UNROLL for (int i = 0; i < kSlabs; ++i) prepare(shared, params, work, first_slab + i);
+    const Slab* slabs = shared.slabs + first_slab;
+    const Masking* maskers = shared.maskers + first_slab;
+
+    const QueryReader queries(slabs->operand);
+    const KeyReader keys(shared.keys);
+    const typename Mma::template Reader<Layout::kValueRowBytes, 8> values(shared.values);
+
+    Sums sums[kSlabs];
+    NO_UNROLL do {
+      const float key_step = params.key_steps[first_tile + step.block.tile()];
       Mma::await_copies();
       sync_block();
-      copy<sizeof(shared.values)>(shared.values, step_at(step).values());
+      copy<sizeof(shared.values)>(shared.values, step.values(params, first_tile));
 
-      StepCosts costs[kWarpSlabs];
-      multiply(costs, slabs, shared.keys);
-      if (blocks.needs_mask(block)) {
-        const int first_key = blocks.tile(block) * kTileKeys + step % kTileSteps * kStepKeys;
-        UNROLL for (int i = 0; i < kWarpSlabs; ++i) {
-          mask_costs(costs[i], kCostBias + kHiddenCost, params, slabs[i].work.first_query,
-                     first_key);
+      Costs costs[kSlabs];
+      multiply(costs, queries, keys, shared.zeros);
+      ScoreMap maps[kSlabs];
+      UNROLL for (int i = 0; i < kSlabs * kLaneRows; ++i) {
+        const int slab = i / kLaneRows, row = i % kLaneRows;
+        maps[slab].step[row] = slabs[slab].scales.step[lane_row(row)] * key_step;
+      }
+      if (any_lane(step.block.has(kNeedsMask))) {
+        UNROLL for (int i = 0; i < kSlabs; ++i) {
+          maskers[i].hide(costs[i], params.mask, step.block, step.first_key());
+        }
+        if (any_lane(is_biased(params, step.block))) {
+          UNROLL for (int i = 0; i < kSlabs; ++i) {
+            maskers[i].add_bias(costs[i], maps[i], params.mask, step.first_key());
+          }
         }
       }
-      UNROLL for (int i = 0; i < kWarpSlabs; ++i) {
-        const float* query_step = slabs[i].query_step + lane_row(0);
-        sums[i].exponentiate(costs[i], {query_step[0] * key_step, query_step[8] * key_step},
-                             shared.key_scales);
+      UNROLL for (int i = 0; i < kSlabs; ++i) {
+        sums[i].exponentiate(costs[i], maps[i], shared.key_scales);
       }
 
       Mma::await_copies();
       sync_block();
-      if (step + 1 < steps) load_keys(shared, step_at(step + 1));
-      Sums::add_values(sums, shared.values);
+      step.advance(params, shared.blocks);
+      if (any_lane(step.block.exists())) load_keys(shared, params, first_tile, step);
+      Sums::add_values(sums, values, shared.zeros);
     }
+    while (any_lane(step.block.exists()));
 
-    UNROLL for (int i = 0; i < kWarpSlabs; ++i) {
+    UNROLL for (int i = 0; i < kSlabs; ++i) {
       sums[i].finish();
-      store_results(params, slabs[i].work, sums[i], kExponentialGain, slabs[i].lse_shift);
+      store_results<Recipe>(params, shared.works[first_slab + i], sums[i], Sums::kLog2Gain,
+                            slabs[i].scales);
     }
   }
 
  private:
+  static constexpr int kSlabs = Tiling::kSlabs;
   using Layout = Tile<kDim, Recipe>;
+  using Slab = QuerySlab<kDim, Recipe>;
+  using Blocks = KeyBlocks<Tiling::kQueries>;
   using Sums = WarpAccumulator<kDim, Recipe, Mma>;
-  static constexpr int kTileSteps = kTileKeys / kStepKeys;
+  using Masking = Masker<typename Sums::Format, kStepKeys>;
+  using Costs = typename Masking::Costs;
+  using QueryReader = typename Mma::template Reader<Layout::kKeyRowBytes, kWarpRows>;
+  using KeyReader = typename Mma::template Reader<Layout::kKeyRowBytes, 8>;
 
-  // All that is known of 16 queries. The loop has no registers to spare for it.
-  struct alignas(128) Slab {
-    uint8_t queries[kWarpRows * kDim];
-    float query_step[kWarpRows], lse_shift[kWarpRows];
-    Work work;
-  };
   struct Shared {
-    uint8_t keys[kStepKeys * kDim];
+    uint8_t keys[kStepKeys * Layout::kKeyRowBytes];
     uint8_t values[kDim * Layout::kValueRowBytes];
-    float key_scales[kStepKeys];  // of int8 V
-    Slab slabs[kWarpLoopQueries / kWarpRows];
+    Slab slabs[Tiling::kQueries / kWarpRows];
+    KeyScales key_scales;  // of int8 V
+    Zeros zeros;
+    // The loop has no registers to spare for these.
+    Work works[Tiling::kQueries / kWarpRows];
+    Masking maskers[Tiling::kQueries / kWarpRows];
+    Blocks blocks;
   };
+  static_assert(sizeof(Shared) <= Tiling::kSharedBytes);
 
-  // Where a step's operands lie in their tile.
+  // One part of a key block, and where its operands lie.
   struct Step {
-    const uint8_t* tile;
-    int part;
-    DEVICE const uint8_t* keys() const { return tile + part * sizeof(Shared::keys); }
-    DEVICE const uint8_t* values() const {
-      return tile + Layout::kKeyBytes + part * Layout::kValuePartBytes;
+    KeyBlock block;
+    uint32_t part;
+
+    DEVICE int first_key() const { return block.tile() * kTileKeys + part * kStepKeys; }
+    DEVICE const uint8_t* tile(const Params& params, int first_tile) const {
+      return params.tiles + int64_t(first_tile + block.tile()) * Layout::kBytes;
+    }
+    DEVICE const uint8_t* values(const Params& params, int first_tile) const {
+      return tile(params, first_tile) + Layout::kKeyBytes + part * Layout::kValuePartBytes;
+    }
+    DEVICE void advance(const Params& params, const Blocks& blocks) {
+      part = (part + 1) % (kTileKeys / kStepKeys);
+      if (part == 0) block = blocks.after(params, block);
     }
   };
 
-  static DEVICE void prepare(Slab& slab, const Params& params, Work work, int index) {
+  static DEVICE void prepare(Shared& shared, const Params& params, Work work, int index) {
     work.first_query += index * kWarpRows;
-    if (lane_index() == 0) slab.work = work;
-    float step[kLaneRows];
-    quantize_queries<kDim, Recipe>(params, work, slab.queries, step, slab.lse_shift);
-    UNROLL for (int row = 0; row < kLaneRows; ++row) {
-      if (lane_in_row() == 0) slab.query_step[lane_row(row)] = step[row];
-    }
+    if (lane_index() == 0) shared.works[index] = work, shared.maskers[index] = {params, work};
+    Slab& slab = shared.slabs[index];
+    Queries<kDim, Recipe>::load(params, work, slab.operand, slab.scales);
   }
 
-  static DEVICE void multiply(StepCosts (&costs)[kWarpSlabs], const Slab* slabs,
-                              const uint8_t* keys) {
-    UNROLL for (int i = 0; i < kWarpSlabs; ++i) fill(costs[i], kCostBias);
-    UNROLL for (int byte = 0; byte < kDim; byte += 64) {
-      uint32_t queries[kWarpSlabs][2][4];
-      UNROLL for (int i = 0; i < 2 * kWarpSlabs; ++i) {
-        Mma::load_a(queries[i / 2][i % 2], slabs[i / 2].queries, kDim, byte + i % 2 * 32);
+  static DEVICE void multiply(Costs (&costs)[kSlabs], QueryReader queries, KeyReader keys,
+                              const Zeros& zeros) {
+    typename Sums::Format::Type zero[4] = {};
+    if (Sums::Format::kZero != 0) UNROLL for (int i = 0; i < 4; ++i) zero[i] = zeros.of[i];
+    UNROLL for (int byte = 0; byte < Layout::kKeyRowBytes; byte += 64) {
+      uint32_t a[kSlabs][2][4];
+      UNROLL for (int i = 0; i < 2 * kSlabs; ++i) {
+        queries.load(a[i / 2][i % 2], i / 2 * sizeof(Slab), byte + i % 2 * 32);
       }
       UNROLL for (int key = 0; key < kStepKeys; key += 8) {
-        with_rows<Mma, kDim>(keys, key, byte, [&](int slab, int step, const uint32_t* b) {
-          Mma::int8(costs[slab] + key / 2, queries[slab][step], b);
+        with_rows<kSlabs>(keys, key, byte, [&](int slab, int step, auto* b) {
+          auto* d = costs[slab] + key / 2;
+          Mma::template multiply<Recipe::kKeyType>(d, a[slab][step], b, byte || step ? d : zero);
         });
       }
     }
   }
 
-  static DEVICE void load_keys(Shared& shared, Step step) {
-    copy<sizeof(shared.keys)>(shared.keys, step.keys());
-    copy<kStepKeys * Layout::kScaleBytes>(shared.key_scales, step.values() + sizeof(shared.values));
+  static DEVICE void load_keys(Shared& shared, const Params& params, int first_tile, Step step) {
+    copy<sizeof(shared.keys)>(shared.keys,
+                              step.tile(params, first_tile) + step.part * sizeof(shared.keys));
+    copy<Layout::kScaleBytes>(&shared.key_scales,
+                              step.values(params, first_tile) + sizeof(shared.values));
   }
 
+  // Each warp copies one run, so that its pieces differ by offsets that fit an instruction.
   template <int kBytes>
-  static DEVICE void copy(void* destination, const uint8_t* from) {
-    uint8_t* to = static_cast<uint8_t*>(destination);
-    UNROLL for (int first = 0; first < kBytes; first += 16 * kThreads) {
-      const int byte = first + 16 * thread_index();
-      if (first + 16 * kThreads <= kBytes || byte < kBytes) Mma::start_copy(to + byte, from + byte);
+  static DEVICE void copy(void* to, const uint8_t* from) {
+    constexpr int kWarpBytes = 16 * kWarpLanes;
+    constexpr int kRunBytes = kBytes == kWarpBytes ? kBytes : kBytes / Tiling::kWarps;
+    const uint32_t warp = thread_index() / kWarpLanes, own = warp * kRunBytes + 16 * lane_index();
+    if (kBytes == kWarpBytes && warp != 0) return;
+    UNROLL for (int byte = 0; byte < kRunBytes; byte += kWarpBytes) {
+      Mma::start_copy(static_cast<uint8_t*>(to) + own + byte, from + own + byte);
     }
   }
 };

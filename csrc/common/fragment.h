@@ -1,10 +1,10 @@
 // How a warp holds 16 rows of a matrix: four lanes share a row, and a lane has two rows, 8 apart.
 #pragma once
+#include "common/tiles.h"
 #include "platform.h"
 
 namespace sageattn {
 
-constexpr int kWarpRows = 16;
 constexpr int kRowLanes = 4;
 constexpr int kLaneRows = 2;
 
@@ -29,13 +29,34 @@ DEVICE void fill(T (&registers)[kCount], Value value) {
 // Adding this rounds a float below 2^22 to an integer, and leaves that in its lowest bits.
 constexpr float kRoundingBias = 0x1.8p23f;
 
-// The lowest bytes of round(x * multiplier).
-DEVICE uint32_t pack_bytes(const float (&x)[4], float multiplier) {
-  const auto rounded = [&](int i) {
-    return as_bits(multiply_add(x[i], multiplier, kRoundingBias));
-  };
-  return select_bytes(select_bytes(rounded(0), rounded(1), 0x40),
-                      select_bytes(rounded(2), rounded(3), 0x40), 0x5410);
+// x * multiplier, rounded to four 8-bit numbers.
+template <Number kType>
+DEVICE uint32_t pack_bytes(const float* x, float multiplier) {
+  if constexpr (kType == Number::kE4m3) {
+    return pack_e4m3(x[0] * multiplier, x[1] * multiplier, x[2] * multiplier, x[3] * multiplier);
+  } else {
+    const auto rounded = [&](int i) {
+      return as_bits(multiply_add(x[i], multiplier, kRoundingBias));
+    };
+    return select_bytes(select_bytes(rounded(0), rounded(1), 0x40),
+                        select_bytes(rounded(2), rounded(3), 0x40), 0x5410);
+  }
+}
+
+// For numbers that cannot overflow.
+template <Number kType>
+DEVICE uint32_t pack_pair(float low, float high) {
+  return kType == Number::kFloat16 ? pack_float16_in_range(low, high)
+                                   : pack_bfloat16_in_range(low, high);
+}
+
+constexpr uint32_t ones_of(Number type) {
+  return type == Number::kE4m3 ? 0x38383838 : type == Number::kFloat16 ? 0x3c003c00 : 0x3f803f80;
+}
+
+template <class To, class From>
+DEVICE To same_bits(From x) {
+  return __builtin_bit_cast(To, x);
 }
 
 template <class T, class Combine>

@@ -19,7 +19,7 @@ DEVICE float joined_peak(const float (&peaks)[kMaxScanParts][kDim], int parts, i
 template <class Recipe, int kDim>
 DEVICE float value_range(const HeadStatistics<kDim>& statistics, int parts, int channel) {
   const float peak = joined_peak(statistics.value_peak, parts, channel);
-  if (Recipe::kValueType != ValueType::kInt8) return peak;
+  if (Recipe::kValueType != Number::kInt8) return peak;
   return minimum(statistics.value_size[channel], peak) + 0 * peak;  // NaN unless V is finite
 }
 

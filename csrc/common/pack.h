@@ -1,6 +1,7 @@
-// The second kernel: each thread block quantizes 128 keys and their values into one tile.
+// The kernel in which each thread block packs 128 keys and their values into one tile.
 #pragma once
 #include "common/gains.h"
+#include "common/live_keys.h"
 #include "common/quantize.h"
 
 namespace sageattn {
@@ -9,36 +10,50 @@ template <int kDim, class Recipe>
 class Packer {
  public:
   static DEVICE void run(const Params& params) {
-    const int kv_head = block_index() / params.key_tiles;
-    const int first_key = block_index() % params.key_tiles * kTileKeys;
-    const int batch = kv_head / params.kv_heads, head = kv_head % params.kv_heads;
-    const Rows keys(params.k, batch, head), values(params.v, batch, head);
-    auto& statistics = statistics_of<kDim>(params, kv_head);
+    if (block_index() == 0 && thread_index() == 0) *params.items_claimed = 0;
+    const int index = block_index() / params.key_tiles, head = index % params.kv_heads;
+    const BlockStart start = locate_block<kTileKeys>(
+        params, &Sequence::keys, index / params.kv_heads, block_index() % params.key_tiles);
+    const Rows keys = key_rows(params, params.k, start.batch, head);
+    const Rows values = key_rows(params, params.v, start.batch, head);
+    const LiveKeys live(params, start.batch, head);
     uint8_t* tile = params.tiles + int64_t(block_index()) * Layout::kBytes;
 
     // Both loads start before any arithmetic: the kernel is bound by memory.
-    ValueSquare raw_values;
-    typename RowSlices<kDim>::Raw raw_keys;
-    if (holds_values()) {
-      values.load(raw_values, [&](int i) {
-        const int key = first_key + Layout::key_in_value_column(value_column() + i);
-        return Position{key, value_channel()};
+    ValueSquare raw_values[kSquares];
+    typename Slices::Raw raw_keys;
+    for_each_square([&](int i, Square square) {
+      values.load(raw_values[i], [&](int column) {
+        const int key = start.row + Layout::key_in_value_column(square.column + column);
+        return Position{live.row(key), square.channel};
       });
-    }
-    RowSlices<kDim>::load(raw_keys, keys, first_key + warp_first_row());
+    });
+    const int first_key = start.row + warp_first_row();
+    Slices::load(raw_keys, keys, [&](int row) { return live.row(first_key + row); });
 
     SHARED Gains gains;
-    derive_gains(gains, statistics, params.scan_parts, first_key == 0);
-    if (holds_values()) pack_values(values, raw_values, gains.value, tile + Layout::kKeyBytes);
-    const float step =
-        pack_keys(RowSlices<kDim>(raw_keys, keys), params.k.rows - first_key, gains, tile);
+    if constexpr (!kIsExact<Recipe>) {
+      auto& statistics = statistics_of<kDim>(params, start.batch * params.kv_heads + head);
+      derive_gains(gains, statistics, params.scan_parts, start.row == 0);
+    }
+    for_each_square([&](int i, Square square) {
+      pack_values(values, raw_values[i], square, gains.value, tile + Layout::kKeyBytes);
+    });
+    uint8_t* operand = tile + warp_first_row() * Layout::kKeyRowBytes;
+    float step = 1;
+    if constexpr (kIsExact<Recipe>) {
+      Slices::store_raw(raw_keys, 0, operand);
+    } else {
+      const bool is_live[] = {live.has(first_key + lane_row(0)), live.has(first_key + lane_row(1))};
+      step = pack_keys(Slices(raw_keys, keys), is_live, gains, operand);
+    }
     if (thread_index() == 0) params.key_steps[block_index()] = step;
   }
 
  private:
   using Layout = Tile<kDim, Recipe>;
-  static constexpr int kWarps = kQuantizerThreads / kWarpLanes;
-  static_assert(kWarps * kWarpRows == kTileKeys && 2 * kDim <= kQuantizerThreads);
+  using Slices = RowSlices<kDim>;
+  static_assert(kQuantizerWarps * kWarpRows == kTileKeys);
 
   static DEVICE int warp_first_row() { return thread_index() / kWarpLanes * kWarpRows; }
 
@@ -46,15 +61,16 @@ class Packer {
     float centre[kDim], key[kDim], value[kDim];
   };
 
-  // Every tile derives the same gains, which costs less than a launch between the two kernels.
+  // Every tile derives the same gains, which costs less than one more launch.
   static DEVICE void derive_gains(Gains& gains, HeadStatistics<kDim>& statistics, int parts,
                                   bool is_first_tile) {
-    const int channel = thread_index() % kDim;
-    if (thread_index() < kDim) {
+    // The first threads take V, and the last take K.
+    if (const int channel = thread_index(); channel < kDim) {
       const float range = value_range<Recipe>(statistics, parts, channel);
       gains.value[channel] = Recipe::kValueLimit / range;
       if (is_first_tile) statistics.value_step[channel] = range / Recipe::kValueLimit;
-    } else if (thread_index() < 2 * kDim) {
+    }
+    if (const int channel = thread_index() - (kQuantizerThreads - kDim); channel >= 0) {
       const float centre = statistics.centre[channel], gain = balance(statistics, parts, channel);
       gains.centre[channel] = centre;
       gains.key[channel] = 1 / gain;
@@ -67,17 +83,17 @@ class Packer {
   }
 
   // Returns the tile's step.
-  static DEVICE float pack_keys(RowSlices<kDim> slices, int live_rows, const Gains& gains,
+  static DEVICE float pack_keys(Slices slices, const bool (&is_live)[kLaneRows], const Gains& gains,
                                 uint8_t* operand) {
     slices.for_each(LaneConstants<kDim>(gains.centre), [&](int row, float& x, float centre) {
-      if (warp_first_row() + lane_row(row) < live_rows) x -= centre;
+      if (is_live[row]) x -= centre;
     });
     slices.multiply(LaneConstants<kDim>(gains.key));
     slices.rotate();
     const Extent extent = across_tile(slices.extent(0).joined(slices.extent(1)));
     const float level = extent.level<Recipe>();
     UNROLL for (int row = 0; row < kLaneRows; ++row) {
-      slices.store(row, level * reciprocal(extent.peak), operand + warp_first_row() * kDim);
+      slices.template store<Recipe::kKeyType>(row, level * reciprocal(extent.peak), operand);
     }
     return extent.peak * reciprocal(level);
   }
@@ -86,69 +102,81 @@ class Packer {
     UNROLL for (int bit = kRowLanes; bit < kWarpLanes; bit *= 2) {
       extent = extent.joined({shuffle_xor(extent.peak, bit), shuffle_xor(extent.norm, bit)});
     }
-    SHARED Extent of_warp[kWarps];
+    SHARED Extent of_warp[kQuantizerWarps];
     if (lane_index() == 0) of_warp[thread_index() / kWarpLanes] = extent;
     sync_block();
     UNROLL for (const Extent& other : of_warp) extent = extent.joined(other);
     return extent;
   }
 
-  // A thread transposes 8 keys by 8 channels of V in its registers.
+  // A thread transposes squares of 8 keys by 8 channels of V in its registers. They come in pairs
+  // that share their channels: two lanes take a pair, or at head dim 256 one lane takes both.
   using ValueSquare = Chunk[8];
-  static DEVICE bool holds_values() { return thread_index() < 2 * kDim; }
-  static DEVICE int value_channel() { return thread_index() / 2 * kChunkChannels % kDim; }
-  static DEVICE int value_column() {
-    return (thread_index() / (2 * kDim / kChunkChannels) * 2 + thread_index() % 2) * 8;
+  struct Square {
+    int column, channel;
+  };
+  static constexpr int kSquares = ceil_div(2 * kDim, kQuantizerThreads);
+  static constexpr int kRowChunks = kDim / kChunkChannels;
+
+  template <class Visit>
+  static DEVICE void for_each_square(Visit visit) {
+    UNROLL for (int i = 0; i < kSquares; ++i) {
+      const int index = thread_index() * kSquares + i, pair = index / 2;
+      if (2 * kDim < kQuantizerThreads && index >= 2 * kDim) return;
+      visit(i, Square{(pair / kRowChunks * 2 + index % 2) * 8, pair % kRowChunks * kChunkChannels});
+    }
   }
 
-  static DEVICE void pack_values(const Rows& values, const ValueSquare& raw, const float* gains,
-                                 uint8_t* parts) {
-    uint8_t* part = parts + value_column() / Recipe::kValueKeys * Layout::kValuePartBytes;
-    const int column = value_column() % Recipe::kValueKeys;
-    float square[8][kChunkChannels];
-    values.unpack(raw, &square[0][0]);
-    const ChannelConstants gain = constants_at(gains, value_channel());
-    UNROLL for (int key = 0; key < 8; ++key) {
-      UNROLL for (int c = 0; c < kChunkChannels; ++c) square[key][c] *= gain.of[c];
-      if constexpr (Recipe::kValueType == ValueType::kInt8) {
-        auto* scales = reinterpret_cast<float*>(part + kDim * Layout::kValueRowBytes);
-        scale_key(square[key], scales[Layout::key_in_value_column(column + key)]);
+  static DEVICE void pack_values(const Rows& values, const ValueSquare& raw, Square square,
+                                 const float* gains, uint8_t* parts) {
+    uint8_t* part = parts + square.column / Recipe::kValueKeys * Layout::kValuePartBytes;
+    const int column = square.column % Recipe::kValueKeys;
+    float x[8][kChunkChannels];
+    values.unpack(raw, &x[0][0]);
+    if constexpr (!kIsExact<Recipe>) {
+      const ChannelConstants gain = constants_at(gains, square.channel);
+      UNROLL for (int i = 0; i < 8 * kChunkChannels; ++i) x[i / 8][i % 8] *= gain.of[i % 8];
+    }
+    if constexpr (Recipe::kValueType == Number::kInt8) {
+      auto& scales = *reinterpret_cast<KeyScales*>(part + kDim * Layout::kValueRowBytes);
+      UNROLL for (int key = 0; key < 8; ++key) {
+        const float multiplier = scale_key(x[key]);
+        if (square.channel != 0) continue;
+        const int at = KeyScales::position(Layout::key_in_value_column(column + key));
+        scales.octaves[at] = KeyScales::kOffset - binary_logarithm(multiplier);
+        scales.inverse[at] = multiplier;
       }
     }
     UNROLL for (int c = 0; c < kChunkChannels; ++c) {
-      float x[8];
-      UNROLL for (int key = 0; key < 8; ++key) x[key] = square[key][c];
-      const int row = Layout::value_row(value_channel() + c);
+      float of_channel[8];
+      UNROLL for (int key = 0; key < 8; ++key) of_channel[key] = x[key][c];
+      const int row = Layout::value_row(square.channel + c);
       const int byte = column * Layout::kElementBytes;
-      store_values(x, part + operand_offset(Layout::kValueRowBytes, row, byte));
+      store_values(of_channel, part + operand_offset(Layout::kValueRowBytes, row, byte));
     }
   }
 
-  // Brings a key's peak to 127. Every other lane holds more channels of the same key.
-  static DEVICE void scale_key(float (&x)[kChunkChannels], float& scale) {
-    float peak = 0x1p-60f;
+  // Brings a key's peak to 127, over the lanes that hold its channels. Returns the multiplier.
+  static DEVICE float scale_key(float (&x)[kChunkChannels]) {
+    float peak = 0x1p-40f;
     UNROLL for (int c = 0; c < kChunkChannels; ++c) peak = maximum(peak, absolute(x[c]));
-    UNROLL for (int bit = 2; bit < 2 * kDim / kChunkChannels; bit *= 2) {
-      peak = maximum(peak, shuffle_xor(peak, bit));
+    UNROLL for (int bit = 1; bit < kRowChunks; bit *= 2) {
+      peak = maximum(peak, shuffle_xor(peak, bit * 2 / kSquares));
     }
-    UNROLL for (int c = 0; c < kChunkChannels; ++c) x[c] *= 127 * reciprocal(peak);
-    if (value_channel() == 0) scale = peak * (1.0f / 127);
+    const float multiplier = 127 * reciprocal(peak);
+    UNROLL for (int c = 0; c < kChunkChannels; ++c) x[c] *= multiplier;
+    return multiplier;
   }
 
   static DEVICE void store_values(const float (&x)[8], uint8_t* to) {
-    if constexpr (Recipe::kValueType == ValueType::kFloat16) {
+    constexpr Number kType = Recipe::kValueType;
+    if constexpr (bytes_of(kType) == 2) {
       Chunk chunk;
-      UNROLL for (int i = 0; i < 4; ++i) chunk.pair[i] = pack_float16(x[2 * i], x[2 * i + 1]);
+      UNROLL for (int i = 0; i < 4; ++i) chunk.pair[i] = pack_pair<kType>(x[2 * i], x[2 * i + 1]);
       *reinterpret_cast<Chunk*>(to) = chunk;
     } else {
-      *reinterpret_cast<uint64_t*>(to) = pack_four(x) | uint64_t(pack_four(x + 4)) << 32;
-    }
-  }
-  static DEVICE uint32_t pack_four(const float* x) {
-    if constexpr (Recipe::kValueType == ValueType::kE4m3) {
-      return pack_e4m3(x);
-    } else {
-      return pack_bytes({x[0], x[1], x[2], x[3]}, 1);
+      *reinterpret_cast<uint64_t*>(to) =
+          pack_bytes<kType>(x, 1) | uint64_t(pack_bytes<kType>(x + 4, 1)) << 32;
     }
   }
 };

@@ -1,6 +1,5 @@
-// Rows of Q or K to int8: balance the channels, rotate, round. A warp takes 16 rows.
+// Rows of Q or K to 8 bits: balance the channels, rotate, round. A warp takes 16 rows.
 #pragma once
-#include "common/blocks.h"
 #include "common/fragment.h"
 #include "common/recipe.h"
 #include "common/rows.h"
@@ -8,7 +7,7 @@
 
 namespace sageattn {
 
-// What decides the int8 step of one or more rows. A NaN or an infinity in them makes `norm` NaN,
+// What decides the step of one or more rows. A NaN or an infinity in them makes `norm` NaN,
 // and through it the step and every score: the integers themselves cannot show one.
 struct Extent {
   float peak, norm;
@@ -16,9 +15,10 @@ struct Extent {
   DEVICE Extent joined(Extent other) const {
     return {maximum(peak, other.peak), maximum_or_nan(norm, other.norm)};
   }
-  // The integer that the peak becomes. Being whole, it keeps a one-hot row exact.
+  // The number that the peak becomes. Needing no rounding, it keeps a one-hot row exact.
   template <class Recipe>
   DEVICE float level() const {
+    if (Recipe::kKeyType == Number::kE4m3) return norm == norm ? 128 : norm;
     const float most = round_down(Recipe::kNormLimit * (peak * reciprocal(norm)));
     return most > 127 ? 127 : most;
   }
@@ -33,15 +33,33 @@ DEVICE Position lane_position(int first_row, int i) {
   return {first_row + lane_row(i / kLaneChunks<kDim>), lane_channel(i % kLaneChunks<kDim>)};
 }
 
-// The per-channel constants of a lane's channels. Loading them early hides their latency.
+// The per-channel constants of a lane's channels. Loading them early hides their latency, but at
+// head dim 256 the registers hold only half of them at a time.
 template <int kDim>
-struct LaneConstants {
-  DEVICE explicit LaneConstants(const float* array) {
-    UNROLL for (int i = 0; i < kLaneChunks<kDim>; ++i) {
-      chunk[i] = constants_at(array, lane_channel(i));
+class LaneConstants {
+ public:
+  DEVICE explicit LaneConstants(const float* array) : array_(array) {
+    if (kHeld == kLaneChunks<kDim>) load(0);
+  }
+
+  // Calls visit(chunk, its constants).
+  template <class Visit>
+  DEVICE void for_each(Visit visit) {
+    UNROLL for (int first = 0; first < kLaneChunks<kDim>; first += kHeld) {
+      if (kHeld < kLaneChunks<kDim>) end_scheduling_window(), load(first);
+      UNROLL for (int i = 0; i < kHeld; ++i) visit(first + i, held_[i]);
     }
   }
-  ChannelConstants chunk[kLaneChunks<kDim>];
+
+ private:
+  static constexpr int kHeld = kLaneChunks < kDim <= 128 ? kDim : 128 > ;
+
+  DEVICE void load(int first) {
+    UNROLL for (int i = 0; i < kHeld; ++i) held_[i] = constants_at(array_, lane_channel(first + i));
+  }
+
+  const float* array_;
+  ChannelConstants held_[kHeld];
 };
 
 // A lane's quarter of each of its two rows.
@@ -51,22 +69,35 @@ class RowSlices {
   static constexpr int kChunks = kLaneChunks<kDim>;
   using Raw = Chunk[kLaneRows * kChunks];
 
-  static DEVICE void load(Raw& raw, const Rows& rows, int first_row) {
-    rows.load(raw, [&](int i) { return lane_position<kDim>(first_row, i); });
+  // row_of() maps 0 to 15 to the rows to load.
+  template <class RowOf>
+  static DEVICE void load(Raw& raw, const Rows& rows, RowOf row_of) {
+    const int own[kLaneRows] = {row_of(lane_row(0)), row_of(lane_row(1))};
+    rows.load(raw, [&](int i) { return Position{own[i / kChunks], lane_channel(i % kChunks)}; });
+  }
+
+  // Writes the warp's rows as they came, but for the bits in `flip`.
+  static DEVICE void store_raw(const Raw& raw, uint32_t flip, uint8_t* operand) {
+    UNROLL for (int i = 0; i < kLaneRows * kChunks; ++i) {
+      const Position at = lane_position<kDim>(0, i);
+      Chunk chunk = raw[i];
+      UNROLL for (uint32_t& pair : chunk.pair) pair ^= flip;
+      *reinterpret_cast<Chunk*>(operand + operand_offset(2 * kDim, at.row, 2 * at.channel)) = chunk;
+    }
   }
 
   DEVICE RowSlices(const Raw& raw, const Rows& rows) { rows.unpack(raw, &x_[0][0]); }
 
   // Calls visit(row, value, constant) on every value, with its channel's entry of `constants`.
   template <class Visit>
-  DEVICE void for_each(const LaneConstants<kDim>& constants, Visit visit) {
-    UNROLL for (int chunk = 0; chunk < kChunks; ++chunk) {
+  DEVICE void for_each(LaneConstants<kDim> constants, Visit visit) {
+    constants.for_each([&](int chunk, const ChannelConstants& constant) {
       UNROLL for (int row = 0; row < kLaneRows; ++row) {
         UNROLL for (int c = 0; c < kChunkChannels; ++c) {
-          visit(row, x_[row][chunk * kChunkChannels + c], constants.chunk[chunk].of[c]);
+          visit(row, x_[row][chunk * kChunkChannels + c], constant.of[c]);
         }
       }
-    }
+    });
   }
 
   DEVICE void multiply(const LaneConstants<kDim>& gains) {
@@ -96,13 +127,13 @@ class RowSlices {
     return {peak, square_root(row_sum(squares)) * peak};
   }
 
-  // Writes round(x * multiplier) to the warp's int8 rows. Q and K share the order of the channels.
+  // Writes x * multiplier to the warp's 8-bit rows. Q and K share the order of the channels.
+  template <Number kType>
   DEVICE void store(int row, float multiplier, uint8_t* operand) const {
     UNROLL for (int piece = 0; piece < kValues / 16; ++piece) {
       Chunk bytes;
       UNROLL for (int i = 0; i < 4; ++i) {
-        const float* x = x_[row] + 16 * piece + 4 * i;
-        bytes.pair[i] = pack_bytes({x[0], x[1], x[2], x[3]}, multiplier);
+        bytes.pair[i] = pack_bytes<kType>(x_[row] + 16 * piece + 4 * i, multiplier);
       }
       const int byte = (piece * kRowLanes + lane_in_row()) * 16;
       *reinterpret_cast<Chunk*>(operand + operand_offset(kDim, lane_row(row), byte)) = bytes;
@@ -123,40 +154,5 @@ class RowSlices {
 
   float x_[kLaneRows][kValues];
 };
-
-// Quantizes a warp's 16 queries into an int8 operand whose products with K are "costs": negated
-// scores, whatever the scale's sign, so that a softmax finds its depths by addition. `step` gets
-// the log2 units of one integer of cost at a key step of 1, and `lse_shift` what centring K takes
-// from a row's scores.
-template <int kDim, class Recipe>
-DEVICE void quantize_queries(const Params& params, const Work& work, uint8_t* operand,
-                             float (&step)[kLaneRows], float (&lse_shift)[kWarpRows]) {
-  const Rows queries(params.q, work.batch, work.head);
-  const auto& statistics = statistics_of<kDim>(params, work.kv_head);
-  const LaneConstants<kDim> gains(statistics.query_gain);
-  typename RowSlices<kDim>::Raw raw;
-  RowSlices<kDim>::load(raw, queries, work.first_query);
-  RowSlices<kDim> slices(raw, queries);
-  slices.multiply(gains);
-  if (params.lse) {
-    float dot[kLaneRows] = {};
-    slices.for_each(
-        LaneConstants<kDim>(statistics.gained_centre),
-        [&](int row, float x, float centre) { dot[row] = multiply_add(x, centre, dot[row]); });
-    UNROLL for (int row = 0; row < kLaneRows; ++row) {
-      const float shift = row_sum(dot[row]) * params.scale;
-      if (lane_in_row() == 0) lse_shift[lane_row(row)] = shift;
-    }
-  }
-  slices.rotate();
-  UNROLL for (int row = 0; row < kLaneRows; ++row) {
-    const Extent extent = slices.extent(row);
-    const float level = extent.level<Recipe>();
-    const float multiplier = (params.scale < 0 ? level : -level) * reciprocal(extent.peak);
-    slices.store(row, multiplier, operand);
-    step[row] = extent.peak * reciprocal(level) * params.score_scale;
-    if (step[row] > kHuge) step[row] = kHuge;
-  }
-}
 
 }  // namespace sageattn

@@ -8,14 +8,18 @@ constexpr float kHuge = 0x1p100f;   // a row's score step saturates here, long a
 constexpr float kLeastShare = 1.0f / 16;  // of the mean, that a channel's magnitude counts as
 constexpr float kPeakWeight = 1.0f / 12;  // of its peak, likewise
 
-constexpr int kTileKeys = 128;  // that share one int8 step
+constexpr float kHidingDepth = 8192;          // a bias this far below its row's peak hides its key
+constexpr float kLargestPlainPeak = 0x1p16f;  // a larger one rounds away part of the score it joins
+
+constexpr int kTileKeys = 128;  // that share one step
 constexpr int kStepKeys = 64;   // that the warp-level loop takes at a time
 
-enum class ValueType { kE4m3, kFloat16, kInt8 };
+enum class Number { kInt8, kE4m3, kFloat16, kBfloat16 };
+constexpr int bytes_of(Number type) { return type < Number::kFloat16 ? 1 : 2; }
 
 // int8 Q and K, E4M3 P and V.
 struct Fast {
-  static constexpr ValueType kValueType = ValueType::kE4m3;
+  static constexpr Number kKeyType = Number::kInt8, kValueType = Number::kE4m3;
   static constexpr int kValueKeys = kTileKeys;  // in one operand
   static constexpr float kValueLimit = 448;
   // Rounding adds at most 8 to an int8 row's norm, so every score lies within +-2^18.
@@ -24,21 +28,39 @@ struct Fast {
 
 // int8 Q and K, float16 P and V.
 struct Accurate {
-  static constexpr ValueType kValueType = ValueType::kFloat16;
+  static constexpr Number kKeyType = Number::kInt8, kValueType = Number::kFloat16;
   static constexpr int kValueKeys = kTileKeys;
   static constexpr float kValueLimit = 0x1p15f;
   static constexpr float kNormLimit = 0x1p15f;  // out of any row's reach
 };
 
-struct WarpAccurate : Accurate {
+// E4M3 Q and K, float16 P and V.
+struct Fp8 : Accurate {
+  static constexpr Number kKeyType = Number::kE4m3;
+};
+
+// The rest are the warp-level loop's.
+template <class Recipe>
+struct InSteps : Recipe {
   static constexpr int kValueKeys = kStepKeys;
 };
+using WarpAccurate = InSteps<Accurate>;
+using WarpFp8 = InSteps<Fp8>;
 
 // int8 Q and K, unsigned 8-bit P, and int8 V with a scale per channel and one per key.
 struct WarpFast : WarpAccurate {
-  static constexpr ValueType kValueType = ValueType::kInt8;
+  static constexpr Number kValueType = Number::kInt8;
   static constexpr float kValueLimit = 1;     // a channel's typical size; key scales do the rest
   static constexpr float kLeastOctaves = -2;  // of a channel's size, against the mean channel's
 };
+
+// The caller's own numbers, with no statistics and no scales.
+template <Number kType>
+struct Exact {
+  static constexpr Number kKeyType = kType, kValueType = kType;
+  static constexpr int kValueKeys = kStepKeys;
+};
+template <class Recipe>
+constexpr bool kIsExact = bytes_of(Recipe::kKeyType) == 2;
 
 }  // namespace sageattn

@@ -16,12 +16,16 @@ struct Position {
   int head = 0;  // counted from the Rows' own
 };
 
-// One head of a tensor. Positions past its rows or channels read as zero and are not written.
+// One head of one sample. Positions past its rows or channels read as zero and are not written.
 class Rows {
  public:
-  DEVICE Rows(const Tensor& tensor, int batch, int head)
+  DEVICE Rows(const Tensor& tensor, int batch, int head, Span rows)
       : tensor_(tensor),
-        first_(tensor.data + batch * tensor.batch_stride + head * tensor.head_stride) {}
+        first_(tensor.data + batch * tensor.batch_stride + head * tensor.head_stride +
+               rows.first * tensor.row_stride),
+        count_(rows.count) {}
+
+  DEVICE int count() const { return count_; }
 
   // Takes all of a thread's chunks at once, so that their loads are in flight together.
   template <int kCount, class Locate>
@@ -76,9 +80,7 @@ class Rows {
   }
 
  private:
-  DEVICE bool holds(Position at) const {
-    return at.row < tensor_.rows && at.channel < tensor_.channels;
-  }
+  DEVICE bool holds(Position at) const { return at.row < count_ && at.channel < tensor_.channels; }
   DEVICE uint16_t* row(Position at) const {
     return first_ + at.head * tensor_.head_stride + at.row * tensor_.row_stride;
   }
@@ -105,14 +107,19 @@ class Rows {
 
   const Tensor& tensor_;
   uint16_t* first_;
+  int count_;
 };
 
-// One chunk's worth of a 16-byte aligned array of per-channel constants.
-struct alignas(16) ChannelConstants {
-  float of[kChunkChannels];
+// A run of a 16-byte aligned array of constants, in wide loads.
+template <int kCount>
+struct alignas(16) Constants {
+  float of[kCount];
 };
-DEVICE ChannelConstants constants_at(const float* array, int channel) {
-  return *reinterpret_cast<const ChannelConstants*>(array + channel);
+using ChannelConstants = Constants<kChunkChannels>;
+
+template <int kCount = kChunkChannels>
+DEVICE Constants<kCount> constants_at(const float* array, int first) {
+  return *reinterpret_cast<const Constants<kCount>*>(array + first);
 }
 
 }  // namespace sageattn

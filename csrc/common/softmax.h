@@ -1,6 +1,6 @@
 // The running state of a softmax over tiles of keys, for a lane's two rows.
 #pragma once
-#include "common/fragment.h"
+#include "common/costs.h"
 
 namespace sageattn {
 
@@ -20,7 +20,6 @@ struct WeightedSums {
   }
 
   static constexpr int denominator(int row) { return element(row, kDim / kRowLanes); }
-  static constexpr bool is_used(int index) { return index < denominator(0) || index % 2 == 0; }
 
   // The reference may trail the top score by `headroom`, which makes rescaling rare.
   DEVICE void keep_in_range(const float (&top)[kLaneRows], float headroom) {
@@ -31,61 +30,66 @@ struct WeightedSums {
       factor[row] = power_of_two(reference[row] - raised);
       reference[row] = raised;
     }
-    UNROLL for (int i = 0; i < kElements; ++i) {
-      if (is_used(i)) sum[i] *= factor[row_of_element(i)];
-    }
+    UNROLL for (int i = 0; i < kElements; ++i) sum[i] *= factor[row_of_element(i)];
   }
 };
 
-// A cost that starts from kCostBias, the bits of 1.5, reads as the float 1.5 + cost * 2^-23.
-constexpr int kCostBias = 0x3fc00000;
-constexpr int kHiddenCost = 0x3e000000;  // with the bias, or with any depth, a huge float
-constexpr float kExponentialGain = 9;    // with a headroom of 6, P stays within float16
+constexpr float kHeadroom = 6, kFloat16Gain = 9;  // in octaves; together they keep P in float16
 
-// 2^(score - reference + kExponentialGain) for each of a lane's costs.
+// 2^(score - reference + log2_gain) for each of a lane's costs.
 //
 // Each lane measures from its own lowest cost: a float score minus a float reference would keep a
-// rounding error that overflows P when scores are huge. Costs become floats with no conversion,
-// by kBias if their product started from it, or else by one addition.
-template <int kCount, int kBias>
+// rounding error that overflows P when scores are huge. An integer becomes a float with no
+// conversion: by the Format's kZero if it has one, or else by one addition.
+template <class Format, int kColumns>
 class Exponentials {
+  using Cost = typename Format::Type;
+  static constexpr bool kIsFloat = std::is_same_v<Cost, float>;
+
  public:
   template <int kDim>
-  DEVICE Exponentials(const int (&costs)[kCount], const float (&step)[kLaneRows],
-                      WeightedSums<kDim>& sums)
+  DEVICE Exponentials(const Cost (&costs)[kLaneRows * kColumns], const ScoreMap& map,
+                      float log2_gain, WeightedSums<kDim>& sums)
       : costs_(costs) {
     float top[kLaneRows], at_top[kLaneRows];
     UNROLL for (int row = 0; row < kLaneRows; ++row) {
-      int lowest = costs[element(row, 0)];
-      UNROLL for (int n = 1; n < kCount / kLaneRows; ++n) {
-        lowest = minimum(lowest, costs[element(row, n)]);
+      Cost lowest = costs[element(row, 0)];
+      UNROLL for (int n = 1; n < kColumns; ++n) lowest = minimum(lowest, costs[element(row, n)]);
+      const bool is_hidden = lowest == Format::hidden();
+      top[row] = is_hidden ? minus_infinity()
+                           : multiply_add(Format::value(lowest), -map.step[row], map.base[row]);
+      if constexpr (kIsFloat) {
+        origin_[row] = is_hidden ? 0 : -lowest, at_top[row] = 0;
+      } else if constexpr (Format::kZero != 0) {
+        origin_[row] = 0, at_top[row] = is_hidden ? 1 : as_float(lowest);
+      } else {
+        origin_[row] = as_bits(1.0f) - lowest, at_top[row] = 1;
       }
-      const bool is_hidden = lowest == kBias + kHiddenCost;
-      top[row] = is_hidden ? minus_infinity() : (lowest - kBias) * -step[row];
-      origin_[row] = kBias ? 0 : as_bits(1.0f) - lowest;
-      at_top[row] = kBias && !is_hidden ? as_float(lowest) : 1;
     }
-    sums.keep_in_range(top, 6);
+    sums.keep_in_range(top, kHeadroom);
     UNROLL for (int row = 0; row < kLaneRows; ++row) {
-      // The floor keeps hidden keys out. The cap bounds the rounding error of the offset, and acts
+      // The floors keep hidden keys out. The cap bounds the rounding error of the offset, and acts
       // only where int8 has already blurred the scores by tens of octaves.
-      slope_[row] = minimum(maximum(step[row], 0x1p-60f), 0.25f) * 0x1p23f;
-      offset_[row] =
-          multiply_add(at_top[row], slope_[row], top[row] - sums.reference[row] + kExponentialGain);
+      slope_[row] = kIsFloat ? maximum(map.step[row], 0x1p-126f)
+                             : minimum(maximum(map.step[row], 0x1p-60f), 0.25f) * 0x1p23f;
+      offset_[row] = top[row] - sums.reference[row] + log2_gain;
+      if (!kIsFloat) offset_[row] = multiply_add(at_top[row], slope_[row], offset_[row]);
     }
   }
 
   DEVICE float operator()(int row, int n) const {
-    const float depth = as_float(origin_[row] + costs_[element(row, n)]);
+    const float depth = same_bits<float>(origin_[row] + costs_[element(row, n)]);
     return power_of_two(multiply_add(depth, -slope_[row], offset_[row]));
   }
 
   // Makes the row's later results wait for an earlier one, whose sign bit is 0.
-  DEVICE void order_after(int row, uint32_t result) { origin_[row] += result >> 31; }
+  DEVICE void order_after(int row, uint32_t result) {
+    origin_[row] = same_bits<Cost>(same_bits<uint32_t>(origin_[row]) + (result >> 31));
+  }
 
  private:
-  const int (&costs_)[kCount];
-  uint32_t origin_[kLaneRows];
+  const Cost (&costs_)[kLaneRows * kColumns];
+  Cost origin_[kLaneRows];
   float slope_[kLaneRows], offset_[kLaneRows];
 };
 

@@ -1,36 +1,37 @@
-// The first kernel: per KV head and channel, the typical size of Q and K and the peak of K and V.
+// The kernel before packing: per KV head and channel, the typical size of Q and K and the peak of K
+// and V.
 //
 // Softmax is the same for any centre of K and any balance of Q against K, so a sample of rows
 // supplies the typical sizes. A sample can miss an outlier, so the peaks take every row.
 #pragma once
-#include "common/recipe.h"
-#include "common/rows.h"
-#include "common/tiles.h"
+#include "common/live_keys.h"
 
 namespace sageattn {
 
-template <int kDim, class Recipe>
+template <int kDim>
 class Statistics {
  public:
   static DEVICE void run(const Params& params) {
-    if (block_index() == 0 && thread_index() == 0) *params.items_claimed = 0;
     // Last head first: packing starts from the first head, and finds it still in L2.
     const int jobs = statistics_jobs(params);
     const int kv_head = (block_count() - 1 - block_index()) / jobs, job = block_index() % jobs;
     const int batch = kv_head / params.kv_heads, head = kv_head % params.kv_heads;
     auto& result = statistics_of<kDim>(params, kv_head);
+    const LiveKeys live(params, batch, head);
     if (job == 0) {
-      sample_keys(params.k, batch, head, result);
+      sample_keys(key_rows(params, params.k, batch, head), live, params.k.channels, result);
     } else if (job == 1) {
-      sample_queries(params.q, batch, head, params.query_heads / params.kv_heads, result.queries);
+      const int group = params.query_heads / params.kv_heads;
+      sample_queries(query_rows(params, params.q, batch, head * group), group, params.q.channels,
+                     result.queries);
     } else if (job == 2) {
-      if constexpr (Recipe::kValueType == ValueType::kInt8) {
-        sample_values(params.v, batch, head, result.value_size);
+      if (params.has_int8_values) {
+        sample_values(key_rows(params, params.v, batch, head), live, result.value_size);
       }
     } else {
       const int part = (job - 3) / 2;
-      scan(job % 2 ? params.v : params.k, batch, head, part, params.scan_parts,
-           (job % 2 ? result.value_peak : result.key_peak)[part]);
+      scan(key_rows(params, job % 2 ? params.v : params.k, batch, head), live, part,
+           params.scan_parts, (job % 2 ? result.value_peak : result.key_peak)[part]);
     }
   }
 
@@ -43,37 +44,36 @@ class Statistics {
   static DEVICE int held_row(int i) { return i * kRowGroups + thread_index() / kRowThreads; }
   static DEVICE int held_channel() { return thread_index() % kRowThreads * kChunkChannels; }
 
-  // One row from each 256th of the sequence, jittered so as not to beat with a video's frame size.
-  static DEVICE int sampled_row(int i, int rows) {
-    return int64_t(held_row(i) * 256 + (held_row(i) * 157 + 128) % 256) * rows >> 16;
+  static DEVICE void load_sample(Chunk (&sample)[kHeld], const Rows& rows, const LiveKeys& live) {
+    SHARED int keys[kSampleRows];
+    live.sample(keys);
+    rows.load(sample, [&](int i) { return Position{keys[held_row(i)], held_channel()}; });
   }
 
-  static DEVICE void sample_keys(const Tensor& k, int batch, int head,
+  static DEVICE void sample_keys(const Rows& keys, const LiveKeys& live, int channels,
                                  HeadStatistics<kDim>& result) {
-    const Rows keys(k, batch, head);
     Chunk sample[kHeld];
-    keys.load(sample, [&](int i) { return Position{sampled_row(i, k.rows), held_channel()}; });
+    load_sample(sample, keys, live);
     average(keys, sample, result.centre, [](float x, int) { return x; });
     const ChannelConstants centre = constants_at(result.centre, held_channel());
-    profile(keys, sample, centre, k.channels, result.keys);
+    profile(keys, sample, centre, channels, result.keys);
   }
 
   // The query heads that share a KV head take turns in its sample.
-  static DEVICE void sample_queries(const Tensor& q, int batch, int kv_head, int group,
+  static DEVICE void sample_queries(const Rows& queries, int group, int channels,
                                     Profile<kDim>& result) {
-    const Rows queries(q, batch, kv_head * group);
     Chunk sample[kHeld];
     queries.load(sample, [&](int i) {
-      return Position{sampled_row(i, q.rows), held_channel(), held_row(i) % group};
+      const int row = sampled_rank(held_row(i), queries.count());
+      return Position{row, held_channel(), held_row(i) % group};
     });
-    profile(queries, sample, {}, q.channels, result);
+    profile(queries, sample, {}, channels, result);
   }
 
   // A geometric mean of the entries that are not zero: an outlier row cannot tilt it.
-  static DEVICE void sample_values(const Tensor& v, int batch, int head, float* sizes) {
-    const Rows values(v, batch, head);
+  static DEVICE void sample_values(const Rows& values, const LiveKeys& keys, float* sizes) {
     Chunk sample[kHeld];
-    values.load(sample, [&](int i) { return Position{sampled_row(i, v.rows), held_channel()}; });
+    load_sample(sample, values, keys);
     SHARED alignas(16) float octaves[kDim], live[kDim];
     average(values, sample, live, [](float x, int) { return absolute(x) > kTiny ? 1.0f : 0.0f; });
     average(values, sample, octaves,
@@ -82,7 +82,7 @@ class Statistics {
       float all_octaves = 0, all_live = 0;
       UNROLL for (int c = 0; c < kDim; ++c) all_octaves += octaves[c], all_live += live[c];
       // With nothing to go by, the size is infinite and the channel's peak takes its place.
-      const float least = all_live > 0 ? all_octaves / all_live + Recipe::kLeastOctaves : 128;
+      const float least = all_live > 0 ? all_octaves / all_live + WarpFast::kLeastOctaves : 128;
       sizes[channel] = power_of_two(maximum(octaves[channel] / live[channel], least));
     }
   }
@@ -116,13 +116,13 @@ class Statistics {
     reduce_rows(sum, result, [](float a, float b) { return a + b; });
   }
 
-  static DEVICE void scan(const Tensor& tensor, int batch, int head, int part, int parts,
+  static DEVICE void scan(const Rows& rows, const LiveKeys& live, int part, int parts,
                           float* result) {
-    const Rows rows(tensor, batch, head);
     Chunk peak = {};  // magnitudes order as their bits do, with NaN on top
-    for (int first = part * kSampleRows; first < tensor.rows; first += parts * kSampleRows) {
+    for (int first = part * kSampleRows; first < rows.count(); first += parts * kSampleRows) {
       Chunk chunks[kHeld];
-      rows.load(chunks, [&](int i) { return Position{first + held_row(i), held_channel()}; });
+      rows.load(chunks,
+                [&](int i) { return Position{live.row(first + held_row(i)), held_channel()}; });
       UNROLL for (int i = 0; i < 4 * kHeld; ++i) {
         uint32_t& pair = peak.pair[i % 4];
         pair = maximum_int16x2(pair, chunks[i / 4].pair[i % 4] & 0x7fff7fff);

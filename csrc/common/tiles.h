@@ -7,14 +7,32 @@
 
 namespace sageattn {
 
-constexpr int kWarpLoopQueries = 128;  // of a thread block
-constexpr int kWarpSlabs = 2;          // of 16 queries, in each of its warps
-constexpr int kQuantizerThreads = 256;
+constexpr int kWarpRows = 16;
+constexpr int kQuantizerWarps = 8, kQuantizerThreads = 32 * kQuantizerWarps;
 constexpr int kSampleRows = 256;
 constexpr int kMaxScanParts = 16;
+constexpr int kMaskRows = 64;  // that share one byte of a mask's flags for each tile
 
+constexpr int ceil_div(int count, int size) { return (count + size - 1) / size; }
+
+// Counts that a launch and its kernel must agree on.
+constexpr int tensor_batch(const Params& params) { return params.query_offsets ? 1 : params.batch; }
+constexpr int count_blocks(const Params& params, int rows, int block_rows) {
+  return params.query_offsets ? rows / block_rows + params.batch : ceil_div(rows, block_rows);
+}
+constexpr int count_work(const Params& params, int queries) {
+  return tensor_batch(params) * params.query_heads * count_blocks(params, params.q.rows, queries);
+}
 // Thread blocks per KV head: one each to sample K, Q and V, and the parts of K's and V's scans.
 constexpr int statistics_jobs(const Params& params) { return 3 + 2 * params.scan_parts; }
+constexpr int live_heads(int mask_heads, int kv_heads) { return mask_heads == 1 ? 1 : kv_heads; }
+constexpr int count_live_tiles(const Params& params) {
+  return params.mask.batch * live_heads(params.mask.heads, params.kv_heads) * params.key_tiles;
+}
+constexpr int count_mask_blocks(const Params& params) {
+  const Mask& mask = params.mask;
+  return mask.batch * mask.heads * ceil_div(mask.rows, kMaskRows) * params.key_tiles;
+}
 
 // A channel's mean magnitude is share * size. All zeros count as all ones.
 template <int kDim>
@@ -52,16 +70,28 @@ constexpr uint32_t operand_offset(int row_bytes, uint32_t row, uint32_t byte) {
   return row / 8 * 8 * row_bytes + byte / width * 8 * width + (in_strip ^ in_strip / 128 * 16);
 }
 
+// What one integer of each key's int8 V is worth, in an order that gives a lane runs of four.
+struct alignas(16) KeyScales {
+  static constexpr float kOffset = -128;  // makes every entry negative
+  float octaves[kStepKeys];               // log2(scale) + kOffset
+  float inverse[kStepKeys];
+
+  static constexpr int position(int key) {
+    return key / 16 * 16 + key % 8 / 2 * 4 + key % 16 / 8 * 2 + key % 2;
+  }
+};
+
 // 128 keys of one head, padded with zeros, exactly as the mainloop wants them in shared memory:
-// an int8 operand with one row per key, then V in one or two parts. A part is an operand with one
-// row per channel, followed for int8 by its keys' scales.
+// an operand with one row per key, then V in one or two parts. A part is an operand with one row
+// per channel, followed for int8 by its KeyScales.
 template <int kDim, class Recipe>
 struct Tile {
-  static constexpr int kKeyBytes = kTileKeys * kDim;
-  static constexpr int kElementBytes = Recipe::kValueType == ValueType::kFloat16 ? 2 : 1;
+  static constexpr int kKeyRowBytes = kDim * bytes_of(Recipe::kKeyType);
+  static constexpr int kKeyBytes = kTileKeys * kKeyRowBytes;
+  static constexpr int kElementBytes = bytes_of(Recipe::kValueType);
   static constexpr int kValueRowBytes = Recipe::kValueKeys * kElementBytes;
-  static constexpr int kScaleBytes = Recipe::kValueType == ValueType::kInt8 ? 4 : 0;
-  static constexpr int kValuePartBytes = kDim * kValueRowBytes + Recipe::kValueKeys * kScaleBytes;
+  static constexpr int kScaleBytes = Recipe::kValueType == Number::kInt8 ? sizeof(KeyScales) : 0;
+  static constexpr int kValuePartBytes = kDim * kValueRowBytes + kScaleBytes;
   static constexpr int kValueBytes = kTileKeys / Recipe::kValueKeys * kValuePartBytes;
   static constexpr int kBytes = kKeyBytes + kValueBytes;
 
@@ -76,6 +106,28 @@ struct Tile {
   }
 };
 
-constexpr int ceil_div(int count, int size) { return (count + size - 1) / size; }
+struct alignas(16) QueryScales {
+  float step[kWarpRows];       // the log2 units of one unit of cost, at a key step of 1
+  float lse_shift[kWarpRows];  // what centring K takes from a row's scores
+};
+
+// 16 queries, ready to multiply.
+template <int kDim, class Recipe>
+struct alignas(128) QuerySlab {
+  uint8_t operand[kWarpRows * Tile<kDim, Recipe>::kKeyRowBytes];
+  QueryScales scales;
+};
+
+// A thread block of the warp-level loop. A warp's slabs fill its registers, and the block fits the
+// 99 KB of a consumer card.
+template <int kDim, class Recipe>
+struct WarpTiling {
+  static constexpr int kSlabs = kDim > 128 ? 1 : 2;
+  static constexpr int kWarps = kDim > 128 && !kIsExact<Recipe> ? 8 : 4;
+  static constexpr int kQueries = kWarps * kSlabs * kWarpRows;
+  static constexpr int kSharedBytes = Tile<kDim, Recipe>::kBytes * kStepKeys / kTileKeys +
+                                      kWarps * kSlabs * sizeof(QuerySlab<kDim, Recipe>) + 1280;
+  static_assert(kSharedBytes <= 99 * 1024);
+};
 
 }  // namespace sageattn

@@ -7,6 +7,7 @@
 #pragma once
 #include "common/epilogue.h"
 #include "common/mask.h"
+#include "common/queries.h"
 #include "recipes_sm90.cuh"
 
 namespace sageattn {
@@ -15,12 +16,17 @@ template <int kDim, class Recipe>
 class HopperAttention {
   using Sums = Accumulator<kDim, Recipe>;
   using Layout = Tile<kDim, Recipe>;
+  using StageValues = Values<kDim, Recipe>;
+  using Masking = Masker<typename Sums::Format, kTileKeys>;
+  using Costs = typename Masking::Costs;
+  static constexpr bool kIsWide = StageValues::kPasses > 1;
   // Something must run on the tensor cores while a consumer exponentiates: its own last product,
-  // which takes the registers of a whole consumer, or the products of two others.
-  static constexpr int kConsumers = Sums::kIsPipelined ? 2 : 3;
+  // which takes the registers of a whole consumer, or the products of two others. Wide sums leave
+  // room for two consumers only, but their products take longer.
+  static constexpr int kConsumers = Sums::kIsPipelined || kIsWide ? 2 : 3;
 
  public:
-  static constexpr int kThreads = (kConsumers + 1) * kGroupThreads;
+  static constexpr int kThreads = (kConsumers + 1) * kGroupThreads, kResidentBlocks = 1;
 
   static DEVICE void run(const Params& params) {
     Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared_memory());
@@ -37,34 +43,36 @@ class HopperAttention {
 
  private:
   static constexpr int kQueries = kConsumers * kGroupRows;
-  static constexpr int kStages = Sums::kIsPipelined ? 6 : 4;  // a pipelined consumer holds two
+  // A pipelined consumer holds two stages. Wide ones take all the room there is.
+  static constexpr int kStages = kIsWide ? 192 * 1024 / Layout::kBytes : Sums::kIsPipelined ? 6 : 4;
   static constexpr int kProducerRegisters = kConsumers == 2 ? 24 : 32;
   static constexpr int kConsumerRegisters = kConsumers == 2 ? 240 : 160;
-  static constexpr int kUnmasked = -1;
+  static constexpr uint32_t kIsLast = 16;  // beside a block's own flags
+  static constexpr int kNoWork = -1;       // in place of a batch
 
   struct alignas(8) BlockNote {
     float key_step;
-    int first_masked_key;  // the tile's first key, or kUnmasked
+    KeyBlock block;
   };
   struct Stage {
     uint8_t keys[Layout::kKeyBytes];
-    uint8_t values[Layout::kValueBytes];
-    uint32_t ones[8 * Layout::kValueRowBytes / 4];  // V's last 8 rows, which no copy touches
+    uint8_t values[Layout::kValueBytes + (kIsWide ? 0 : 8 * Layout::kValueRowBytes)];  // and ones
   };
   // What a warp needs again after its loop, which has no registers to spare.
   struct Parked {
     Work work;
-    float lse_shift[kWarpRows];
+    QueryScales scales;
+    Masking masker;
   };
   struct Shared {
     Stage stages[kStages];
     uint8_t queries[kQueries * kDim];
+    uint8_t ones[kIsWide ? 1024 : 16];
     Parked parked[kConsumers * kGroupWarps];
     Barrier filled[kStages], emptied[kStages];
-    BlockNote block[kStages];
-    // Written for an item's first stage. No blocks means no more work.
-    Work work[kStages];
-    int block_count[kStages];
+    BlockNote notes[kStages];
+    Work work[kStages];          // written for an item's first stage
+    KeyBlocks<kQueries> blocks;  // the producer's, which has few registers
   };
   static_assert(sizeof(Stage) % 1024 == 0 && sizeof(Shared) <= 227 * 1024);
 
@@ -76,10 +84,15 @@ class HopperAttention {
   };
 
   static DEVICE void initialize(Shared& shared) {
-    UNROLL for (Stage& stage : shared.stages) {
-      for (int i = thread_index(); i < sizeof(stage.ones) / 4; i += kThreads) {
-        stage.ones[i] = Sums::kOnes;
+    const auto fill_with_ones = [](uint8_t* first, int bytes) {
+      for (int i = thread_index(); i < bytes / 4; i += kThreads) {
+        reinterpret_cast<uint32_t*>(first)[i] = ones_of(Recipe::kValueType);
       }
+    };
+    if (kIsWide) fill_with_ones(shared.ones, sizeof(shared.ones));
+    UNROLL for (Stage& stage : shared.stages) {
+      fill_with_ones(stage.values + Layout::kValueBytes,
+                     sizeof(stage.values) - Layout::kValueBytes);
     }
     if (thread_index() < kStages) {
       shared.filled[thread_index()].initialize(1);
@@ -91,15 +104,16 @@ class HopperAttention {
 
   static DEVICE void produce(const Params& params, Shared& shared) {
     Cursor cursor;
-    for (int item = block_index(); any_lane(item < count_work<kQueries>(params));
+    for (int item = block_index(); any_lane(item < count_work(params, kQueries));
          item = claim(params)) {
       const Work work = work_at<kQueries>(params, item);
-      prefetch_queries(params, work);
+      if (any_lane(is_idle(params, work))) continue;
+      if (!params.slabs) prefetch_queries(params, work);
       stream_tiles(params, work, shared, cursor);
     }
     const int stage = await_empty(shared, cursor);
     if (is_elected()) {
-      shared.block_count[stage] = 0;
+      shared.work[stage].batch = kNoWork;
       shared.filled[stage].arrive();
     }
   }
@@ -110,11 +124,10 @@ class HopperAttention {
   }
 
   static DEVICE void prefetch_queries(const Params& params, const Work& work) {
-    const Rows queries(params.q, work.batch, work.head);
-    NO_UNROLL for (int row = 0; row < kQueries; row += kWarpLanes) {
-      UNROLL for (int channel = 0; channel < kDim; channel += 64) {
-        queries.prefetch({work.first_query + row + int(lane_index()), channel});
-      }
+    const Rows queries = query_rows(params, params.q, work.batch, work.head);
+    constexpr int kRowLines = kDim / 64;  // of 128 bytes
+    NO_UNROLL for (int line = lane_index(); line < kQueries * kRowLines; line += kWarpLanes) {
+      queries.prefetch({work.first_query + line / kRowLines, line % kRowLines * 64});
     }
   }
 
@@ -125,36 +138,35 @@ class HopperAttention {
 
   static DEVICE void stream_tiles(const Params& params, const Work& work, Shared& shared,
                                   Cursor& cursor) {
-    const KeyBlocks blocks(params, work.first_query, kQueries);
-    const int first_tile = work.kv_head * params.key_tiles;
-    const auto tile = [&](int i) {
-      return params.tiles + int64_t(first_tile + blocks.tile(i)) * Layout::kBytes;
-    };
     const int first_stage = await_empty(shared, cursor);
-    if (is_elected()) {
-      shared.work[first_stage] = work;
-      shared.block_count[first_stage] = blocks.count();
-    }
+    if (is_elected()) shared.work[first_stage] = work;
+    if (lane_index() == 0) shared.blocks = {params, work};
+    sync_warp();
+    const KeyBlocks<kQueries>& blocks = shared.blocks;
+    const int first_tile = from_first_lane(first_tile_of(params, work.batch, work.kv_head));
+    const auto tile_of = [&](KeyBlock block) {
+      return params.tiles + int64_t(first_tile + block.tile()) * Layout::kBytes;
+    };
 
-    NO_UNROLL for (int i = 0; any_lane(i <= blocks.count()); ++i, cursor = cursor.next()) {
-      const int key_bytes = i < blocks.count() ? Layout::kKeyBytes : 0;
-      const int value_bytes = i > 0 ? Layout::kValueBytes : 0;
-      BlockNote note = {};
-      if (key_bytes) {
-        note = {params.key_steps[first_tile + blocks.tile(i)],
-                blocks.needs_mask(i) ? blocks.tile(i) * kTileKeys : kUnmasked};
-      }
+    KeyBlock last = KeyBlock::none(), block = blocks.first(params);
+    NO_UNROLL while (any_lane(last.exists() || block.exists())) {
+      const int key_bytes = block.exists() ? Layout::kKeyBytes : 0;
+      const int value_bytes = last.exists() ? Layout::kValueBytes : 0;
+      const float key_step = params.key_steps[first_tile + block.tile()];
+      const KeyBlock next = block.exists() ? blocks.after(params, block) : block;
       const int stage = await_empty(shared, cursor);
       if (is_elected()) {
-        shared.block[stage] = note;
+        shared.notes[stage] = {key_step, next.exists() ? block : block.with(kIsLast)};
         Barrier& filled = shared.filled[stage];
         filled.arrive_expecting(key_bytes + value_bytes);
-        if (key_bytes) filled.copy(shared.stages[stage].keys, tile(i), key_bytes);
+        if (key_bytes) filled.copy(shared.stages[stage].keys, tile_of(block), key_bytes);
         if (value_bytes) {
-          filled.copy(shared.stages[stage].values, tile(i - 1) + Layout::kKeyBytes, value_bytes);
+          filled.copy(shared.stages[stage].values, tile_of(last) + Layout::kKeyBytes, value_bytes);
         }
       }
+      last = block, block = next, cursor = cursor.next();
     }
+    sync_warp();
   }
 
   // All lanes take the same branches. The votes prove that to the compiler, which then keeps the
@@ -164,40 +176,38 @@ class HopperAttention {
     const Operand<kDim> queries(shared.queries + group * kGroupRows * kDim);
     for (Cursor cursor;;) {
       await_filled(shared, cursor);
-      const int blocks = from_first_lane(shared.block_count[cursor.stage()]);
-      if (any_lane(blocks == 0)) return;
       Work work = shared.work[cursor.stage()];
+      if (any_lane(work.batch == kNoWork)) return;
       work.first_query += warp * kWarpRows;
       Parked& parked = shared.parked[warp];
-      if (lane_index() == 0) parked.work = work;
+      if (lane_index() == 0) parked.work = work, parked.masker = {params, work};
 
-      float query_step[kLaneRows];
-      quantize_queries<kDim, Recipe>(params, work, shared.queries + warp * kWarpRows * kDim,
-                                     query_step, parked.lse_shift);
+      Queries<kDim, Recipe>::load(params, work, shared.queries + warp * kWarpRows * kDim,
+                                  parked.scales);
       publish_to_async_units();
       sync_group(group);
 
       Sums sums;
-      attend(params, shared, cursor, blocks, queries, query_step, parked.work, sums);
-      store_results(params, parked.work, sums, Sums::kLog2Gain, parked.lse_shift);
+      attend(params, shared, cursor, queries, parked, sums);
+      store_results<Recipe>(params, parked.work, sums, Sums::kLog2Gain, parked.scales);
+      sync_warp();  // before `parked` changes
     }
   }
 
-  static DEVICE void attend(const Params& params, Shared& shared, Cursor& cursor, int blocks,
-                            Operand<kDim> queries, const float (&query_step)[kLaneRows],
-                            const Work& work, Sums& sums) {
-    using Values = Operand<Layout::kValueRowBytes>;
+  static DEVICE void attend(const Params& params, Shared& shared, Cursor& cursor,
+                            Operand<kDim> queries, const Parked& parked, Sums& sums) {
+    const auto values = [&] {
+      return StageValues{shared.stages[cursor.stage()].values, shared.ones};
+    };
+    const float query_step[] = {parked.scales.step[lane_row(0)], parked.scales.step[lane_row(1)]};
     Costs costs;
-    BlockNote note = shared.block[cursor.stage()];
+    BlockNote note = shared.notes[cursor.stage()];
     start_costs(costs, queries, shared.stages[cursor.stage()]);
     await_products<0>();
     NO_UNROLL for (;;) {
       pin(costs);
       if (!Sums::kIsPipelined) release(shared, cursor);
-      if (any_lane(note.first_masked_key != kUnmasked)) {
-        mask_costs(costs, Sums::kHidden, params, work.first_query, note.first_masked_key);
-      }
-      sums.exponentiate(costs, {query_step[0] * note.key_step, query_step[1] * note.key_step});
+      sums.exponentiate(costs, mask(params, parked.masker, note, query_step, costs, sums));
       if (Sums::kIsPipelined) {
         // Waiting for the next stage first stops ptxas from hoisting the wait for the product.
         await_filled(shared, cursor.next());
@@ -208,17 +218,17 @@ class HopperAttention {
         sums.encode();
         await_filled(shared, cursor);
       }
-      if (any_lane(--blocks == 0)) break;
+      if (any_lane(note.block.has(kIsLast))) break;
 
       const Stage& stage = shared.stages[cursor.stage()];
-      note = shared.block[cursor.stage()];
+      note = shared.notes[cursor.stage()];
       if (Sums::kIsPipelined) {
         start_costs(costs, queries, stage);
         sums.collect();
-        sums.start_values(Values(stage.values));
+        sums.start_values(values());
         await_products<1>();
       } else {
-        sums.start_values(Values(stage.values));
+        sums.start_values(values());
         await_products<0>();
         start_costs(costs, queries, stage);
         sums.collect();
@@ -226,17 +236,35 @@ class HopperAttention {
       }
     }
     if (Sums::kIsPipelined) sums.collect();
-    sums.start_values(Values(shared.stages[cursor.stage()].values));
+    sums.start_values(values());
     await_products<0>();
     sums.collect();
     release(shared, cursor);
+  }
+
+  static DEVICE ScoreMap mask(const Params& params, const Masking& masker, BlockNote note,
+                              const float (&query_step)[kLaneRows], Costs& costs, Sums& sums) {
+    const auto plain = [&] {
+      return ScoreMap{{query_step[0] * note.key_step, query_step[1] * note.key_step}};
+    };
+    if (!any_lane(note.block.has(kNeedsMask))) return plain();
+    const int first_key = note.block.tile() * kTileKeys;
+    masker.hide(costs, params.mask, note.block, first_key);
+    pin(note.key_step);
+    ScoreMap map = plain();
+    if (any_lane(is_biased(params, note.block))) {
+      if (Sums::kIsPipelined) await_products<0>(), sums.collect();  // for its registers
+      masker.add_bias(costs, map, params.mask, first_key);
+      sums.clear_tile();
+    }
+    return map;
   }
 
   static DEVICE void start_costs(Costs& costs, Operand<kDim> queries, const Stage& stage) {
     const Operand<kDim> keys(stage.keys);
     begin_products();
     UNROLL for (int step = 0; step < keys.kSteps; ++step) {
-      wgmma_int8(costs, queries.descriptor(step), keys.descriptor(step), step > 0);
+      wgmma(costs, queries.descriptor(step), keys.descriptor(step), step > 0);
     }
     commit_product();
   }

@@ -1,20 +1,40 @@
 // The kernels of one code object, under the names that the host library asks for.
 #pragma once
+#include "common/attention.h"
+#include "common/mask_scan.h"
 #include "common/pack.h"
 #include "common/statistics.h"
+#include "mma.cuh"
 
 #define SAGEATTN_KERNEL(name, threads, resident_blocks, ...)             \
   extern "C" __global__ void __launch_bounds__(threads, resident_blocks) \
       sageattn_##name(const __grid_constant__ Params params) {           \
     __VA_ARGS__::run(params);                                            \
   }
+#define SAGEATTN_QUANTIZER(name, ...) \
+  SAGEATTN_KERNEL(name, kQuantizerThreads, kDim > 128 ? 1 : 2, __VA_ARGS__)
 
-// `Attention` is a mainloop that takes a recipe.
-#define SAGEATTN_RECIPE(name, Recipe, Attention, resident_blocks)                    \
-  SAGEATTN_KERNEL(statistics_##name, kQuantizerThreads, 2, Statistics<kDim, Recipe>) \
-  SAGEATTN_KERNEL(pack_##name, kQuantizerThreads, 2, Packer<kDim, Recipe>)           \
-  SAGEATTN_KERNEL(attend_##name, Attention<Recipe>::kThreads, resident_blocks, Attention<Recipe>)
+// `Mainloop` takes a recipe.
+#define SAGEATTN_RECIPE(name, Recipe, Mainloop)                                                 \
+  SAGEATTN_QUANTIZER(pack_##name, Packer<kDim, Recipe>)                                         \
+  SAGEATTN_QUANTIZER(queries_##name, Queries<kDim, Recipe>)                                     \
+  SAGEATTN_KERNEL(attend_##name, Mainloop<Recipe>::kThreads, Mainloop<Recipe>::kResidentBlocks, \
+                  Mainloop<Recipe>)
 
 namespace sageattn {
+
 constexpr int kDim = SAGEATTN_HEAD_DIM;
-}
+
+template <class Recipe>
+using WarpLoop = WarpAttention<kDim, Recipe, Mma>;
+
+// What every target has.
+SAGEATTN_KERNEL(find_sequences, kWarpLanes, 1, SequenceFinder)
+SAGEATTN_KERNEL(clear_live_keys, kQuantizerThreads, 1, LiveKeyClearer)
+SAGEATTN_KERNEL(find_mask_peaks, kQuantizerThreads, 4, PeakFinder)
+SAGEATTN_KERNEL(classify_mask, kQuantizerThreads, 4, MaskClassifier)
+SAGEATTN_RECIPE(exact_float16, Exact<Number::kFloat16>, WarpLoop)
+SAGEATTN_RECIPE(exact_bfloat16, Exact<Number::kBfloat16>, WarpLoop)
+SAGEATTN_QUANTIZER(statistics, Statistics<kDim>)
+
+}  // namespace sageattn

@@ -5,29 +5,52 @@
 
 namespace sageattn {
 
-// D (16 x 8, 4 registers) += A (16 rows, 4 registers) * B^T (8 rows, 2 registers), over 32 bytes of
-// each row. Lanes hold D as common/fragment.h describes.
+// D (16 x 8, 4 registers) = C + A (16 rows, 4 registers) * B^T (8 rows, 2 registers), over 32 bytes
+// of each row. Lanes hold C and D as common/fragment.h describes.
 struct Mma {
-#define SAGEATTN_MMA(name, Sum, as, shape)                                            \
-  static DEVICE void name(Sum* d, const uint32_t* a, const uint32_t* b) {             \
-    asm volatile("mma.sync.aligned." shape                                            \
-                 " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"             \
-                 : as(d[0]), as(d[1]), as(d[2]), as(d[3])                             \
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1])); \
+#define SAGEATTN_MMA(name, Sum, as, shape)                                                     \
+  static DEVICE void name(Sum* d, const uint32_t* a, const uint32_t* b, const Sum* c) {        \
+    asm volatile("mma.sync.aligned." shape                                                     \
+                 " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%10,%11,%12,%13};"                  \
+                 : "=" as(d[0]), "=" as(d[1]), "=" as(d[2]), "=" as(d[3])                      \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]), as(c[0]), \
+                   as(c[1]), as(c[2]), as(c[3]));                                              \
   }
-  SAGEATTN_MMA(int8, int, "+r", "m16n8k32.row.col.s32.s8.s8.s32")
-  SAGEATTN_MMA(uint8_by_int8, int, "+r", "m16n8k32.row.col.s32.u8.s8.s32")
-  SAGEATTN_MMA(float16, float, "+f", "m16n8k16.row.col.f32.f16.f16.f32")
+  SAGEATTN_MMA(int8, int, "r", "m16n8k32.row.col.s32.s8.s8.s32")
+  SAGEATTN_MMA(uint8_by_int8, int, "r", "m16n8k32.row.col.s32.u8.s8.s32")
+  SAGEATTN_MMA(float16, float, "f", "m16n8k16.row.col.f32.f16.f16.f32")
+  SAGEATTN_MMA(bfloat16, float, "f", "m16n8k16.row.col.f32.bf16.bf16.f32")
+  SAGEATTN_MMA(e4m3, float, "f", "m16n8k32.row.col.f32.e4m3.e4m3.f32")  // sm89 and later
 #undef SAGEATTN_MMA
 
-  // A for one product, from 16 rows of an operand in shared memory.
-  static DEVICE void load_a(uint32_t* a, const uint8_t* rows, int row_bytes, int byte) {
-    load(a, rows + operand_offset(row_bytes, lane_index() % 16, byte + lane_index() / 16 * 16));
+  template <Number kType, class Sum>
+  static DEVICE void multiply(Sum* d, const uint32_t* a, const uint32_t* b, const Sum* c) {
+    if constexpr (kType == Number::kInt8) int8(d, a, b, c);
+    if constexpr (kType == Number::kE4m3) e4m3(d, a, b, c);
+    if constexpr (kType == Number::kFloat16) float16(d, a, b, c);
+    if constexpr (kType == Number::kBfloat16) bfloat16(d, a, b, c);
   }
-  // B for two products in a row, from 8 rows.
-  static DEVICE void load_b(uint32_t* b, const uint8_t* rows, int row_bytes, int byte) {
-    load(b, rows + operand_offset(row_bytes, lane_index() % 8, byte + lane_index() / 8 * 16));
-  }
+
+  // Reads an operand in shared memory, which starts at a multiple of 128 bytes, four registers at a
+  // time: 16 rows of 32 bytes as A, or 8 rows of 64 bytes as B for two products.
+  template <int kRowBytes, int kRows>
+  class Reader {
+   public:
+    DEVICE explicit Reader(const uint8_t* operand)
+        : address_(held(shared_address(operand) + operand_offset(kRowBytes, lane_index() % kRows,
+                                                                 lane_index() / kRows * 16))) {}
+
+    // `offset` is in bytes, to a later group of 8 rows or to a like operand.
+    DEVICE void load(uint32_t* x, int offset, int byte) const {
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                   : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+                   : "r"((address_ ^ byte % 128) + offset + byte / 128 * 1024)
+                   : "memory");
+    }
+
+   private:
+    uint32_t address_;
+  };
 
   // 16 bytes from global to shared memory.
   static DEVICE void start_copy(void* to, const void* from) {
@@ -35,14 +58,6 @@ struct Mma {
                  : "memory");
   }
   static DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
-
- private:
-  static DEVICE void load(uint32_t* x, const uint8_t* piece) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
-                 : "r"(shared_address(piece))
-                 : "memory");
-  }
 };
 
 }  // namespace sageattn

@@ -15,20 +15,29 @@ constexpr float kLowestFloat = -0x1.fffffep127f;
 DEVICE uint32_t block_index() { return blockIdx.x; }
 DEVICE uint32_t block_count() { return gridDim.x; }
 DEVICE uint32_t thread_index() { return threadIdx.x; }
-DEVICE uint32_t lane_index() { return threadIdx.x % kWarpLanes; }
+// Volatile, or all that is computed from it would be hoisted and held in registers through a loop.
+DEVICE uint32_t lane_index() {
+  uint32_t thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread % kWarpLanes;
+}
 DEVICE void sync_block() { __syncthreads(); }
+DEVICE void sync_warp() { __syncwarp(); }
 DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 DEVICE uint8_t* dynamic_shared_memory() {
   extern __shared__ __align__(1024) uint8_t bytes[];
   return bytes;
 }
 DEVICE bool any_lane(bool condition) { return __any_sync(~0u, condition); }
+DEVICE uint32_t lanes_where(bool condition) { return __ballot_sync(~0u, condition); }
+DEVICE int from_lane(int x, int lane) { return __shfl_sync(~0u, x, lane); }
 template <class T>
 DEVICE T shuffle_xor(T x, int lanes) {
   return __shfl_xor_sync(~0u, x, lanes);
 }
 // Also tells the compiler that the value is uniform, and may live in a uniform register.
 DEVICE int from_first_lane(int x) { return __shfl_sync(~0u, x, 0); }
+DEVICE void atomic_or(uint32_t* word, uint32_t bits) { atomicOr(word, bits); }
 DEVICE void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
@@ -42,6 +51,9 @@ DEVICE void pin(T (&registers)[kCount]) {
   UNROLL for (int i = 0; i < kCount; ++i) pin(registers[i]);
 }
 
+// x, which ptxas must then keep in a register: left alone, it works x out again at each use.
+DEVICE uint32_t held(uint32_t x) { return from_lane(x, lane_index()); }
+
 // Stops ptxas too, which otherwise hoists loads until it must spill. It only counts an event.
 DEVICE void end_scheduling_window() { asm volatile("pmevent 0;" ::: "memory"); }
 
@@ -52,6 +64,11 @@ DEVICE float minus_infinity() { return as_float(0xff800000); }
 DEVICE uint32_t select_bytes(uint32_t low, uint32_t high, uint32_t selector) {
   return __byte_perm(low, high, selector);
 }
+
+DEVICE int count_bits(uint32_t bits) { return __popc(bits); }
+DEVICE int lowest_bit(uint32_t bits) { return __ffs(bits) - 1; }
+// `count` may be anything.
+DEVICE uint32_t low_bits(int count) { return __funnelshift_lc(~0u, 0, max(count, 0)); }
 
 DEVICE int minimum(int a, int b) { return min(a, b); }
 DEVICE int maximum(int a, int b) { return max(a, b); }
@@ -67,6 +84,7 @@ DEVICE float maximum_or_nan(float a, float b) {
 DEVICE float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
 DEVICE float absolute(float x) { return fabsf(x); }
 DEVICE float round_down(float x) { return floorf(x); }
+DEVICE int nearest_integer(float x) { return __float2int_rn(x); }
 DEVICE bool is_finite(float x) { return isfinite(x); }
 
 #define SAGEATTN_APPROXIMATION(name, instruction) \
@@ -86,25 +104,33 @@ DEVICE float float16_to_float(uint16_t bits) {
   return x;
 }
 
-// Conversions round to nearest, keep NaN, and stop at the largest finite value.
-DEVICE uint32_t pack_float16(float low, float high) {
-  uint32_t pair;
-  asm("cvt.rn.satfinite.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
-  return pair;
+DEVICE uint32_t multiply_float16x2(uint32_t a, uint32_t b) {
+  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
 }
-DEVICE uint32_t pack_bfloat16(float low, float high) {
-  uint32_t pair;
-  asm("cvt.rn.satfinite.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
-  return pair;
-}
-DEVICE uint32_t pack_e4m3(const float* x) {
+
+// Conversions round to nearest and keep NaN. They stop at the largest finite value, but for the
+// `in_range` ones: before sm90 that takes more instructions.
+#define SAGEATTN_PACK_PAIR(name, instruction)                           \
+  DEVICE uint32_t name(float low, float high) {                         \
+    uint32_t pair;                                                      \
+    asm(instruction " %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high)); \
+    return pair;                                                        \
+  }
+SAGEATTN_PACK_PAIR(pack_float16, "cvt.rn.satfinite.f16x2.f32")
+SAGEATTN_PACK_PAIR(pack_bfloat16, "cvt.rn.satfinite.bf16x2.f32")
+SAGEATTN_PACK_PAIR(pack_float16_in_range, "cvt.rn.f16x2.f32")
+SAGEATTN_PACK_PAIR(pack_bfloat16_in_range, "cvt.rn.bf16x2.f32")
+#undef SAGEATTN_PACK_PAIR
+
+DEVICE uint32_t pack_e4m3(float a, float b, float c, float d) {
   uint32_t four;
   asm("{.reg .b16 low, high;\n"
       "cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;\n"
       "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;\n"
       "mov.b32 %0, {low, high};}"
       : "=r"(four)
-      : "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]));
+      : "f"(a), "f"(b), "f"(c), "f"(d));
   return four;
 }
 

@@ -13,23 +13,86 @@ namespace sageattn {
 
 constexpr int kLaneCosts = kTileKeys / kRowLanes;  // of one row
 constexpr int kPairs = kLaneCosts / 2;
-using Costs = int[kLaneRows * kLaneCosts];
 
+// A stage's V, and the eight rows of ones that sum P. Up to head dim 128 they follow V and share
+// its product. At 256 there is no room for that, and V takes two passes of 128 channels.
 template <int kDim, class Recipe>
-class Accumulator;
+struct Values {
+  static constexpr int kPasses = kDim > 128 ? 2 : 1;
+  static constexpr int kPassElements = 64;  // of a lane's sums, before the last pass
+  static constexpr int kRowBytes = Tile<kDim, Recipe>::kValueRowBytes;
+
+  DEVICE void multiply(float* sums, const uint32_t* p, int pass, bool accumulate) const {
+    constexpr Number kType = Recipe::kValueType;
+    const Operand<kRowBytes> operand(rows + pass * 128 * kRowBytes);
+    UNROLL for (int step = 0; step < operand.kSteps; ++step) {
+      const uint32_t* a = p + 4 * step;
+      const bool adds = accumulate || step > 0;
+      wgmma<kType, kPasses == 1 ? kDim + 8 : 128>(sums, a, operand.descriptor(step), adds);
+      if (pass == 1) wgmma<kType, 8>(sums + 64, a, Operand<128>(ones).descriptor(0), adds);
+    }
+  }
+
+  const uint8_t *rows, *ones;
+};
+
+// A true exponential, and one float16 product that runs on across all tiles.
+template <int kDim, class Recipe>
+class Accumulator : public WeightedSums<kDim> {
+ public:
+  using Format = CostsOf<Recipe, IntegerCosts<0, 0x3e000000>>;  // hidden: a huge float at any depth
+  static constexpr bool kIsPipelined = false;  // exponentiate() writes P and may rescale the sums
+  static constexpr float kLog2Gain = kFloat16Gain;
+
+  DEVICE void exponentiate(const typename Format::Type (&costs)[kLaneRows * kLaneCosts],
+                           const ScoreMap& map) {
+    Exponentials<Format, kLaneCosts> weight(costs, map, kLog2Gain, *this);
+    UNROLL for (int row = 0; row < kLaneRows; ++row) {
+      UNROLL for (int i = 0; i < kPairs; ++i) {
+        // This makes ptxas start on the slow exponentials early and hide the other arithmetic
+        // among them. Left alone, it runs them all last.
+        if (const int earlier = row * kPairs + i - 8; i % 4 == 0 && earlier >= 0) {
+          weight.order_after(row, p_[earlier % kPairs * 2 + earlier / kPairs]);
+        }
+        p_[2 * i + row] = pack_float16(weight(row, 2 * i), weight(row, 2 * i + 1));
+      }
+    }
+  }
+
+  DEVICE void encode() { pin(p_); }
+
+  DEVICE void start_values(Values<kDim, Recipe> values) {
+    pin(p_), pin(this->sum);
+    begin_products();
+    UNROLL for (int pass = 0; pass < values.kPasses; ++pass) {
+      values.multiply(this->sum + pass * values.kPassElements, p_, pass, true);
+    }
+    commit_product();
+  }
+
+  DEVICE void collect() { pin(this->sum); }
+  DEVICE void clear_tile() {}
+
+ private:
+  uint32_t p_[kLaneRows * kPairs];
+};
 
 // The FP8 tensor core truncates its running sum, and E4M3 spans only 15 octaves. So P is relative
 // to its own tile's top score, and each tile's product starts from zero and is added up in fp32.
 template <int kDim>
 class Accumulator<kDim, Fast> : public WeightedSums<kDim> {
+  using FastValues = Values<kDim, Fast>;
+  static constexpr int kHidden = 0x780000;  // its depth reads as a float16 of 2^14 or more
+
  public:
-  static constexpr bool kIsPipelined = kDim > 64;  // three consumers do not fit the registers
-  static constexpr uint32_t kOnes = 0x38383838;
+  using Format = IntegerCosts<0, kHidden, 31>;
+  // At 64 a third consumer is faster. At 256 the sums leave no room for two products at once.
+  static constexpr bool kIsPipelined = kDim == 128;
   static constexpr float kLog2Gain = 8.80735492f;  // log2(448)
-  static constexpr int kHidden = 0x780000;         // its depth reads as a float16 of 2^14 or more
 
   // A pipelined loop collects once before its first product.
-  DEVICE Accumulator() {
+  DEVICE Accumulator() { clear_tile(); }
+  DEVICE void clear_tile() {
     if (kIsPipelined) fill(tile_, 0), fill(tile_top_, minus_infinity());
   }
 
@@ -39,7 +102,8 @@ class Accumulator<kDim, Fast> : public WeightedSums<kDim> {
   //   times 2^-24, where arithmetic rounds to whole multiples, and saturation stops it at 0.
   // - An E4M3 byte is nearly 8 * log2(value) + constant. Depth 0 gets byte 126, which is 448, and
   //   whose distance from that line equals the mean distance of all bytes.
-  DEVICE void exponentiate(const Costs& costs, const float (&step)[kLaneRows]) {
+  DEVICE void exponentiate(const int (&costs)[kLaneRows * kLaneCosts], const ScoreMap& map) {
+    const auto& step = map.step;
     UNROLL for (int row = 0; row < kLaneRows; ++row) {
       UNROLL for (int i = 0; i < kPairs; ++i) {
         const int first = element(row, 2 * i);
@@ -61,7 +125,8 @@ class Accumulator<kDim, Fast> : public WeightedSums<kDim> {
       }
       pin(pairs_[row]);
       const int score = (int(minus_lowest) >> 16) * 256 - 128;  // the middle of the lost byte
-      top_[row] = score == -kHidden - 128 ? minus_infinity() : score * step[row];
+      top_[row] = score == -kHidden - 128 ? minus_infinity()
+                                          : multiply_add(score, step[row], map.base[row]);
     }
   }
 
@@ -73,29 +138,41 @@ class Accumulator<kDim, Fast> : public WeightedSums<kDim> {
     }
   }
 
-  DEVICE void start_values(Operand<kTileKeys> values) {
+  DEVICE void start_values(FastValues values) {
     UNROLL for (int row = 0; row < kLaneRows; ++row) tile_top_[row] = top_[row];
     pin(p_);
-    begin_products();
-    UNROLL for (int step = 0; step < values.kSteps; ++step) {
-      wgmma_e4m3(tile_, p_ + 4 * step, values.descriptor(step), step > 0);
+    UNROLL for (int pass = 0; pass < kPasses; ++pass) {
+      begin_products();
+      values.multiply(tile_, p_, pass, false);
+      commit_product();
+      if (kPasses > 1) await_products<0>(), fold(pass), end_scheduling_window();
     }
-    commit_product();
   }
 
   DEVICE void collect() {
-    pin(tile_);
-    this->keep_in_range(tile_top_, 40);
-    const float weight[kLaneRows] = {power_of_two(tile_top_[0] - this->reference[0]),
-                                     power_of_two(tile_top_[1] - this->reference[1])};
-    UNROLL for (int i = 0; i < this->kElements; ++i) {
-      if (!this->is_used(i)) continue;
-      this->sum[i] = multiply_add(tile_[i], weight[row_of_element(i)], this->sum[i]);
-      pin(this->sum[i]);  // now, while the tensor cores work on the next costs
-    }
+    if (kPasses == 1) fold(0);
   }
 
  private:
+  static constexpr int kPasses = FastValues::kPasses, kPassElements = FastValues::kPassElements;
+  static constexpr int kTileElements =
+      WeightedSums<kDim>::kElements - (kPasses - 1) * kPassElements;
+
+  DEVICE void fold(int pass) {
+    const int first = pass * kPassElements;
+    const int count = pass + 1 < kPasses ? kPassElements : kTileElements;
+    UNROLL for (int i = 0; i < count; ++i) pin(tile_[i]);
+    if (pass == 0) this->keep_in_range(tile_top_, 40);
+    const float weight[kLaneRows] = {power_of_two(tile_top_[0] - this->reference[0]),
+                                     power_of_two(tile_top_[1] - this->reference[1])};
+    UNROLL for (int i = 0; i < count; ++i) {
+      if (first + i > this->denominator(0) && i % 2) continue;  // copies of the denominators
+      float& sum = this->sum[first + i];
+      sum = multiply_add(tile_[i], weight[row_of_element(i)], sum);
+      pin(sum);  // now, while the tensor cores work on the next costs
+    }
+  }
+
   static DEVICE __half2 as_half2(uint32_t bits) { return reinterpret_cast<__half2&>(bits); }
   static DEVICE uint32_t bits_of(__half2 pair) { return reinterpret_cast<uint32_t&>(pair); }
 
@@ -113,48 +190,8 @@ class Accumulator<kDim, Fast> : public WeightedSums<kDim> {
 
   uint32_t pairs_[kLaneRows][kPairs];
   uint32_t p_[kLaneRows * kPairs / 2];
-  float tile_[WeightedSums<kDim>::kElements];
+  float tile_[kTileElements];
   float top_[kLaneRows], tile_top_[kLaneRows];  // the top scores of pairs_ and of tile_
-};
-
-// A true exponential, and one float16 product that runs on across all tiles.
-template <int kDim>
-class Accumulator<kDim, Accurate> : public WeightedSums<kDim> {
- public:
-  static constexpr bool kIsPipelined = false;  // exponentiate() writes P and may rescale the sums
-  static constexpr uint32_t kOnes = 0x3c003c00;
-  static constexpr float kLog2Gain = kExponentialGain;
-  static constexpr int kHidden = kHiddenCost;
-
-  DEVICE void exponentiate(const Costs& costs, const float (&step)[kLaneRows]) {
-    Exponentials<kLaneRows * kLaneCosts, 0> weight(costs, step, *this);
-    UNROLL for (int row = 0; row < kLaneRows; ++row) {
-      UNROLL for (int i = 0; i < kPairs; ++i) {
-        // This makes ptxas start on the slow exponentials early and hide the other arithmetic
-        // among them. Left alone, it runs them all last.
-        if (const int earlier = row * kPairs + i - 8; i % 4 == 0 && earlier >= 0) {
-          weight.order_after(row, p_[earlier % kPairs * 2 + earlier / kPairs]);
-        }
-        p_[2 * i + row] = pack_float16(weight(row, 2 * i), weight(row, 2 * i + 1));
-      }
-    }
-  }
-
-  DEVICE void encode() { pin(p_); }
-
-  DEVICE void start_values(Operand<2 * kTileKeys> values) {
-    pin(p_), pin(this->sum);
-    begin_products();
-    UNROLL for (int step = 0; step < values.kSteps; ++step) {
-      wgmma_float16(this->sum, p_ + 4 * step, values.descriptor(step), true);
-    }
-    commit_product();
-  }
-
-  DEVICE void collect() { pin(this->sum); }
-
- private:
-  uint32_t p_[kLaneRows * kPairs];
 };
 
 }  // namespace sageattn

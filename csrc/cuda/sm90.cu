@@ -5,9 +5,10 @@
 namespace sageattn {
 
 template <class Recipe>
-using Attention = HopperAttention<kDim, Recipe>;
+using HopperLoop = HopperAttention<kDim, Recipe>;
 
-SAGEATTN_RECIPE(fast, Fast, Attention, 1)
-SAGEATTN_RECIPE(accurate, Accurate, Attention, 1)
+SAGEATTN_RECIPE(fast, Fast, HopperLoop)
+SAGEATTN_RECIPE(accurate, Accurate, HopperLoop)
+SAGEATTN_RECIPE(fp8, Fp8, HopperLoop)
 
 }  // namespace sageattn

@@ -36,17 +36,19 @@ DEVICE void await_products() {
 
 // Inline assembly names every accumulator register, once in its text and once as an operand.
 // clang-format off
-#define TEXT_36 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20," \
+#define TEXT_4 "%0,%1,%2,%3"
+#define TEXT_36 TEXT_4 ",%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20," \
                 "%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,%32,%33,%34,%35"
 #define TEXT_64 TEXT_36 ",%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52," \
                 "%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define TEXT_68 TEXT_64 ",%64,%65,%66,%67"
-#define BIND_4(as, x, i) as(x[i]), as(x[i + 1]), as(x[i + 2]), as(x[i + 3])
-#define BIND_16(as, x, i) BIND_4(as, x, i), BIND_4(as, x, i + 4), BIND_4(as, x, i + 8), \
-                          BIND_4(as, x, i + 12)
-#define BIND_36(as, x) BIND_16(as, x, 0), BIND_16(as, x, 16), BIND_4(as, x, 32)
-#define BIND_64(as, x) BIND_16(as, x, 0), BIND_16(as, x, 16), BIND_16(as, x, 32), BIND_16(as, x, 48)
-#define BIND_68(as, x) BIND_64(as, x), BIND_4(as, x, 64)
+#define FROM_4(as, x, i) as(x[i]), as(x[i + 1]), as(x[i + 2]), as(x[i + 3])
+#define FROM_16(as, x, i) FROM_4(as, x, i), FROM_4(as, x, i + 4), FROM_4(as, x, i + 8), \
+                          FROM_4(as, x, i + 12)
+#define BIND_4(as, x) FROM_4(as, x, 0)
+#define BIND_36(as, x) FROM_16(as, x, 0), FROM_16(as, x, 16), FROM_4(as, x, 32)
+#define BIND_64(as, x) FROM_16(as, x, 0), FROM_16(as, x, 16), FROM_16(as, x, 32), FROM_16(as, x, 48)
+#define BIND_68(as, x) BIND_64(as, x), FROM_4(as, x, 64)
 
 // A product that overwrites `d` binds it write-only, which frees its registers until then.
 #define WGMMA(count, type, shape, inputs, options, ...)                                       \
@@ -57,22 +59,31 @@ DEVICE void await_products() {
     asm volatile("wgmma.mma_async.sync.aligned." shape " {" TEXT_##count "}, " inputs ", 0"   \
                  options ";" : BIND_##count("=" type, d) : __VA_ARGS__);                      \
   }
-#define A_IN_REGISTERS BIND_4("r", a, 0), "l"(b)
 
-DEVICE void wgmma_int8(int (&d)[64], uint64_t a, uint64_t b, bool accumulate) {
+// 128 columns, with both operands in shared memory: int8 for integer sums, and E4M3 for floats.
+DEVICE void wgmma(int (&d)[64], uint64_t a, uint64_t b, bool accumulate) {
   WGMMA(64, "r", "m64n128k32.s32.s8.s8", "%64, %65", "", "l"(a), "l"(b))
 }
-DEVICE void wgmma_e4m3(float (&d)[36], const uint32_t* a, uint64_t b, bool accumulate) {
-  WGMMA(36, "f", "m64n72k32.f32.e4m3.e4m3", "{%36,%37,%38,%39}, %40", ", 1, 1", A_IN_REGISTERS)
+DEVICE void wgmma(float (&d)[64], uint64_t a, uint64_t b, bool accumulate) {
+  WGMMA(64, "f", "m64n128k32.f32.e4m3.e4m3", "%64, %65", ", 1, 1", "l"(a), "l"(b))
 }
-DEVICE void wgmma_e4m3(float (&d)[68], const uint32_t* a, uint64_t b, bool accumulate) {
-  WGMMA(68, "f", "m64n136k32.f32.e4m3.e4m3", "{%68,%69,%70,%71}, %72", ", 1, 1", A_IN_REGISTERS)
-}
-DEVICE void wgmma_float16(float (&d)[36], const uint32_t* a, uint64_t b, bool accumulate) {
-  WGMMA(36, "f", "m64n72k16.f32.f16.f16", "{%36,%37,%38,%39}, %40", ", 1, 1, 0", A_IN_REGISTERS)
-}
-DEVICE void wgmma_float16(float (&d)[68], const uint32_t* a, uint64_t b, bool accumulate) {
-  WGMMA(68, "f", "m64n136k16.f32.f16.f16", "{%68,%69,%70,%71}, %72", ", 1, 1, 0", A_IN_REGISTERS)
+
+// With A in registers, E4M3 or float16.
+#define WGMMA_COLUMNS(columns, count, inputs)                                                 \
+  if constexpr (kColumns == columns && kType == Number::kE4m3) {                              \
+    WGMMA(count, "f", "m64n" #columns "k32.f32.e4m3.e4m3", inputs, ", 1, 1", BIND_4("r", a),  \
+          "l"(b))                                                                             \
+  } else if constexpr (kColumns == columns) {                                                 \
+    WGMMA(count, "f", "m64n" #columns "k16.f32.f16.f16", inputs, ", 1, 1, 0", BIND_4("r", a), \
+          "l"(b))                                                                             \
+  }
+template <Number kType, int kColumns>
+DEVICE void wgmma(float* d, const uint32_t* a, uint64_t b, bool accumulate) {
+  static_assert(kColumns == 8 || kColumns == 72 || kColumns == 128 || kColumns == 136);
+  WGMMA_COLUMNS(8, 4, "{%4,%5,%6,%7}, %8")
+  WGMMA_COLUMNS(72, 36, "{%36,%37,%38,%39}, %40")
+  WGMMA_COLUMNS(128, 64, "{%64,%65,%66,%67}, %68")
+  WGMMA_COLUMNS(136, 68, "{%68,%69,%70,%71}, %72")
 }
 // clang-format on
 

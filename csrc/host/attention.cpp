@@ -7,7 +7,6 @@
 #include <mutex>
 #include <tuple>
 
-#include "common/recipe.h"
 #include "common/tiles.h"
 #include "host/driver.h"
 
@@ -17,94 +16,102 @@ namespace {
 // What a round of heads may occupy of L2. A causal kernel rereads all of it for each query block.
 constexpr int64_t kRoundBytes = 16 << 20;
 
-// The sizes that the kernels get from their template arguments.
-struct Format {
-  int dim;
-  int64_t statistics_bytes, tile_bytes;
-};
-
-template <int kDim, class FastRecipe, class AccurateRecipe>
-Format format_of(Precision precision) {
-  return {kDim, sizeof(HeadStatistics<kDim>),
-          precision == Precision::kFast ? Tile<kDim, FastRecipe>::kBytes
-                                        : Tile<kDim, AccurateRecipe>::kBytes};
-}
-
-template <int kDim>
-Format format_of(Variant variant) {
-  return variant.target == Variant::kHopper
-             ? format_of<kDim, Fast, Accurate>(variant.precision)
-             : format_of<kDim, WarpFast, WarpAccurate>(variant.precision);
-}
-
-Format format_of(Variant variant, int head_dim) {
-  return head_dim <= 64 ? format_of<64>(variant) : format_of<128>(variant);
-}
-
-int count_tiles(int keys) { return std::max(1, ceil_div(keys, kTileKeys)); }
-
 struct Kernels {
-  Kernel statistics, pack, attend;
+  Kernel find_sequences, clear_live_keys, find_mask_peaks, classify_mask;
+  Kernel statistics, pack, queries, attend;
 };
-
-std::string file_of(int target, int dim) {
-  const std::string suffix = "_d" + std::to_string(dim);
-  return target == Variant::kPtx ? "ptx" + suffix + ".ptx"
-                                 : "sm" + std::to_string(target) + suffix + ".cubin";
-}
 
 const Kernels& kernels_for(Gpu& gpu, Variant variant, const Format& format) {
   static std::mutex mutex;
-  static std::map<std::tuple<Gpu*, int, Precision, int>, Kernels> loaded;
+  static std::map<std::tuple<Gpu*, int, RecipeId, int>, Kernels> loaded;
   const std::lock_guard lock(mutex);
-  const std::tuple key(&gpu, variant.target, variant.precision, format.dim);
+  const std::tuple key(&gpu, variant.target, variant.recipe, format.dim);
   if (const auto known = loaded.find(key); known != loaded.end()) return known->second;
-  const std::string file = file_of(variant.target, format.dim);
-  const std::string name = variant.precision == Precision::kFast ? "fast" : "accurate";
-  const int shared_bytes = variant.target == Variant::kHopper ? gpu.most_shared_bytes() : 0;
-  return loaded[key] = {gpu.load(file, "sageattn_statistics_" + name, 0),
-                        gpu.load(file, "sageattn_pack_" + name, 0),
-                        gpu.load(file, "sageattn_attend_" + name, shared_bytes)};
+  const std::string file = code_object_of(variant, format), recipe = format.recipe_name;
+  const auto load = [&](const std::string& name, int shared_bytes = 0) {
+    return gpu.load(file, "sageattn_" + name, shared_bytes);
+  };
+  const int attend_bytes = format.shared_bytes ? format.shared_bytes : gpu.most_shared_bytes();
+  return loaded[key] = {load("find_sequences"),    load("clear_live_keys"),
+                        load("find_mask_peaks"),   load("classify_mask"),
+                        load("statistics"),        load("pack_" + recipe),
+                        load("queries_" + recipe), load("attend_" + recipe, attend_bytes)};
+}
+
+void point_into(uint8_t* scratch, const ScratchLayout& layout, const Sizes& sizes, Params& params) {
+  const auto point = [&](auto*& pointer, int64_t offset) {
+    pointer = static_cast<std::decay_t<decltype(pointer)>>(static_cast<void*>(scratch + offset));
+  };
+  if (!params.items_claimed) point(params.items_claimed, 0);
+  if (sizes.offsets) point(params.sequences, layout.sequences);
+  if (params.mask.type > MaskType::kBool) point(params.mask.peaks, layout.mask_peaks);
+  point(params.mask.flags, layout.mask_flags);
+  point(params.mask.visible, layout.mask_visible);
+  point(params.mask.live, layout.mask_live);
+  point(params.statistics, layout.statistics);
+  point(params.key_steps, layout.key_steps);
+  point(params.tiles, layout.tiles);
+  if (sizes.keeps_queries) point(params.slabs, layout.slabs);
+}
+
+void derive_scalars(const Format& format, const Sizes& sizes, double scale, Params& params) {
+  params.batch = sizes.samples();
+  params.query_heads = sizes.heads;
+  params.kv_heads = sizes.kv_heads;
+  params.key_tiles = sizes.key_tiles();
+  params.has_int8_values = format.has_int8_values;
+
+  const int64_t mean_keys = sizes.keys / std::max<int64_t>(sizes.offsets - 1, 1);
+  const int64_t most_parts = (kMaxCount / (params.batch * sizes.kv_heads) - 3) / 2;
+  params.scan_parts = std::clamp<int64_t>(ceil_div(mean_keys, kSampleRows), 1,
+                                          std::min<int64_t>(kMaxScanParts, most_parts));
+  const int64_t heads_in_cache = kRoundBytes / (params.key_tiles * format.tile_bytes);
+  params.heads_per_round =
+      std::clamp<int64_t>(params.is_causal ? heads_in_cache : 1, 1, sizes.batch * sizes.kv_heads) *
+      (sizes.heads / sizes.kv_heads);
+
+  const double score_scale = std::abs(scale) / std::log(2.0);
+  params.scale = std::clamp<double>(scale, -FLT_MAX, FLT_MAX);
+  params.score_scale = format.is_exact ? std::min<double>(score_scale, FLT_MAX)
+                                       : std::min<double>(score_scale / format.dim, kHuge);
+}
+
+void scan_mask(const Gpu& gpu, const Kernels& kernels, const Params& params) {
+  const Mask& mask = params.mask;
+  gpu.launch(kernels.clear_live_keys, ceil_div(count_live_tiles(params), kQuantizerThreads),
+             &params);
+  if (mask.peaks) gpu.launch(kernels.find_mask_peaks, mask.batch * mask.heads * mask.rows, &params);
+  gpu.launch(kernels.classify_mask, ceil_div(count_mask_blocks(params), kQuantizerWarps), &params);
 }
 
 }  // namespace
 
-ScratchLayout::ScratchLayout(Variant variant, int64_t kv_heads, int64_t keys, int head_dim) {
-  const auto aligned = [](int64_t bytes) { return bytes + (-bytes & (kScratchAlignment - 1)); };
-  const Format format = format_of(variant, head_dim);
-  const int64_t tile_count = kv_heads * count_tiles(keys);
-  statistics = kScratchAlignment;
-  key_steps = statistics + aligned(kv_heads * format.statistics_bytes);
-  tiles = key_steps + aligned(tile_count * sizeof(float));
-  end = tiles + tile_count * format.tile_bytes;
-}
-
-void launch_attention(int gpu_index, Variant variant, double scale, Params params,
-                      uint8_t* scratch) {
-  const int kv_heads = params.batch * params.kv_heads;
-  const Format format = format_of(variant, params.q.channels);
-  const ScratchLayout layout(variant, kv_heads, params.k.rows, params.q.channels);
-  params.items_claimed = reinterpret_cast<int32_t*>(scratch);
-  params.statistics = scratch + layout.statistics;
-  params.key_steps = reinterpret_cast<float*>(scratch + layout.key_steps);
-  params.tiles = scratch + layout.tiles;
-
-  params.key_tiles = count_tiles(params.k.rows);
-  params.scan_parts = std::clamp(ceil_div(params.k.rows, kSampleRows), 1, kMaxScanParts);
-  const int64_t heads_in_cache = kRoundBytes / (params.key_tiles * format.tile_bytes);
-  params.heads_per_round = std::clamp<int64_t>(params.is_causal ? heads_in_cache : 1, 1, kv_heads) *
-                           (params.query_heads / params.kv_heads);
-  params.scale = std::clamp<double>(scale, -FLT_MAX, FLT_MAX);
-  params.score_scale = std::min<double>(std::abs(scale) / std::log(2.0) / format.dim, kHuge);
+void launch_attention(int gpu_index, Variant variant, const Sizes& sizes, int steps, double scale,
+                      Params params, uint8_t* scratch) {
+  const Format format = format_of(variant, sizes.head_dim);
+  point_into(scratch, ScratchLayout(format, sizes), sizes, params);
+  derive_scalars(format, sizes, scale, params);
 
   Gpu& gpu = Gpu::at(gpu_index);
   const Kernels& kernels = kernels_for(gpu, variant, format);
-  gpu.launch(kernels.statistics, kv_heads * statistics_jobs(params), &params);
-  gpu.launch(kernels.pack, kv_heads * params.key_tiles, &params);
-  const int query_blocks =
-      params.batch * params.query_heads * ceil_div(params.q.rows, kWarpLoopQueries);
-  gpu.launch(kernels.attend,
-             variant.target == Variant::kHopper ? gpu.multiprocessors() : query_blocks, &params);
+  if (steps & kPackKeys) {
+    if (params.sequences) gpu.launch(kernels.find_sequences, 1, &params);
+    if (params.mask.type != MaskType::kNone) scan_mask(gpu, kernels, params);
+    if (!format.is_exact) {
+      gpu.launch(kernels.statistics, params.batch * params.kv_heads * statistics_jobs(params),
+                 &params);
+    }
+    gpu.launch(kernels.pack, tensor_batch(params) * params.kv_heads * params.key_tiles, &params);
+  }
+  if (sizes.queries == 0) return;
+  if (steps & kPackQueries) {
+    gpu.launch(kernels.queries, count_work(params, kQuantizerWarps * kWarpRows), &params);
+  }
+  if (steps & kAttend) {
+    const int queries = format.block_queries;
+    gpu.launch(kernels.attend, queries ? count_work(params, queries) : gpu.multiprocessors(),
+               &params);
+  }
 }
 
 }  // namespace sageattn

@@ -24,14 +24,14 @@ class Target:
         return "ptx" if self.is_ptx else "cubin"
 
 
-_HEAD_DIMS = (64, 128)
+_HEAD_DIMS = (64, 128, 256)
 TARGETS = (
     Target("sm80", "csrc/cuda/warp.cu", "80", _HEAD_DIMS),
     Target("sm89", "csrc/cuda/warp.cu", "89", _HEAD_DIMS),
     Target("sm90", "csrc/cuda/sm90.cu", "90a", _HEAD_DIMS),
     Target("sm100", "csrc/cuda/warp.cu", "100", _HEAD_DIMS),
     Target("sm120", "csrc/cuda/warp.cu", "120", _HEAD_DIMS),
-    Target("ptx", "csrc/cuda/warp.cu", "80", _HEAD_DIMS, is_ptx=True),
+    Target("ptx", "csrc/cuda/warp.cu", "89", _HEAD_DIMS, is_ptx=True),
 )
 
 

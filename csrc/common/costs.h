@@ -1,0 +1,47 @@
+// How a mainloop holds its scores. The products of Q and K are "costs": negated scores, whatever
+// the scale's sign, so that a softmax finds its depths by addition.
+#pragma once
+#include <type_traits>
+
+#include "common/fragment.h"
+#include "common/recipe.h"
+
+namespace sageattn {
+
+constexpr float kLn2 = 0.693147181f, kLog2E = 1.44269504f;
+
+// A row's scores are base - cost * step, in log2 units.
+struct ScoreMap {
+  float step[kLaneRows];
+  float base[kLaneRows] = {};
+};
+
+// Products start from kZeroBits. Depths past kDeepestOctaves have no place, and no weight.
+template <int kZeroBits, int kHiddenBits, int kDeepestOctaves = 255>
+struct IntegerCosts {
+  using Type = int;
+  static constexpr int kZero = kZeroBits;
+  static constexpr float kDepthStep = 0x1p-14f;
+
+  static DEVICE int hidden() { return kHiddenBits; }
+  static DEVICE float value(int cost) { return cost - kZero; }
+  // A depth is in natural units, and a step of its cost is worth kDepthStep.
+  static DEVICE int at_depth(float depth) {
+    if (depth > kDeepestOctaves * kLn2) return hidden();
+    return kZero + nearest_integer(depth * (kLog2E / kDepthStep));
+  }
+};
+
+struct FloatCosts {
+  using Type = float;
+  static constexpr float kZero = 0, kDepthStep = kLog2E;
+
+  static DEVICE float hidden() { return -minus_infinity(); }
+  static DEVICE float value(float cost) { return cost; }
+  static DEVICE float at_depth(float depth) { return depth; }
+};
+
+template <class Recipe, class Integers>
+using CostsOf = std::conditional_t<Recipe::kKeyType == Number::kInt8, Integers, FloatCosts>;
+
+}  // namespace sageattn

@@ -1,0 +1,95 @@
+// Making a warp's 16 queries into an operand: in a mainloop's prologue, or in a kernel of its own
+// for a caller who wants to free Q first.
+#pragma once
+#include "common/blocks.h"
+#include "common/quantize.h"
+
+namespace sageattn {
+
+template <int kDim, class Recipe>
+class Queries {
+ public:
+  // `work.first_query` is the warp's own.
+  static DEVICE void load(const Params& params, const Work& work, uint8_t* operand,
+                          QueryScales& scales) {
+    if (!params.slabs) return convert(params, work, operand, scales, params.lse);
+    const Slab& slab = slab_of(params, work);
+    copy<sizeof(slab.operand)>(operand, slab.operand);
+    copy<sizeof(slab.scales)>(&scales, &slab.scales);
+  }
+
+  // The kernel.
+  static DEVICE void run(const Params& params) {
+    Work work = work_at<kQuantizerWarps * kWarpRows>(params, block_index());
+    work.first_query += thread_index() / kWarpLanes * kWarpRows;
+    if (is_idle(params, work)) return;
+    Slab& slab = slab_of(params, work);
+    convert(params, work, slab.operand, slab.scales, true);
+  }
+
+ private:
+  using Slab = QuerySlab<kDim, Recipe>;
+  using Slices = RowSlices<kDim>;
+
+  // Warps past the last query take its slab.
+  static DEVICE Slab& slab_of(const Params& params, const Work& work) {
+    const int64_t head = work.batch * params.query_heads + work.head;
+    const int in_head = minimum(work.first_query, params.q.rows - 1) / kWarpRows;
+    return static_cast<Slab*>(params.slabs)[head * ceil_div(params.q.rows, kWarpRows) + in_head];
+  }
+
+  template <int kBytes>
+  static DEVICE void copy(void* to, const void* from) {
+    UNROLL for (int first = 0; first < kBytes / 16; first += kWarpLanes) {
+      const int i = first + lane_index();
+      if (i < kBytes / 16) static_cast<Chunk*>(to)[i] = static_cast<const Chunk*>(from)[i];
+    }
+  }
+
+  static DEVICE void convert(const Params& params, const Work& work, uint8_t* operand,
+                             QueryScales& scales, bool with_lse) {
+    const Rows queries = query_rows(params, params.q, work.batch, work.head);
+    typename Slices::Raw raw;
+    if constexpr (kIsExact<Recipe>) {
+      Slices::load(raw, queries, [&](int row) { return work.first_query + row; });
+      Slices::store_raw(raw, params.scale < 0 ? 0 : 0x80008000, operand);
+      if (lane_index() < kWarpRows) {
+        scales.step[lane_index()] = params.score_scale, scales.lse_shift[lane_index()] = 0;
+      }
+    } else {
+      const auto& statistics = statistics_of<kDim>(params, work.kv_head);
+      const LaneConstants<kDim> gains(statistics.query_gain);
+      Slices::load(raw, queries, [&](int row) { return work.first_query + row; });
+      Slices slices(raw, queries);
+      slices.multiply(gains);
+      if (with_lse) find_shifts(slices, statistics.gained_centre, params.scale, scales);
+      slices.rotate();
+      round(slices, params, operand, scales);
+    }
+  }
+
+  static DEVICE void find_shifts(Slices& slices, const float* centre, float scale,
+                                 QueryScales& scales) {
+    float dot[kLaneRows] = {};
+    slices.for_each(LaneConstants<kDim>(centre),
+                    [&](int row, float x, float c) { dot[row] = multiply_add(x, c, dot[row]); });
+    UNROLL for (int row = 0; row < kLaneRows; ++row) {
+      const float shift = row_sum(dot[row]) * scale;
+      if (lane_in_row() == 0) scales.lse_shift[lane_row(row)] = shift;
+    }
+  }
+
+  static DEVICE void round(const Slices& slices, const Params& params, uint8_t* operand,
+                           QueryScales& scales) {
+    UNROLL for (int row = 0; row < kLaneRows; ++row) {
+      const Extent extent = slices.extent(row);
+      const float level = extent.level<Recipe>();
+      const float multiplier = (params.scale < 0 ? level : -level) * reciprocal(extent.peak);
+      slices.template store<Recipe::kKeyType>(row, multiplier, operand);
+      const float step = extent.peak * reciprocal(level) * params.score_scale;
+      if (lane_in_row() == 0) scales.step[lane_row(row)] = step > kHuge ? kHuge : step;
+    }
+  }
+};
+
+}  // namespace sageattn

@@ -1,0 +1,90 @@
+// Checking torch's tensors, and describing them to the kernels. The checks are those that memory
+// safety depends on: Python words the errors that users meet.
+#pragma once
+#include <torch/csrc/stable/tensor.h>
+
+#include <array>
+
+#include "common/params.h"
+#include "host/scratch.h"
+
+namespace sageattn {
+
+using TorchTensor = torch::stable::Tensor;
+using torch::headeronly::ScalarType;
+
+// The tensors of one call, which must be on one GPU.
+class Tensors {
+ public:
+  explicit Tensors(const TorchTensor& any) : gpu_(any.get_device_index()) {}
+  int gpu() const { return gpu_; }
+
+  Tensor rows(const TorchTensor& tensor, int64_t batch, int64_t heads, int64_t rows,
+              int64_t channels) const {
+    auto* data = static_cast<uint16_t*>(address(tensor));
+    require(tensor.sizes().equals({batch, heads, rows, channels}), "shapes do not match");
+    const ScalarType dtype = tensor.scalar_type();
+    require(dtype == ScalarType::Half || dtype == ScalarType::BFloat16, "unsupported dtype");
+
+    const auto strides = steps_of(tensor);
+    const bool is_chunked = is_aligned(data, 16) && strides[3] == 1 && channels % 8 == 0 &&
+                            (strides[0] | strides[1] | strides[2]) % 8 == 0;
+    return {data,       strides[0],    strides[1],        strides[2],
+            strides[3], int32_t(rows), int32_t(channels), dtype == ScalarType::BFloat16,
+            is_chunked};
+  }
+
+  Mask mask(const TorchTensor& tensor, const Sizes& sizes) const {
+    Mask mask = {};
+    mask.data = address(tensor);
+    require(tensor.size(3) == sizes.keys && (sizes.keys <= 1 || tensor.stride(3) == 1),
+            "the mask must have an entry for each key, side by side");
+    require(tensor.size(0) > 0, "the mask's shape does not match");
+    const auto strides = steps_of(tensor);
+    mask.batch_stride = strides[0], mask.head_stride = strides[1], mask.row_stride = strides[2];
+    mask.batch = sizes.mask_batch, mask.heads = sizes.mask_heads, mask.rows = sizes.mask_rows;
+    mask.type = mask_type(tensor.scalar_type());
+    require(mask.type != MaskType::kNone, "unsupported dtype of mask");
+    mask.entry_bytes = mask.type == MaskType::kBool ? 1 : mask.type == MaskType::kFloat32 ? 4 : 2;
+    return mask;
+  }
+
+  template <class T>
+  T* flat(const TorchTensor& tensor, ScalarType dtype, int64_t elements,
+          int alignment = sizeof(T)) const {
+    void* data = address(tensor);
+    require(tensor.scalar_type() == dtype && tensor.is_contiguous() && tensor.numel() >= elements,
+            "a buffer is too small, strided, or of the wrong dtype");
+    require(is_aligned(data, alignment), "a buffer is misaligned");
+    return static_cast<T*>(data);
+  }
+
+ private:
+  void* address(const TorchTensor& tensor) const {
+    require(tensor.is_cuda() && tensor.get_device_index() == gpu_, "tensors must be on one GPU");
+    return const_cast<void*>(tensor.const_data_ptr());
+  }
+
+  // The four strides, with 0 for a dimension of size 1.
+  static std::array<int64_t, 4> steps_of(const TorchTensor& tensor) {
+    const auto sizes = tensor.sizes(), strides = tensor.strides();
+    std::array<int64_t, 4> steps;
+    for (int dim = 0; dim < 4; ++dim) steps[dim] = sizes[dim] == 1 ? 0 : strides[dim];
+    return steps;
+  }
+
+  static bool is_aligned(const void* pointer, int bytes) {
+    return reinterpret_cast<uintptr_t>(pointer) % bytes == 0;
+  }
+
+  static MaskType mask_type(ScalarType dtype) {
+    if (dtype == ScalarType::Bool) return MaskType::kBool;
+    if (dtype == ScalarType::Half) return MaskType::kFloat16;
+    if (dtype == ScalarType::BFloat16) return MaskType::kBfloat16;
+    return dtype == ScalarType::Float ? MaskType::kFloat32 : MaskType::kNone;
+  }
+
+  int gpu_;
+};
+
+}  // namespace sageattn

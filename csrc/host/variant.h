@@ -1,0 +1,31 @@
+// Which kernels a call runs, and the sizes that they get from their template arguments.
+#pragma once
+#include <cstdint>
+#include <string>
+
+namespace sageattn {
+
+// As numbered in sageattn/_ops.py.
+enum class RecipeId : int64_t { kFast, kAccurate, kFp8, kExactFloat16, kExactBfloat16, kCount };
+
+struct Variant {
+  static constexpr int kPtx = 0, kHopper = 90;
+  int target;  // 80 for the code objects named sm80, and so on
+  RecipeId recipe;
+};
+
+constexpr int kMaxHeadDim = 256;
+
+struct Format {
+  const char* recipe_name;  // in its kernels' names
+  int dim;                  // padded
+  bool is_exact, has_int8_values;
+  int64_t statistics_bytes, tile_bytes, slab_bytes;
+  // Of a thread block of the warp-level loop. Hopper's loop has 0 here: it takes a multiprocessor.
+  int block_queries, shared_bytes;
+};
+
+Format format_of(Variant variant, int head_dim);
+std::string code_object_of(Variant variant, const Format& format);
+
+}  // namespace sageattn
