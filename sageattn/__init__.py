@@ -2,6 +2,18 @@
 
 from . import reference
 from ._api import explain, sageattn
+from ._drop_in import patch_sdpa, scaled_dot_product_attention
+from ._two_calls import attend, quantize
+from ._varlen import sageattn_varlen
 
-__all__ = ["explain", "reference", "sageattn"]
+__all__ = [
+    "attend",
+    "explain",
+    "patch_sdpa",
+    "quantize",
+    "reference",
+    "sageattn",
+    "sageattn_varlen",
+    "scaled_dot_product_attention",
+]
 __version__ = "0.1.0"

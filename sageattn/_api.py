@@ -1,9 +1,11 @@
-"""The public functions."""
+"""`sageattn` and `explain`."""
 
-import torch
+from typing import Any
+
 from torch import Tensor
 
-from . import _checks, _dispatch, _plan, _traceable
+from . import _checks, _dense, _keywords, _plan, _shapes
+from ._options import NO_WINDOW, Request
 
 
 def sageattn(
@@ -15,9 +17,13 @@ def sageattn(
     sm_scale: float | None = None,
     return_lse: bool = False,
     *,
+    attn_mask: Tensor | None = None,
+    window_size: tuple[int, int] | None = NO_WINDOW,
     precision: str = "auto",
+    qk_dtype: str = "int8",
+    **keywords: Any,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """Compute softmax(q @ k.mT * sm_scale) @ v, quantized where that is faster.
+    """Compute softmax(q @ k.mT * sm_scale + attn_mask) @ v, quantized where that is faster.
 
     Args:
         q, k, v: float16 or bfloat16, at any strides. k and v may have fewer heads than q.
@@ -27,30 +33,26 @@ def sageattn(
         sm_scale: any finite number; 1 / sqrt(head_dim) by default.
         return_lse: also return each query's natural log-sum-exp of its scaled scores, as a
             float32 (batch, heads, length) tensor in both layouts. docs/api.md states its error.
+        attn_mask: bool (True is seen) or additive. It broadcasts to (batch, heads, queries, keys)
+            in both layouts. A query that sees no key gives 0, and a log-sum-exp of -inf.
+        window_size: (left, right) keys around the diagonal that ends at the last query and the
+            last key, as in FlashAttention. -1 is no limit.
         precision: "fast" is int8 QK with 8-bit PV, "accurate" is int8 QK with float16 PV, and
-            "exact" is unquantized. "auto" is "fast" where that wins, and torch's SDPA elsewhere.
+            "exact" is unquantized. "auto" is "fast" where that wins, and "exact" elsewhere.
+        qk_dtype: "fp8" makes the QK of "accurate" E4M3.
+        **keywords: other libraries' names, such as scale, softmax_scale, causal and dropout_p.
+            None that changes the result is ignored.
 
     Returns:
         The output, with q's dtype, layout and memory order; or (output, log-sum-exp).
     """
-    q, k, v, scale = _checks.prepare(
-        q, k, v, tensor_layout, is_causal, sm_scale, return_lse, precision
+    request = _checks.request(
+        tensor_layout, is_causal, sm_scale, return_lse, window_size, precision, qk_dtype
     )
-    tensors = _checks.signature(q, k, v)
-    route = None
-    if _checks.needs_gradients(q, k, v, precision) or _is_traced(q):
-        _checks.check_signature(tensors, tensor_layout)
-    else:
-        route = _dispatch.route(tensors, tensor_layout, is_causal, precision)
-
-    if tensor_layout == "NHD":
-        q, k, v = q.transpose(-3, -2), k.transpose(-3, -2), v.transpose(-3, -2)
-    if route is None:
-        out, lse = _traceable.attend(q, k, v, is_causal, scale, return_lse, precision)
-    else:
-        out, lse = _dispatch.attend(q, k, v, is_causal, scale, return_lse, route)
-    if tensor_layout == "NHD":
-        out = out.transpose(-3, -2)
+    q, k, v, attn_mask = _checks.inputs(q, k, v, attn_mask)
+    if keywords:
+        request = _with_keywords(q, k, v, tensor_layout, request, keywords)
+    out, lse = _dense.attend(q, k, v, attn_mask, tensor_layout, request)
     return out if lse is None else (out, lse)
 
 
@@ -63,23 +65,39 @@ def explain(
     sm_scale: float | None = None,
     return_lse: bool = False,
     *,
+    attn_mask: Tensor | None = None,
+    window_size: tuple[int, int] | None = NO_WINDOW,
     precision: str = "auto",
+    qk_dtype: str = "int8",
+    **keywords: Any,
 ) -> _plan.Plan:
     """Say which path `sageattn` takes with these arguments, and why, without computing anything.
 
     The result prints as one line and has the fields `precision` ("fast", "accurate" or "exact"),
-    `backend` (such as "sm90", "reference" or "sdpa") and `reason`. It raises what the call would.
+    `qk_dtype` (None for "exact"), `backend` (such as "sm90", "reference" or "sdpa") and `reason`.
+    It raises what the call would.
     """
-    q, k, v, _ = _checks.prepare(q, k, v, tensor_layout, is_causal, sm_scale, return_lse, precision)
-    route = _dispatch.route(_checks.signature(q, k, v), tensor_layout, is_causal, precision)
-    if _checks.needs_gradients(q, k, v, precision):
-        return _plan.through_sdpa("an input needs gradients")
-    return route.plan
-
-
-def _is_traced(q: Tensor) -> bool:
-    return (
-        torch.compiler.is_compiling()
-        or type(q) is not Tensor
-        or torch._C._are_functorch_transforms_active()
+    request = _checks.request(
+        tensor_layout, is_causal, sm_scale, return_lse, window_size, precision, qk_dtype
     )
+    q, k, v, attn_mask = _checks.inputs(q, k, v, attn_mask)
+    request = _with_keywords(q, k, v, tensor_layout, request, keywords)
+    return _dense.plan(q, k, v, attn_mask, tensor_layout, request)
+
+
+def _with_keywords(
+    q: Tensor, k: Tensor, v: Tensor, tensor_layout: str, request: Request, keywords: dict[str, Any]
+) -> Request:
+    request, causal, forbids_groups = _keywords.translate(request, keywords)
+    if not causal and not forbids_groups:
+        return request
+    shapes = [_shapes.in_hnd(x.shape, tensor_layout) for x in (q, k, v)]
+    if forbids_groups:
+        _keywords.refuse_groups(*shapes)
+    if causal and shapes[0][-2:-1] != shapes[1][-2:-1]:
+        raise ValueError(
+            f"causal=True is ambiguous for unequal lengths; got q {tuple(q.shape)} and k "
+            f"{tuple(k.shape)}. Pass is_causal=True to align the first query with the first key, "
+            "as SDPA does, or window_size=(-1, 0) to align the last ones, as FlashAttention does"
+        )
+    return request._replace(is_causal=request.is_causal or causal)

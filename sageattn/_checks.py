@@ -2,68 +2,115 @@
 
 import numbers
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from . import _shapes
+from ._architectures import Shape
+from ._options import NO_WINDOW, Request
+
+PRECISIONS = ("auto", "fast", "accurate", "exact")
 _LAYOUTS = ("HND", "NHD")
-_PRECISIONS = ("auto", "fast", "accurate", "exact")
+_QK_DTYPES = ("int8", "fp8")
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _LARGEST = sys.float_info.max
+_WIDEST_WINDOW = 2**62  # an op takes 64-bit integers
+_STRIDED = torch.strided
 
-
-# The shape, strides, dtype and device of q, then of k and v: all that planning needs of them.
-# It is one flat tuple because it is built and hashed on every call.
+# The shape, strides, dtype and device of q, then of k, v and any mask: all that planning needs of
+# them. It is one flat tuple because it is built and hashed on every call.
 Signature = tuple[Any, ...]
 
 
-def signature(q: Tensor, k: Tensor, v: Tensor) -> Signature:
-    return (
+def signature(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Signature:
+    tensors = (
         q.shape, q.stride(), q.dtype, q.device,
         k.shape, k.stride(), k.dtype, k.device,
         v.shape, v.stride(), v.dtype, v.device,
     )  # fmt: skip
+    return tensors if mask is None else (*tensors, mask.shape, mask.dtype, mask.device)
 
 
 def fields(tensors: Signature) -> list[tuple[Any, ...]]:
-    """The three shapes, the three strides, the three dtypes and the three devices."""
-    return [tensors[first::4] for first in range(4)]
+    """The shapes, the strides, the dtypes and the devices of q, k and v."""
+    return [tensors[first:12:4] for first in range(4)]
 
 
-def prepare(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
+class Mask(NamedTuple):
+    shape: Shape
+    dtype: torch.dtype
+    device: torch.device
+
+
+def mask_of(tensors: Signature) -> Mask | None:
+    return Mask(*tensors[12:]) if len(tensors) > 12 else None
+
+
+def request(
     tensor_layout: str,
     is_causal: bool,
     sm_scale: float | None,
     return_lse: bool,
+    window_size: Any,
     precision: str,
-) -> tuple[Tensor, Tensor, Tensor, float | None]:
-    """Check each argument alone. Return q, k and v as autocast gives them to SDPA, and scale."""
+    qk_dtype: str,
+) -> Request:
+    """Check the arguments that are not tensors."""
     if not isinstance(tensor_layout, str) or tensor_layout not in _LAYOUTS:
-        raise _bad_choice("tensor_layout", tensor_layout, _LAYOUTS)
-    if not isinstance(precision, str) or precision not in _PRECISIONS:
-        raise _bad_choice("precision", precision, _PRECISIONS)
-    for name, flag in (("is_causal", is_causal), ("return_lse", return_lse)):
-        if not isinstance(flag, bool):
-            raise TypeError(f"{name} must be True or False; got {type(flag)}")
-    for name, x in (("q", q), ("k", k), ("v", v)):
-        if not isinstance(x, Tensor):
-            raise TypeError(f"{name} must be a torch.Tensor; got a {type(x).__name__}")
-        if x.is_nested or x.layout is not torch.strided:
-            kind = "a nested tensor" if x.is_nested else x.layout
-            raise NotImplementedError(f"{name} must be a dense tensor; got {kind}")
+        raise bad_choice("tensor_layout", tensor_layout, _LAYOUTS)
+    if not isinstance(precision, str) or precision not in PRECISIONS:
+        raise bad_choice("precision", precision, PRECISIONS)
+    if not isinstance(qk_dtype, str) or qk_dtype not in _QK_DTYPES:
+        raise bad_choice("qk_dtype", qk_dtype, _QK_DTYPES)
+    if qk_dtype == "fp8" and precision in ("fast", "exact"):
+        raise ValueError(
+            f"qk_dtype='fp8' goes with precision 'accurate' or 'auto'; got {precision!r}"
+        )
+    return Request(
+        flag("is_causal", is_causal),
+        None if sm_scale is None else finite_number("sm_scale", sm_scale),
+        flag("return_lse", return_lse),
+        precision,
+        NO_WINDOW if window_size is NO_WINDOW else _window(window_size),
+        qk_dtype,
+    )
+
+
+def inputs(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """Check each tensor alone, and return them as autocast gives them to SDPA."""
+    check_dense("q", q)
+    check_dense("k", k)
+    check_dense("v", v)
+    if mask is not None:
+        check_dense("attn_mask", mask)
     if torch.is_autocast_enabled("cuda" if q.is_cuda else "cpu"):
-        q, k, v = _autocast(q), _autocast(k), _autocast(v)
-    return q, k, v, None if sm_scale is None else _checked_scale(sm_scale)
+        return autocast(q), autocast(k), autocast(v), None if mask is None else autocast(mask)
+    return q, k, v, mask
+
+
+def check_dense(name: str, x: object) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor; got a {type(x).__name__}")
+    if x.is_nested or x.layout is not _STRIDED:
+        kind = "a nested tensor" if x.is_nested else x.layout
+        raise NotImplementedError(f"{name} must be a dense tensor; got {kind}")
+
+
+def autocast(x: Tensor) -> Tensor:
+    eligible = x.is_floating_point() and x.dtype != torch.float64 and (x.is_cuda or x.is_cpu)
+    if eligible and torch.is_autocast_enabled(x.device.type):
+        return x.to(torch.get_autocast_dtype(x.device.type))
+    return x
 
 
 def check_signature(tensors: Signature, tensor_layout: str) -> None:
-    """Check that q, k and v belong together."""
-    (q, k, v), _, dtypes, devices = fields(tensors)
+    """Check that the tensors belong together."""
+    shapes, _, dtypes, devices = fields(tensors)
     for name, dtype in zip("qkv", dtypes, strict=True):
         if dtype not in _DTYPES:
             raise TypeError(f"{name} must have one of the dtypes {_DTYPES}; got {dtype}")
@@ -71,60 +118,120 @@ def check_signature(tensors: Signature, tensor_layout: str) -> None:
         raise TypeError(f"q, k and v must have one dtype; got {dtypes}")
     if not devices[0] == devices[1] == devices[2]:
         raise ValueError(f"q, k and v must be on one device; got {devices}")
-    _check_shapes(q, k, v, tensor_layout)
+    q, k, v = (_shapes.in_hnd(shape, tensor_layout) for shape in shapes)
+    if rule := _broken_rule(q, k, v):
+        raise ValueError(
+            f"{rule}; got q {tuple(shapes[0])}, k {tuple(shapes[1])} and v {tuple(shapes[2])} "
+            f"with tensor_layout={tensor_layout!r}"
+        )
+    if (given := mask_of(tensors)) is not None:
+        mask, dtype, device = given
+        if dtype != torch.bool and not dtype.is_floating_point:
+            raise TypeError(f"attn_mask must be bool or floating point; got {dtype}")
+        if device != devices[0]:
+            raise ValueError(f"attn_mask must be on q's device, {devices[0]}; got {device}")
+        leading = _shapes.batch_and_heads(q, k, v) if max(len(q), len(k), len(v)) > 2 else ()
+        scores = (*(leading or ()), q[-2], k[-2])
+        if _shapes.broadcast(scores, mask) != scores:
+            raise ValueError(
+                f"attn_mask must broadcast to (batch, heads, queries, keys) = {scores} in either "
+                f"layout; got {tuple(mask)}"
+            )
 
 
-def needs_gradients(q: Tensor, k: Tensor, v: Tensor, precision: str) -> bool:
+def is_grouped(q: Shape, k: Shape, v: Shape) -> bool:
+    """Whether SDPA needs enable_gqa for these HND shapes."""
+    return _shapes.broadcast(q[-3:-2], k[-3:-2], v[-3:-2]) is None
+
+
+def needs_gradients(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, precision: str) -> bool:
     """Whether autograd, in either mode, follows this call. Only "auto" can serve one."""
-    backward = (q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled()
-    if not backward and not (
-        forward_ad._current_level >= 0
-        and any(forward_ad.unpack_dual(x).tangent is not None for x in (q, k, v))
+    may_be_followed = (
+        q.requires_grad or k.requires_grad or v.requires_grad or forward_ad._current_level >= 0
+    )
+    if not (may_be_followed and any(has_gradient(x) for x in (q, k, v))) and (
+        mask is None or not has_gradient(mask)
     ):
         return False
     if precision != "auto":
         raise NotImplementedError(
-            f"precision={precision!r} is forward only, but q, k or v requires gradients; "
+            f"precision={precision!r} is forward only, but an input requires gradients; "
             "use precision='auto', or call under torch.no_grad()"
         )
     return True
 
 
-def _bad_choice(name: str, value: object, accepted: tuple[str, ...]) -> Exception:
+def has_gradient(x: Tensor) -> bool:
+    return (x.requires_grad and torch.is_grad_enabled()) or (
+        forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None
+    )
+
+
+def bad_choice(name: str, value: object, accepted: tuple[str, ...]) -> Exception:
     if isinstance(value, str):
         return ValueError(f"{name} must be one of {accepted}; got {value!r}")
     return TypeError(f"{name} must be one of {accepted}; got a {type(value).__name__}")
 
 
-def _check_shapes(q: torch.Size, k: torch.Size, v: torch.Size, tensor_layout: str) -> None:
-    heads = -3 if tensor_layout == "HND" else -2
-    if not len(q) == len(k) == len(v) >= 3:
-        rule = "q, k and v must have the same number of dimensions, at least 3"
-    elif q[:-3] != k[:-3]:
-        rule = "q and k must have the same batch size"
-    elif k[:-1] != v[:-1]:
-        rule = "k and v must have the same batch size, heads and length"
-    elif q[-1] != k[-1] or q[-1] == 0:
-        rule = "q and k must have the same head dim, at least 1"
-    elif q[heads] != k[heads] and (not 0 < k[heads] < q[heads] or q[heads] % k[heads]):
-        rule = "q's heads must be a multiple of k's"
-    else:
-        return
-    raise ValueError(
-        f"{rule}; got q {tuple(q)}, k {tuple(k)} and v {tuple(v)} "
-        f"with tensor_layout={tensor_layout!r}"
-    )
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False; got {type(value)}")
+    return value
 
 
-def _checked_scale(sm_scale: float) -> float:
-    if isinstance(sm_scale, bool) or not isinstance(sm_scale, float | int | numbers.Real):
-        raise TypeError(f"sm_scale must be a number or None; got a {type(sm_scale).__name__}")
-    scale = float(sm_scale)
-    if not -_LARGEST <= scale <= _LARGEST:  # not math.isfinite, which cannot trace a symbol
-        raise ValueError(f"sm_scale must be finite; got {scale}")
-    return scale
+def finite_number(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, float | int | numbers.Real):
+        raise TypeError(f"{name} must be a number; got a {type(value).__name__}")
+    number = float(value)
+    if not -_LARGEST <= number <= _LARGEST:  # not math.isfinite, which cannot trace a symbol
+        raise ValueError(f"{name} must be finite; got {number}")
+    return number
 
 
-def _autocast(x: Tensor) -> Tensor:
-    eligible = x.is_floating_point() and x.dtype != torch.float64 and (x.is_cuda or x.is_cpu)
-    return x.to(torch.get_autocast_dtype(x.device.type)) if eligible else x
+def probability(name: str, value: object) -> float:
+    number = finite_number(name, value)
+    if not 0 <= number <= 1:
+        raise ValueError(f"{name} must be between 0 and 1; got {number}")
+    return number
+
+
+def is_integer(value: object) -> bool:
+    return isinstance(value, int | torch.SymInt | numbers.Integral) and not isinstance(value, bool)
+
+
+def _window(window_size: Any) -> tuple[int, int]:
+    if window_size is None:
+        return NO_WINDOW
+    if not isinstance(window_size, tuple | list) or len(window_size) != 2:
+        raise TypeError(f"window_size must be a pair (left, right) or None; got {window_size!r}")
+    return _window_side(window_size[0]), _window_side(window_size[1])
+
+
+def _window_side(side: Any) -> int:
+    if side is None:
+        return -1
+    if not is_integer(side):
+        raise TypeError(f"window_size must hold integers; got a {type(side).__name__}")
+    if side < -1:
+        raise ValueError(f"window_size must hold counts of keys, or -1 for no limit; got {side}")
+    if isinstance(side, torch.SymInt):
+        return side  # type: ignore[return-value]
+    return -1 if side > _WIDEST_WINDOW else int(side)
+
+
+def _broken_rule(q: Shape, k: Shape, v: Shape) -> str | None:
+    if min(len(q), len(k), len(v)) < 2:
+        return "q, k and v must have at least 2 dimensions"
+    leading = _shapes.batch_and_heads(q, k, v)
+    if leading is None:
+        return "q, k and v must have the same batch size, or 1"
+    if k[-2] != v[-2]:
+        return "k and v must have the same length"
+    if q[-1] != k[-1] or q[-1] == 0:
+        return "q and k must have the same head dim, at least 1"
+    heads = leading[-1]
+    for each in (_shapes.heads_of(k), _shapes.heads_of(v)):
+        divides = _shapes.heads_of(q) != 1 and 0 < each < heads and heads % each == 0
+        if each != heads and each != 1 and not divides:
+            return "q's heads must be a multiple of k's and of v's"
+    return None

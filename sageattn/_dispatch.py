@@ -1,6 +1,8 @@
-"""Running a checked call on the path that its plan names."""
+"""Planning a call on real tensors, and running it on the path that its plan names."""
 
 import functools
+import math
+import os
 import warnings
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,57 +10,140 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import _architectures, _checks, _ops, _plan, _sdpa, reference
-from ._options import Options
+from . import _architectures, _checks, _memory_order, _ops, _plan, _sdpa, _shapes, reference
+from ._options import Options, Request
+from ._visibility import simplified, without_repeats
+
+_VARIABLE = "SAGEATTN_PRECISION"
+_ENCODED_VARIABLE = os.environ.encodekey(_VARIABLE)
 
 
 class Route(NamedTuple):
     plan: _plan.Plan
+    options: Options
+    with_lse: bool
     sdpa_layout: _sdpa.Layout | None  # if the plan is SDPA
 
 
-@functools.lru_cache(maxsize=1024)  # small calls feel each microsecond
-def route(tensors: _checks.Signature, tensor_layout: str, is_causal: bool, precision: str) -> Route:
-    """Check and plan a call."""
-    _checks.check_signature(tensors, tensor_layout)
-    shapes, strides, dtypes, devices = _checks.fields(tensors)
-    q, k, v, *hnd_strides = (
-        (*x[:-3], x[-2], x[-3], x[-1]) if tensor_layout == "NHD" else tuple(x)
-        for x in (*shapes, *strides)
-    )
-    hardware = _ops.hardware_of(devices[0])
-    if precision == "auto" and devices[0].type == "cuda" and hardware.architecture is None:
-        _notice(f"sageattn has no kernels for {hardware.name} in this build, and uses torch's SDPA")
-    plan = _plan.choose(precision, hardware, dtypes[0], q, k, v, is_causal)
-    return Route(plan, _sdpa.describe(q, v, hnd_strides) if plan.backend == "sdpa" else None)
+def route(
+    tensors: _checks.Signature, tensor_layout: str, request: Request, needs_gradients: bool = False
+) -> Route | None:
+    """Check and plan a call; None if its tensors are not yet regular."""
+    # os.environ.get raises and catches twice for an unset name, which takes a microsecond.
+    setting = os.environ._data.get(_ENCODED_VARIABLE)  # type: ignore[attr-defined]
+    return _route(tensors, tensor_layout, request, needs_gradients, setting)
 
 
-def attend(
+def regular_route(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    is_causal: bool,
-    scale: float | None,
-    with_lse: bool,
-    chosen: Route,
+    mask: Tensor | None,
+    request: Request,
+    needs_gradients: bool = False,
+) -> Route:
+    """The route of regular HND tensors."""
+    chosen = route(_checks.signature(q, k, v, mask), "HND", request, needs_gradients)
+    if chosen is None:
+        raise ValueError(f"q, k and v must be broadcast; got {q.shape}, {k.shape} and {v.shape}")
+    return chosen
+
+
+@functools.lru_cache(maxsize=1024)  # small calls feel each microsecond
+def _route(
+    tensors: _checks.Signature,
+    tensor_layout: str,
+    request: Request,
+    needs_gradients: bool,
+    _setting: object,  # `plan` reads it; here it keeps old routes from outliving a change
+) -> Route | None:
+    _checks.check_signature(tensors, tensor_layout)
+    shapes, strides, dtypes, devices = _checks.fields(tensors)
+    q, k, v, *hnd_strides = (_shapes.in_hnd(x, tensor_layout) for x in (*shapes, *strides))
+    if not _shapes.are_regular(q, k, v):
+        return None
+    options = simplified(request.options, q[-2], k[-2])
+    batch, mask = math.prod(q[:-3]), _checks.mask_of(tensors)
+    mask_dtype = None if mask is None else mask.dtype
+    chosen = plan(
+        request._replace(is_causal=options.is_causal, window=options.window),
+        devices[0],
+        _plan.Problem(
+            dtypes[0], (batch, *q[-3:]), (batch, *k[-3:]), v[-1], mask_dtype, needs_gradients
+        ),
+    )
+    layout = _sdpa.describe(q, v, hnd_strides) if chosen.backend == "sdpa" else None
+    return Route(chosen, options, request.with_lse, layout)
+
+
+def plan(request: Request, device: torch.device, problem: _plan.Problem) -> _plan.Plan:
+    """`_plan.choose` for this process: its environment, its device, and the notices it has had."""
+    if request.precision == "auto" and request.auto_precision is None:
+        setting = os.environ.get(_VARIABLE) or "auto"
+        if setting not in _checks.PRECISIONS:
+            raise _checks.bad_choice(_VARIABLE, setting, _checks.PRECISIONS)
+        request = request._replace(auto_precision=setting)
+    hardware = _ops.hardware_of(device)
+    chosen = _plan.choose(request, hardware, problem)
+    if device.type == "cuda" and (message := _plan.notice(request, hardware, problem)):
+        _notice(message)
+    return chosen
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, chosen: Route
 ) -> tuple[Tensor, Tensor | None]:
-    """Attention on HND tensors that need no gradients."""
-    plan, sdpa_layout = chosen
+    """Attention on regular HND tensors that need no gradients."""
+    plan, options, with_lse, sdpa_layout = chosen
     if sdpa_layout:
-        return _sdpa.attend(q, k, v, is_causal, scale, with_lse, sdpa_layout)
+        return _sdpa.attend(q, k, v, mask, options, with_lse, sdpa_layout)
+    if q.dim() != 4:
+        return _attend_folded(q, k, v, mask, chosen)
     if plan.backend == "reference":
-        out, lse = _reference_of(plan.precision)(q, k, v, is_causal, scale)
-        return torch.empty_like(q).copy_(out), lse if with_lse else None
-    variant = _ops.variant_of(plan.backend, plan.precision, "int8", q.dtype)
-    return _ops.attend(variant, q, k, v, None, Options(is_causal, scale=scale), with_lse)
+        return attend_by_reference(plan, q, k, v, mask, options, with_lse)
+    return _ops.attend(variant_of(plan, q.dtype), q, k, v, mask, options, with_lse)
 
 
-def _reference_of(precision: str) -> Callable[..., tuple[Tensor, Tensor]]:
-    if precision == "accurate":
-        return reference.accurate
+def variant_of(plan: _plan.Plan, dtype: torch.dtype) -> _ops.Variant:
+    return _ops.variant_of(plan.backend, plan.precision, plan.qk_dtype or "int8", dtype)
+
+
+def attend_by_reference(
+    plan: _plan.Plan,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    options: Options,
+    with_lse: bool,
+    sample: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    is_causal, window, scale = options
+    out, lse = _reference_of(plan)(
+        q, k, v, is_causal, scale, attn_mask=mask, window_size=window, query_sample=sample
+    )
+    return torch.empty_like(q).copy_(out), lse if with_lse else None
+
+
+def _attend_folded(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, chosen: Route
+) -> tuple[Tensor, Tensor | None]:
+    batch = q.shape[:-3]
+    mask = None if mask is None else _shapes.folded(without_repeats(mask), batch)
+    out, lse = attend(
+        _shapes.folded(q, batch), _shapes.folded(k, batch), _shapes.folded(v, batch), mask, chosen
+    )
+    strides = _memory_order.output_strides(q.shape, q.stride(), q.shape[-1])
+    out = _memory_order.with_strides(out.view(q.shape), strides)
+    return out, None if lse is None else lse.view(q.shape[:-1])
+
+
+def _reference_of(plan: _plan.Plan) -> Callable[..., tuple[Tensor, Tensor]]:
+    if plan.precision == "accurate":
+        return functools.partial(reference.accurate, qk_dtype=plan.qk_dtype or "int8")
     return reference.fast_int8 if _architectures.stand_in() else reference.fast
 
 
 @functools.cache
 def _notice(message: str) -> None:
-    warnings.warn(message, stacklevel=4)
+    warnings.warn(message, stacklevel=7)

@@ -14,5 +14,22 @@ class Options(NamedTuple):
     scale: float | None = None
 
 
+class Request(NamedTuple):
+    """All that a caller asks for besides tensors, checked."""
+
+    is_causal: bool = False
+    scale: float | None = None
+    with_lse: bool = False
+    precision: str = "auto"
+    window: tuple[int, int] = NO_WINDOW
+    qk_dtype: str = "int8"
+    dropout_p: float = 0.0
+    auto_precision: str | None = None  # what "auto" takes, if not SAGEATTN_PRECISION
+
+    @property
+    def options(self) -> Options:
+        return Options(self.is_causal, self.window, self.scale)
+
+
 def scale_of(q: Tensor, scale: float | None) -> float:
     return 1 / math.sqrt(q.shape[-1]) if scale is None else scale

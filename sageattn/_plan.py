@@ -1,4 +1,4 @@
-"""Which path a call takes: pure functions of its shapes, its dtype and its device's target."""
+"""Which path a call takes: pure functions of its request, its tensors' shapes and its device."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,6 +7,7 @@ import torch
 
 from ._architectures import Architecture, Shape
 from ._cost import Workload
+from ._options import NO_WINDOW, Request
 
 _MAX_HEAD_DIM = 256
 _MAX_COUNT = 2**30  # kMaxCount in csrc/host/attention.h
@@ -18,6 +19,19 @@ class Hardware(NamedTuple):
     multiprocessors: int
 
 
+class Problem(NamedTuple):
+    """What planning needs of the tensors. The shapes are 4-D and HND."""
+
+    dtype: torch.dtype
+    q: Shape
+    k: Shape
+    v_dim: int
+    mask_dtype: torch.dtype | None = None
+    needs_gradients: bool = False
+    sequences: int | None = None  # of a packed batch
+    is_two_calls: bool = False
+
+
 @dataclass(frozen=True)
 class Plan:
     """The arithmetic of a call, the code that runs it, and why."""
@@ -25,62 +39,115 @@ class Plan:
     precision: str
     backend: str
     reason: str
+    qk_dtype: str | None = None  # None where nothing is quantized
 
     def __str__(self) -> str:
-        return f"{self.precision} on {self.backend}: {self.reason}"
+        with_fp8 = " with fp8 QK" if self.qk_dtype == "fp8" else ""
+        return f"{self.precision}{with_fp8} on {self.backend}: {self.reason}"
 
 
-def through_sdpa(reason: str) -> Plan:
-    return Plan("exact", "sdpa", reason)
+class _Obstacle(NamedTuple):
+    need: str
+    got: object
+
+    def __str__(self) -> str:
+        return f"quantizing needs {self.need}, got {self.got}"
 
 
-def choose(
-    precision: str,
-    hardware: Hardware,
-    dtype: torch.dtype,
-    q: Shape,
-    k: Shape,
-    v: Shape,
-    is_causal: bool,
-) -> Plan:
-    """Plan a call on HND shapes."""
-    if precision == "exact":
-        return through_sdpa("precision='exact' was asked for")
-    obstacle, architecture = _obstacle(dtype, q, k, v), hardware.architecture
-    if obstacle is None and hardware.name == "cpu" and precision != "auto":
-        return Plan(precision, "reference", "CPU tensors run the recipe in plain PyTorch")
-    if obstacle or architecture is None:
-        obstacle = obstacle or f"this build has no kernels for {hardware.name}"
-        if precision == "auto":
-            return through_sdpa(obstacle)
+def choose(request: Request, hardware: Hardware, problem: Problem) -> Plan:
+    precision, qk_dtype, architecture = request.precision, request.qk_dtype, hardware.architecture
+    if qk_dtype == "fp8" and architecture and not architecture.has_fp8:
         raise NotImplementedError(
-            f"precision={precision!r} cannot serve this call: {obstacle}; "
+            f"qk_dtype='fp8' needs a GPU with fp8 instructions, and {hardware.name} has none; "
+            "qk_dtype='int8' runs on it"
+        )
+    obstacle = _obstacle(request, problem)
+    if precision == "exact":
+        target = architecture.target if architecture and not obstacle else None
+        return _unquantized(target, request, problem, "precision='exact' was asked for")
+    if not obstacle and hardware.name == "cpu" and precision != "auto":
+        return Plan(precision, "reference", "CPU tensors run the recipe in plain PyTorch", qk_dtype)
+    if obstacle or architecture is None:
+        reason = str(obstacle or f"this build has no kernels for {hardware.name}")
+        if precision == "auto":
+            return Plan("exact", "sdpa", reason)
+        raise NotImplementedError(
+            f"precision={precision!r} cannot serve this call: {reason}; "
             "precision='auto' and precision='exact' can"
         )
 
+    target = architecture.target
     if precision != "auto":
-        return Plan(precision, architecture.target, f"precision={precision!r} was asked for")
+        return Plan(precision, target, f"precision={precision!r} was asked for", qk_dtype)
+    if request.auto_precision == "exact":
+        return _unquantized(target, request, problem, "'auto' is set to 'exact'")
+    is_accurate = request.auto_precision == "accurate" or qk_dtype == "fp8"
+    recipe = "accurate" if is_accurate else "fast"
+    if problem.is_two_calls:
+        return Plan(recipe, target, "quantizing lets the inputs be freed", qk_dtype)
+    if _pays(request, hardware, problem):
+        return Plan(recipe, target, "expected to be faster than SDPA", qk_dtype)
+    reason = "the sequences are too short for quantizing to pay"
     if architecture.pays is None:
-        return through_sdpa(f"our kernels are not known to beat SDPA on {hardware.name}")
-    if not architecture.pays(Workload(q, k, is_causal), hardware.multiprocessors):
-        return through_sdpa("the sequences are too short for quantizing to pay")
-    return Plan("fast", architecture.target, "expected to be faster than SDPA")
+        reason = f"our kernels are not known to beat SDPA on {hardware.name}"
+    return _unquantized(target, request, problem, reason)
 
 
-def _obstacle(dtype: torch.dtype, q: Shape, k: Shape, v: Shape) -> str | None:
-    """What keeps the quantized recipes from a call, if anything."""
-    if dtype not in (torch.float16, torch.bfloat16):
-        return f"quantizing needs q, k and v in float16 or bfloat16, got {dtype}"
-    if len(q) != 4:
-        return f"quantizing needs q, k and v with 4 dimensions, got {len(q)}"
-    if q[3] > _MAX_HEAD_DIM:
-        return f"quantizing needs a head dim of at most {_MAX_HEAD_DIM}, got {q[3]}"
-    if v[3] != q[3]:
-        return f"quantizing needs v to have q's head dim of {q[3]}, got {v[3]}"
-    for name, (batch, heads, length, _) in (("q", q), ("k", k)):
+def notice(request: Request, hardware: Hardware, problem: Problem) -> str | None:
+    """What a GPU's user should hear once: why "auto" misses a gain that it would have had."""
+    if request.precision != "auto" or request.auto_precision == "exact":
+        return None
+    if hardware.architecture is None:
+        return f"sageattn has no kernels for {hardware.name} in this build, and uses torch's SDPA"
+    obstacle = _obstacle(request, problem)
+    if obstacle and _pays(request, hardware, problem):
+        return f"sageattn leaves some calls to torch's SDPA: quantizing needs {obstacle.need}"
+    return None
+
+
+def _unquantized(target: str | None, request: Request, problem: Problem, reason: str) -> Plan:
+    """SDPA where it has a fused kernel for the request, or we have none."""
+    is_fused = (
+        problem.sequences is None
+        and request.window == NO_WINDOW
+        and (
+            problem.mask_dtype is None
+            or (problem.mask_dtype in (torch.bool, problem.dtype) and not request.is_causal)
+        )
+    )
+    is_empty = 0 in problem.q or 0 in problem.k
+    return Plan("exact", "sdpa" if target is None or is_fused or is_empty else target, reason)
+
+
+def _pays(request: Request, hardware: Hardware, problem: Problem) -> bool:
+    if hardware.architecture is None or hardware.architecture.pays is None:
+        return False
+    parts = problem.sequences or 1
+    q, k = (
+        (batch * parts, heads, length // parts, min(head_dim, _MAX_HEAD_DIM))
+        for batch, heads, length, head_dim in (problem.q, problem.k)
+    )
+    work = Workload(q, k, request.is_causal, request.window, problem.mask_dtype is not None)
+    return hardware.architecture.pays(work, hardware.multiprocessors)
+
+
+def _obstacle(request: Request, problem: Problem) -> _Obstacle | None:
+    """What keeps our kernels from a call, if anything."""
+    head_dim = problem.q[3]
+    if problem.needs_gradients:
+        return _Obstacle("inputs without gradients", "one that requires them")
+    if request.dropout_p:
+        return _Obstacle("dropout_p=0", request.dropout_p)
+    if problem.dtype not in (torch.float16, torch.bfloat16):
+        return _Obstacle("q, k and v in float16 or bfloat16", problem.dtype)
+    if head_dim > _MAX_HEAD_DIM:
+        return _Obstacle(f"a head dim of at most {_MAX_HEAD_DIM}", head_dim)
+    if problem.v_dim != head_dim:
+        return _Obstacle("v to have q's head dim", f"{problem.v_dim} beside {head_dim}")
+    for name, (batch, heads, length, _) in (("q", problem.q), ("k", problem.k)):
         if length > _MAX_COUNT or batch * heads * (length // 64 + 2) > _MAX_COUNT:
-            return (
-                f"quantizing needs at most 2^30 tokens a head and 2^30 blocks of 64 tokens in all, "
-                f"got {batch * heads} heads of {length} tokens in {name}"
+            return _Obstacle(
+                "at most 2^30 tokens a head and 2^30 blocks of 64 tokens in all",
+                f"{batch * heads} heads of {length} tokens in {name}",
             )
     return None

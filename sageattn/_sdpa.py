@@ -4,13 +4,16 @@ It calls aten ops, never `F.scaled_dot_product_attention`, which hosts replace w
 """
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from . import _memory_order, reference
+from . import _masked_sdpa, _memory_order, _visibility, reference
+from ._architectures import Shape
+from ._options import NO_WINDOW, Options, scale_of
 
 _sdpa = torch.ops.aten.scaled_dot_product_attention.default
 _FLASH, _EFFICIENT, _CUDNN = 1, 2, 3  # torch.nn.attention.SDPBackend
@@ -21,17 +24,16 @@ class Layout(NamedTuple):
     is_empty: bool
     is_grouped: bool
     has_aligned_rows: bool  # fused kernels fail on other views, unless they pad them anyway
-    out_strides: tuple[int, ...]
+    out_strides: Shape
 
 
-def describe(q: tuple[int, ...], v: tuple[int, ...], strides: list[tuple[int, ...]]) -> Layout:
+def describe(q: Shape, v: Shape, strides: list[Shape]) -> Layout:
     aligned = all(each[-1] == 1 and math.gcd(*each[:-1]) % 8 == 0 for each in strides)
-    like_q = torch.empty_strided(q, strides[0], device="meta")
     return Layout(
         is_empty=0 in q or 0 in v,
         is_grouped=q[-3] != v[-3],
         has_aligned_rows=aligned or bool(q[-1] % 8 or v[-1] % 8),
-        out_strides=_memory_order.empty_output(like_q, v[-1]).stride(),
+        out_strides=_memory_order.output_strides(q, strides[0], v[-1]),
     )
 
 
@@ -39,12 +41,13 @@ def attend(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    is_causal: bool,
-    scale: float | None,
+    mask: Tensor | None,
+    options: Options,
     with_lse: bool,
     layout: Layout,
 ) -> tuple[Tensor, Tensor | None]:
     """SDPA for inputs that need no gradients, with the log-sum-exp if asked."""
+    is_causal, window, scale = options
     is_empty, is_grouped, has_aligned_rows, out_strides = layout
     if not has_aligned_rows or (q.data_ptr() | k.data_ptr() | v.data_ptr()) % 16:
         q, k, v = (x.clone(memory_format=torch.contiguous_format) for x in (q, k, v))
@@ -53,9 +56,13 @@ def attend(
 
     lse = None
     if is_empty:  # some kernels return None for an empty batch
-        out, lse = reference.exact(q, k, v, is_causal, scale)
+        out, lse = reference.exact(q, k, v, is_causal, scale, attn_mask=mask, window_size=window)
+    elif mask is not None or window != NO_WINDOW:
+        kernel = partial(_with_lse if with_lse else _without_lse, False, scale, is_grouped)
+        mask = None if mask is None else _visibility.without_repeats(mask)
+        out, lse = _masked_sdpa.attend(kernel, q, k, v, mask, options)
     elif with_lse:
-        out, lse = _with_lse(q, k, v, is_causal, scale, is_grouped)
+        out, lse = _with_lse(is_causal, scale, is_grouped, q, k, v, None)
     else:
         out = _sdpa(q, k, v, None, 0.0, is_causal, scale=scale, enable_gqa=is_grouped)
     if out.stride() != out_strides:
@@ -64,16 +71,22 @@ def attend(
 
 
 def attend_with_gradients(
-    q: Tensor, k: Tensor, v: Tensor, is_causal: bool, scale: float | None
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options, dropout_p: float = 0.0
 ) -> Tensor:
     """SDPA in ops that autograd and tracers can follow."""
+    is_causal, window, scale = options
     out = _memory_order.empty_output(q, v.shape[-1])
     if scale is not None and scale < _LEAST_SCALE:
         q, scale = _with_positive_scale(q, scale)
-    if q.numel() == 0:
-        return out.copy_(reference.exact(q, k, v, is_causal, scale)[0])
     is_grouped = bool(q.shape[-3] != k.shape[-3])
-    return out.copy_(_sdpa(q, k, v, None, 0.0, is_causal, scale=scale, enable_gqa=is_grouped))
+    if q.numel() == 0 or k.numel() == 0:
+        result = reference.exact(q, k, v, attn_mask=mask)[0]
+    elif mask is not None or window != NO_WINDOW:
+        kernel = partial(_without_lse, False, scale, is_grouped, dropout_p=dropout_p)
+        result = _masked_sdpa.attend(kernel, q, k, v, mask, options)[0]
+    else:
+        result = _without_lse(is_causal, scale, is_grouped, q, k, v, None, dropout_p)[0]
+    return out.copy_(result)
 
 
 def _with_positive_scale(q: Tensor, scale: float) -> tuple[Tensor, float]:
@@ -81,40 +94,58 @@ def _with_positive_scale(q: Tensor, scale: float) -> tuple[Tensor, float]:
     return (-q, -scale) if scale <= -_LEAST_SCALE else (q * 0, 1.0)
 
 
+def _without_lse(
+    is_causal: bool,
+    scale: float | None,
+    is_grouped: bool,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    dropout_p: float = 0.0,
+) -> tuple[Tensor, Tensor | None]:
+    return _sdpa(q, k, v, bias, dropout_p, is_causal, scale=scale, enable_gqa=is_grouped), None
+
+
 def _with_lse(
-    q: Tensor, k: Tensor, v: Tensor, is_causal: bool, scale: float | None, is_grouped: bool
-) -> tuple[Tensor, Tensor]:
+    is_causal: bool,
+    scale: float | None,
+    is_grouped: bool,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+) -> tuple[Tensor, Tensor | None]:
     """Run the fused kernel that SDPA would, and keep the log-sum-exp that SDPA drops."""
     backend = None
-    if q.is_cuda or q.is_cpu:
-        backend = torch._fused_sdp_choice(q, k, v, None, 0.0, is_causal, enable_gqa=is_grouped)
+    if q.dim() == 4 and (q.is_cuda or q.is_cpu):
+        backend = torch._fused_sdp_choice(q, k, v, bias, 0.0, is_causal, enable_gqa=is_grouped)
     if backend == _CUDNN:
         out, lse, *_ = torch._scaled_dot_product_cudnn_attention(
-            q, k, v, None, True, 0.0, is_causal, scale=scale
+            q, k, v, bias, True, 0.0, is_causal, scale=scale
         )
         return out, lse.squeeze(3) if lse.dim() == 4 else lse
     if backend == _EFFICIENT:
+        if bias is not None:  # as SDPA prepares it for this kernel: aligned rows, and full size
+            keys = k.shape[2]
+            bias = pad(bias, (0, -keys % 16))[..., :keys].expand(*q.shape[:3], keys)
         out, lse, *_ = torch._scaled_dot_product_efficient_attention(
-            q, k, v, None, True, 0.0, is_causal, scale=scale
+            q, k, v, bias, True, 0.0, is_causal, scale=scale
         )
         return out, lse[..., : q.shape[-2]].contiguous()
     if backend == _FLASH and q.is_cpu:
         out, lse = torch._scaled_dot_product_flash_attention_for_cpu(
-            q, k, v, 0.0, is_causal, scale=scale
+            q, k, v, 0.0, is_causal, attn_mask=bias, scale=scale
         )
         return out, lse.float().contiguous()
-    if backend == _FLASH:
-        return _flash(q, k, v, is_causal, scale)
-    return reference.exact(q, k, v, is_causal, scale)
+    if backend == _FLASH and bias is None:
+        return _flash(q, k, v, is_causal, scale_of(q, scale))
+    return reference.exact(q, k, v, is_causal, scale, attn_mask=bias)
 
 
-def _flash(
-    q: Tensor, k: Tensor, v: Tensor, is_causal: bool, scale: float | None
-) -> tuple[Tensor, Tensor]:
+def _flash(q: Tensor, k: Tensor, v: Tensor, is_causal: bool, scale: float) -> tuple[Tensor, Tensor]:
     head_dim = q.shape[-1]
     if missing := -head_dim % 8:
         q, k, v = (pad(x, (0, missing)) for x in (q, k, v))
-    out, lse, *_ = torch._scaled_dot_product_flash_attention(
-        q, k, v, 0.0, is_causal, scale=1 / math.sqrt(head_dim) if scale is None else scale
-    )
+    out, lse, *_ = torch._scaled_dot_product_flash_attention(q, k, v, 0.0, is_causal, scale=scale)
     return out[..., :head_dim] if missing else out, lse

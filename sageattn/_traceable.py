@@ -1,63 +1,121 @@
 """Attention as one op, for torch.compile, torch.export, autograd and torch.func.
 
 The op plans when it runs, so a graph with dynamic shapes holds no guard on the size from which
-quantizing pays. It takes HND tensors, and returns the output and, if asked, the log-sum-exp.
+quantizing pays. It takes regular HND tensors, and returns the output and any log-sum-exp.
 """
 
-import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import _checks, _dispatch, _memory_order, _ops, _sdpa
+from . import _checks, _dispatch, _memory_order, _ops, _sdpa, _shapes, reference
+from ._options import Request, scale_of
 
-_NAME = "sageattn::_attention"
 _library = torch.library.Library("sageattn", "FRAGMENT")
-_library.define(
-    "_attention(Tensor q, Tensor k, Tensor v, bool is_causal, float? scale, bool with_lse, "
-    "str precision) -> Tensor[]",
-    tags=[torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides],
-)
-_op = torch.ops.sageattn._attention.default
+_Implementation = Callable[..., Any]
 
 
-def attend(*arguments: Any) -> tuple[Tensor, Tensor | None]:
-    out, *lse = _op(*arguments)
-    return out, lse[0] if lse else None
+def is_traced(q: Tensor) -> bool:
+    return (
+        torch.compiler.is_compiling()
+        or type(q) is not Tensor
+        or torch._C._are_functorch_transforms_active()
+    )
 
 
-def _run(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> list[Tensor]:
-    is_causal, scale, with_lse, precision = options
-    route = _dispatch.route(_checks.signature(q, k, v), "HND", is_causal, precision)
-    return [
-        x for x in _dispatch.attend(q, k, v, is_causal, scale, with_lse, route) if x is not None
-    ]
+def define(
+    name: str,
+    tensors: str,
+    run: _Implementation,
+    shapes_only: _Implementation,
+    under_autograd: _Implementation,
+    under_vmap: _Implementation,
+) -> Any:
+    """An op on `tensors` and on what `flatten` returns."""
+    _library.define(
+        f"{name}({tensors}, bool is_causal, float? scale, bool with_lse, str precision, "
+        'Tensor? mask=None, SymInt left=-1, SymInt right=-1, str qk_dtype="int8", '
+        "str? auto_precision=None) -> Tensor[]",
+        tags=[torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides],
+    )
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    _library.impl(name, under_autograd, "Autograd")
+    torch.library.register_fake(f"sageattn::{name}", shapes_only, lib=_library)
+    torch.library.register_vmap(f"sageattn::{name}", under_vmap, lib=_library)
+    return getattr(torch.ops.sageattn, name).default
 
 
-def _shapes_only(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> list[Tensor]:
-    _, _, with_lse, _ = options
+def flatten(mask: Tensor | None, request: Request) -> tuple[Any, ...]:
+    is_causal, scale, with_lse, precision, window, qk_dtype, _, auto_precision = request
+    return is_causal, scale, with_lse, precision, mask, *window, qk_dtype, auto_precision
+
+
+def unflatten(
+    is_causal: bool,
+    scale: float | None,
+    with_lse: bool,
+    precision: str,
+    mask: Tensor | None = None,  # the dispatcher drops trailing arguments that are at their default
+    left: int = -1,
+    right: int = -1,
+    qk_dtype: str = "int8",
+    auto_precision: str | None = None,
+) -> tuple[Tensor | None, Request]:
+    window = left, right
+    return mask, Request(
+        is_causal, scale, with_lse, precision, window, qk_dtype, 0.0, auto_precision
+    )
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, request: Request) -> list[Tensor]:
+    if request.dropout_p:  # the op must be a pure function
+        return _in_torch(q, k, v, mask, request)
+    return list(_op(q, k, v, *flatten(mask, request)))
+
+
+def _run(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> list[Tensor]:
+    mask, request = unflatten(*arguments)
+    route = _dispatch.regular_route(q, k, v, mask, request)
+    return [x for x in _dispatch.attend(q, k, v, mask, route) if x is not None]
+
+
+def _shapes_only(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> list[Tensor]:
     out = _memory_order.empty_output(q, v.shape[-1])
-    return [out, _ops.empty_lse(q)] if with_lse else [out]
+    return [out, _ops.empty_lse(q)] if unflatten(*arguments)[1].with_lse else [out]
 
 
-def _under_autograd(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> list[Tensor]:
+def _under_autograd(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> list[Tensor]:
     """Decides here too, because a traced program may meet gradients that its tracing did not."""
-    is_causal, scale, with_lse, precision = options
-    if not _checks.needs_gradients(q, k, v, precision):
-        with torch._C._AutoDispatchBelowAutograd():
-            return list(_op(q, k, v, *options))
-    out = _sdpa.attend_with_gradients(q, k, v, is_causal, scale)
-    if not with_lse:
-        return [out]
+    mask, request = unflatten(*arguments)
+    if _checks.needs_gradients(q, k, v, mask, request.precision):
+        return _in_torch(q, k, v, mask, request)
+    with torch._C._AutoDispatchBelowAutograd():
+        return list(_op(q, k, v, *arguments))
+
+
+def _in_torch(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, request: Request
+) -> list[Tensor]:
+    out = _sdpa.attend_with_gradients(q, k, v, mask, request.options, request.dropout_p)
+    return [out, _lse_with_gradients(q, k, v, mask, request)] if request.with_lse else [out]
+
+
+def _lse_with_gradients(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, request: Request
+) -> Tensor:
+    is_causal, window, scale = options = request.options
+    if mask is not None and _checks.has_gradient(mask):  # its gradient is the weights themselves
+        return reference.exact(q, k, v, is_causal, scale, attn_mask=mask, window_size=window)[1]
     # No fused kernel has a gradient for its log-sum-exp. The mean score under fixed weights has
     # the same one, and is itself attention, with K for values.
     fixed_q, fixed_k = q.detach(), k.detach()
-    _, lse = _op(fixed_q, fixed_k, v.detach(), is_causal, scale, True, "exact")
-    mean_key = _sdpa.attend_with_gradients(fixed_q, fixed_k, k, is_causal, scale)
+    exact = Request(is_causal, scale, True, "exact", window)
+    lse: Tensor = _op(fixed_q, fixed_k, v.detach(), *flatten(mask, exact))[1]
+    mean_key = _sdpa.attend_with_gradients(fixed_q, fixed_k, k, mask, options)
     mean_score = (q.float() * mean_key.float()).sum(-1)
-    scale = 1 / math.sqrt(q.shape[-1]) if scale is None else scale
-    return [out, lse + (mean_score - mean_score.detach()) * scale]
+    return lse + (mean_score - mean_score.detach()) * scale_of(q, scale)
 
 
 def _under_vmap(info: Any, dims: Any, *arguments: Any) -> tuple[list[Tensor], list[int]]:
@@ -66,11 +124,15 @@ def _under_vmap(info: Any, dims: Any, *arguments: Any) -> tuple[list[Tensor], li
         x.expand(info.batch_size, *x.shape) if dim is None else x.movedim(dim, 0)
         for x, dim in zip(arguments[:3], dims[:3], strict=True)
     )
-    results = _op(q.flatten(0, -4), k.flatten(0, -4), v.flatten(0, -4), *arguments[3:])
-    return [x.unflatten(0, q.shape[:-3]) for x in results], [0] * len(results)
+    batch, (mask, request) = q.shape[:-3], unflatten(*arguments[3:])
+    if mask is not None:
+        if (dim := unflatten(*dims[3:])[0]) is not None:
+            mask = mask.movedim(dim, 0)[(slice(None), *[None] * (q.dim() - mask.dim()))]
+        mask = _shapes.folded(mask, batch)
+    results = _op(*(_shapes.folded(x, batch) for x in (q, k, v)), *flatten(mask, request))
+    return [x.unflatten(0, batch) for x in results], [0] * len(results)
 
 
-_library.impl(_NAME, _run, "CompositeExplicitAutograd")
-_library.impl(_NAME, _under_autograd, "Autograd")
-torch.library.register_fake(_NAME, _shapes_only, lib=_library)
-torch.library.register_vmap(_NAME, _under_vmap, lib=_library)
+_op = define(
+    "_attention", "Tensor q, Tensor k, Tensor v", _run, _shapes_only, _under_autograd, _under_vmap
+)

@@ -6,10 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ._options import NO_WINDOW
+from ._options import NO_WINDOW, Options
 
 # An additive entry this far below its row's largest is hidden, so -10000 spells padding too.
 HIDING_DEPTH = 8192
+_ALL = slice(None)
 
 
 class Visibility(NamedTuple):
@@ -19,10 +20,10 @@ class Visibility(NamedTuple):
     window: tuple[int, int] = NO_WINDOW
     mask: Tensor | None = None  # bool or additive; it broadcasts to (..., queries, keys)
 
-    def band(self, rows: slice, device: torch.device) -> Tensor:
+    def band(self, rows: slice, device: torch.device, columns: slice = _ALL) -> Tensor:
         """(rows, keys). A causal mask starts at the top left, a window at the bottom right."""
         query = torch.arange(self.queries, device=device)[rows, None]
-        key = torch.arange(self.keys, device=device)
+        key = torch.arange(self.keys, device=device)[columns]
         left, right = self.window
         diagonal = query + (self.keys - self.queries)
         inside = key <= (query if self.is_causal else query + self.keys)
@@ -32,16 +33,45 @@ class Visibility(NamedTuple):
             inside = inside & (key <= diagonal + min(right, self.queries))
         return inside
 
-    def bias(self, rows: slice, device: torch.device, dtype: torch.dtype) -> Tensor:
+    def columns(self, rows: slice) -> slice:
+        """The keys that the band reaches in these rows, or one key if it reaches none."""
+        left, right = self.window
+        offset = self.keys - self.queries
+        first = max(0, rows.start + offset - left) if left >= 0 else 0
+        stop = rows.stop + offset + right if right >= 0 else self.keys
+        return slice(first, max(first + 1, min(stop, rows.stop) if self.is_causal else stop))
+
+    def bias(
+        self, rows: slice, device: torch.device, dtype: torch.dtype, columns: slice = _ALL
+    ) -> Tensor:
         """What SDPA adds to these rows' scores: (..., rows, keys), with -inf where hidden."""
-        visible, bias = self.band(rows, device), torch.zeros((), device=device, dtype=dtype)
+        visible = self.band(rows, device, columns)
+        bias = torch.zeros((), device=device, dtype=dtype)
         if self.mask is not None:
-            mask = self.mask.expand(*self.mask.shape[:-2], self.queries, self.keys)[..., rows, :]
+            mask = self.mask.expand(*self.mask.shape[:-2], self.queries, self.keys)
+            mask = mask[..., rows, columns]
             if mask.dtype == torch.bool:
                 visible = visible & mask
             else:
                 bias = narrowed(mask, dtype)
         return bias.where(visible, -math.inf)
+
+
+def simplified(options: Options, queries: int, keys: int) -> Options:
+    """The same band, with no limit that hides nothing, and causal if its right edge is that."""
+    is_causal, (left, right), scale = options
+    if left >= keys - 1:
+        left = -1
+    if right >= queries - 1 or (is_causal and right >= queries - keys):
+        right = -1
+    if 0 <= right == queries - keys:
+        is_causal, right = True, -1
+    return Options(is_causal, (left, right), scale)
+
+
+def without_repeats(mask: Tensor) -> Tensor:
+    """A view that has size 1 wherever `mask` is expanded."""
+    return mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
 
 
 def narrowed(bias: Tensor, dtype: torch.dtype) -> Tensor:

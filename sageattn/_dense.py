@@ -1,0 +1,54 @@
+"""One call on dense tensors, from checked arguments to its result, eager or traced."""
+
+from torch import Tensor
+
+from . import _checks, _dispatch, _plan, _shapes, _traceable
+from ._options import Request
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, tensor_layout: str, request: Request
+) -> tuple[Tensor, Tensor | None]:
+    needs_gradients = _checks.needs_gradients(q, k, v, mask, request.precision)
+    route = None
+    if not (needs_gradients or request.dropout_p or _traceable.is_traced(q)):
+        route = _dispatch.route(_checks.signature(q, k, v, mask), tensor_layout, request)
+    if route is None:
+        return _attend_by_op(q, k, v, mask, tensor_layout, request)
+    if tensor_layout == "HND":
+        return _dispatch.attend(q, k, v, mask, route)
+    q, k, v = q.transpose(-3, -2), k.transpose(-3, -2), v.transpose(-3, -2)
+    out, lse = _dispatch.attend(q, k, v, mask, route)
+    return out.transpose(-3, -2), lse
+
+
+def plan(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, tensor_layout: str, request: Request
+) -> _plan.Plan:
+    return _regular_plan(*_regular(q, k, v, mask, tensor_layout), mask, request)
+
+
+def _attend_by_op(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, tensor_layout: str, request: Request
+) -> tuple[Tensor, Tensor | None]:
+    has_heads = max(q.dim(), k.dim(), v.dim()) > 2
+    q, k, v = _regular(q, k, v, mask, tensor_layout)
+    if not _traceable.is_traced(q):
+        _regular_plan(q, k, v, mask, request)  # for its errors and its notice
+    results = _traceable.attend(q, k, v, mask, request)
+    out, *lse = results if has_heads else [x[0] for x in results]
+    return _shapes.swapped(out, tensor_layout), lse[0] if lse else None
+
+
+def _regular(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, tensor_layout: str
+) -> tuple[Tensor, Tensor, Tensor]:
+    _checks.check_signature(_checks.signature(q, k, v, mask), tensor_layout)
+    return _shapes.regular(*(_shapes.swapped(x, tensor_layout) for x in (q, k, v)))
+
+
+def _regular_plan(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, request: Request
+) -> _plan.Plan:
+    needs_gradients = _checks.needs_gradients(q, k, v, mask, request.precision)
+    return _dispatch.regular_route(q, k, v, mask, request, needs_gradients).plan
