@@ -88,16 +88,14 @@ def explain(
 def _with_keywords(
     q: Tensor, k: Tensor, v: Tensor, tensor_layout: str, request: Request, keywords: dict[str, Any]
 ) -> Request:
-    request, causal, forbids_groups = _keywords.translate(request, keywords)
-    if not causal and not forbids_groups:
+    request, causal = _keywords.translate(keywords, (q, k, v), tensor_layout, request)
+    if not causal:
         return request
-    shapes = [_shapes.in_hnd(x.shape, tensor_layout) for x in (q, k, v)]
-    if forbids_groups:
-        _keywords.refuse_groups(*shapes)
-    if causal and shapes[0][-2:-1] != shapes[1][-2:-1]:
+    queries, keys = (_shapes.in_hnd(x.shape, tensor_layout)[-2:-1] for x in (q, k))
+    if queries != keys:
         raise ValueError(
             f"causal=True is ambiguous for unequal lengths; got q {tuple(q.shape)} and k "
             f"{tuple(k.shape)}. Pass is_causal=True to align the first query with the first key, "
             "as SDPA does, or window_size=(-1, 0) to align the last ones, as FlashAttention does"
         )
-    return request._replace(is_causal=request.is_causal or causal)
+    return request._replace(is_causal=True)

@@ -25,7 +25,7 @@ def attend(
 def plan(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, tensor_layout: str, request: Request
 ) -> _plan.Plan:
-    return _regular_plan(*_regular(q, k, v, mask, tensor_layout), mask, request)
+    return _route(*_regular(q, k, v, mask, tensor_layout), mask, request).plan
 
 
 def _attend_by_op(
@@ -34,7 +34,8 @@ def _attend_by_op(
     has_heads = max(q.dim(), k.dim(), v.dim()) > 2
     q, k, v = _regular(q, k, v, mask, tensor_layout)
     if not _traceable.is_traced(q):
-        _regular_plan(q, k, v, mask, request)  # for its errors and its notice
+        is_causal, window, _ = _route(q, k, v, mask, request).options  # it also gives any notice
+        request = request._replace(is_causal=is_causal, window=window)
     results = _traceable.attend(q, k, v, mask, request)
     out, *lse = results if has_heads else [x[0] for x in results]
     return _shapes.swapped(out, tensor_layout), lse[0] if lse else None
@@ -47,8 +48,8 @@ def _regular(
     return _shapes.regular(*(_shapes.swapped(x, tensor_layout) for x in (q, k, v)))
 
 
-def _regular_plan(
+def _route(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, request: Request
-) -> _plan.Plan:
+) -> _dispatch.Route:
     needs_gradients = _checks.needs_gradients(q, k, v, mask, request.precision)
-    return _dispatch.regular_route(q, k, v, mask, request, needs_gradients).plan
+    return _dispatch.regular_route(q, k, v, mask, request, needs_gradients)

@@ -11,10 +11,9 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
-from . import _checks, _dense, _dispatch, _traceable
+from . import _checks, _dense, _dispatch, _sdpa, _traceable
 from ._options import Request
 
-_torch_sdpa = torch._C._nn.scaled_dot_product_attention  # whatever F's name is bound to
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
 
 
@@ -42,7 +41,7 @@ def _stand_in(auto_precision: str | None) -> Callable[..., Tensor]:
             # It knows SDPA only as the function now in F, and any other reads its empty storage.
             keywords = {"scale": scale, "enable_gqa": enable_gqa}
             return attn_mask._dispatch(*arguments, **keywords)  # type: ignore[union-attr, no-any-return]
-        return _torch_sdpa(*arguments, scale=scale, enable_gqa=enable_gqa)
+        return _sdpa.torch_sdpa(*arguments, scale=scale, enable_gqa=enable_gqa)
 
     scaled_dot_product_attention.__qualname__ = scaled_dot_product_attention.__name__
     return scaled_dot_product_attention
@@ -66,7 +65,9 @@ def _attend(
     """The output, or None for a call that torch should get as it came."""
     if not (type(q) in _PLAIN_TYPES and type(k) in _PLAIN_TYPES and type(v) in _PLAIN_TYPES):
         return None
-    if (mask is not None and type(mask) not in _PLAIN_TYPES) or torch.jit.is_tracing():
+    if mask is not None and type(mask) not in _PLAIN_TYPES:
+        return None
+    if not (q.is_cuda or q.is_cpu) or torch.jit.is_tracing():
         return None
     try:
         q, k, v, mask = _checks.inputs(q, k, v, mask)

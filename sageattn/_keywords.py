@@ -1,15 +1,17 @@
 """The keywords of SDPA, FlashAttention and SageAttention that hosts pass."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
-from . import _checks
-from ._architectures import Shape
+import torch
+from torch import Tensor
+
+from . import _checks, _shapes
 from ._options import Request
 
 # They choose among ways to compute the same attention.
 _HINTS = (
     "smooth_k", "smooth_v", "qk_quant_gran", "pv_accum_dtype", "quantization_backend",
-    "deterministic", "num_splits", "pack_gqa", "sm_margin",
+    "num_splits", "pack_gqa", "sm_margin",
 )  # fmt: skip
 # Features that we lack. None, 0 or False turns each one off.
 _MISSING = (
@@ -17,52 +19,68 @@ _MISSING = (
     "qv", "q_descale", "k_descale", "v_descale", "block_table", "seqused_q", "seqused_k",
     "attn_mask",  # reaches here from packed batches only
 )  # fmt: skip
-_HONOURED = ("scale", "softmax_scale", "causal", "dropout_p", "enable_gqa")
+_HONOURED = ("scale", "softmax_scale", "causal", "dropout_p", "enable_gqa", "deterministic")
 
 
-class Translation(NamedTuple):
-    request: Request
-    is_causal_from_the_end: bool  # FlashAttention's `causal`; the caller knows what it means
-    forbids_groups: bool
-
-
-def translate(request: Request, keywords: dict[str, Any]) -> Translation:
+def translate(
+    keywords: dict[str, Any], tensors: tuple[Tensor, ...], tensor_layout: str, request: Request
+) -> tuple[Request, bool]:
+    """The request with these keywords in it, and FlashAttention's `causal`, which is left over."""
     for name, value in keywords.items():
         if name in _MISSING:
-            if value is not None and not (isinstance(value, int | float) and value == 0):
-                got = value if isinstance(value, int | float) else f"a {type(value).__name__}"
-                raise NotImplementedError(
-                    f"{name} is not supported here, and must be None, 0 or False; got {got}"
-                )
+            _check_is_off(name, value)
         elif name not in _HINTS and name not in _HONOURED:
             raise TypeError(f"got an unexpected keyword argument {name!r}")
+    given = {name: value for name, value in keywords.items() if value is not None}
 
-    scale = request.scale
-    for name in ("scale", "softmax_scale"):
-        if keywords.get(name) is not None:
-            value = _checks.finite_number(name, keywords[name])
-            if scale is not None and value != scale:
-                raise TypeError(f"{name}={value} conflicts with the scale {scale}; give one")
-            scale = value
-
-    causal = _checks.flag("causal", keywords.get("causal", False))
-    if request.is_causal and "causal" in keywords and not causal:
+    causal = _checks.flag("causal", given.get("causal", False))
+    if request.is_causal and "causal" in given and not causal:
         raise TypeError("causal=False conflicts with is_causal=True; give one")
-    dropout_p = _checks.probability("dropout_p", keywords.get("dropout_p", 0.0))
+    if not _checks.flag("enable_gqa", given.get("enable_gqa", True)):
+        _check_is_ungrouped(tensors, tensor_layout)
+    if _checks.flag("deterministic", given.get("deterministic", False)):
+        _check_is_deterministic(tensors)
+    dropout_p = _checks.probability("dropout_p", given.get("dropout_p", 0.0))
     if dropout_p and request.precision in ("fast", "accurate"):
         raise NotImplementedError(
             f"precision={request.precision!r} has no dropout, and dropout_p is {dropout_p}; "
-            "precision='auto' and precision='exact' have"
+            "use precision='auto' or precision='exact'"
         )
-    allows_groups = _checks.flag("enable_gqa", keywords.get("enable_gqa", True))
-    return Translation(
-        request._replace(scale=scale, dropout_p=dropout_p), causal, not allows_groups
-    )
+    return request._replace(scale=_scale(request.scale, given), dropout_p=dropout_p), causal
 
 
-def refuse_groups(q: Shape, k: Shape, v: Shape) -> None:
+def _scale(scale: float | None, given: dict[str, Any]) -> float | None:
+    for name in ("scale", "softmax_scale"):
+        if name in given:
+            value = _checks.finite_number(name, given[name])
+            if scale is not None and value != scale:
+                raise TypeError(f"{name}={value} conflicts with the scale {scale}; give one")
+            scale = value
+    return scale
+
+
+def _check_is_off(name: str, value: object) -> None:
+    is_number = isinstance(value, int | float)
+    if value is not None and not (is_number and value == 0):
+        got = value if is_number else f"a {type(value).__name__}"
+        raise NotImplementedError(
+            f"{name} is not supported here, and must be None, 0 or False; got {got}"
+        )
+
+
+def _check_is_ungrouped(tensors: tuple[Tensor, ...], tensor_layout: str) -> None:
+    q, k, v = (_shapes.in_hnd(x.shape, tensor_layout) for x in tensors)
     if _checks.is_grouped(q, k, v):
         raise ValueError(
             "enable_gqa=False needs q, k and v to have the same heads, or 1; "
             f"got the HND shapes {q}, {k} and {v}"
+        )
+
+
+def _check_is_deterministic(tensors: tuple[Tensor, ...]) -> None:
+    """Every forward pass is. The backward pass is torch's, and has a switch of its own."""
+    has_backward = any(x.is_cuda and _checks.has_gradient(x) for x in tensors)
+    if has_backward and not torch.are_deterministic_algorithms_enabled():
+        raise NotImplementedError(
+            "deterministic=True with gradients needs torch.use_deterministic_algorithms(True)"
         )

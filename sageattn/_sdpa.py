@@ -1,6 +1,6 @@
 """Unquantized attention on HND tensors through torch's own kernels.
 
-It calls aten ops, never `F.scaled_dot_product_attention`, which hosts replace with sageattn.
+It never calls `F.scaled_dot_product_attention`, a name that hosts and `patch_sdpa` rebind.
 """
 
 import math
@@ -15,7 +15,7 @@ from . import _masked_sdpa, _memory_order, _visibility, reference
 from ._architectures import Shape
 from ._options import NO_WINDOW, Options, scale_of
 
-_sdpa = torch.ops.aten.scaled_dot_product_attention.default
+torch_sdpa = torch._C._nn.scaled_dot_product_attention
 _FLASH, _EFFICIENT, _CUDNN = 1, 2, 3  # torch.nn.attention.SDPBackend
 _LEAST_SCALE = 2.0**-126
 
@@ -64,7 +64,7 @@ def attend(
     elif with_lse:
         out, lse = _with_lse(is_causal, scale, is_grouped, q, k, v, None)
     else:
-        out = _sdpa(q, k, v, None, 0.0, is_causal, scale=scale, enable_gqa=is_grouped)
+        out = torch_sdpa(q, k, v, None, 0.0, is_causal, scale=scale, enable_gqa=is_grouped)
     if out.stride() != out_strides:
         out = _memory_order.with_strides(out, out_strides)
     return out, lse if with_lse else None
@@ -104,7 +104,7 @@ def _without_lse(
     bias: Tensor | None,
     dropout_p: float = 0.0,
 ) -> tuple[Tensor, Tensor | None]:
-    return _sdpa(q, k, v, bias, dropout_p, is_causal, scale=scale, enable_gqa=is_grouped), None
+    return torch_sdpa(q, k, v, bias, dropout_p, is_causal, scale=scale, enable_gqa=is_grouped), None
 
 
 def _with_lse(

@@ -46,13 +46,9 @@ def batch_and_heads(q: Shape, k: Shape, v: Shape) -> Shape | None:
 
 
 def are_regular(q: Shape, k: Shape, v: Shape) -> bool:
-    return (
-        len(q) > 2
-        and k[:-2] == v[:-2]
-        and len(q) == len(k)
-        and batch_and_heads(q, k, v) == q[:-2]
-        and k[:-3] == q[:-3]
-    )
+    if not len(q) == len(k) > 2 or q[:-3] != k[:-3] or k[:-2] != v[:-2]:
+        return False
+    return q[-3] != 1 or k[-3] == 1
 
 
 def regular(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _checks, _keywords, _packed, _shapes
+from . import _checks, _keywords, _packed
 from ._options import NO_WINDOW
 
 
@@ -49,9 +49,7 @@ def sageattn_varlen(
         if not (hint is None or isinstance(hint, Tensor) or _checks.is_integer(hint)):
             raise TypeError(f"{name} must be an integer; got a {type(hint).__name__}")
     if keywords:
-        request, causal, forbids_groups = _keywords.translate(request, keywords)
-        if forbids_groups:
-            _keywords.refuse_groups(*(_shapes.in_hnd(x.shape, "NHD") for x in (q, k, v)))
+        request, causal = _keywords.translate(keywords, (q, k, v), "NHD", request)
         if causal:  # the lengths are on the GPU, so it keeps FlashAttention's meaning
             request = request._replace(window=(request.window[0], 0))
     out, *lse = _packed.attend(q, k, v, cu_seqlens_q, cu_seqlens_k, request)

@@ -79,6 +79,7 @@ def test_when_a_host_has_replaced_sdpa(device, precision, monkeypatch):
     assert relative_l1(sageattn(q, k, v, return_lse=True, precision=precision)[0], expected) < 0.01
 
 
+@pytest.mark.filterwarnings("ignore:sageattn leaves")
 @pytest.mark.parametrize("return_lse", [False, True])
 @pytest.mark.parametrize("which", range(3), ids=list("qkv"))
 def test_auto_keeps_gradients(device, which, return_lse):
@@ -123,3 +124,14 @@ def test_autocast_casts_as_it_does_for_sdpa(device, precision):
         with scope:
             results.append(sageattn(q.to(dtype), k.to(dtype), v, precision=precision))
     assert results[1].dtype == torch.bfloat16 and torch.equal(*results)
+
+
+@pytest.mark.parametrize("precision", ["auto", "exact"])
+def test_dropout_is_torch_s(device, precision):
+    q, k, v = gaussian(device, 70, 90)
+    torch.manual_seed(0)
+    expected = F.scaled_dot_product_attention(q, k, v, dropout_p=0.5)
+    torch.manual_seed(0)
+    out, lse = sageattn(q, k, v, return_lse=True, precision=precision, dropout_p=0.5)
+    assert torch.equal(out, expected)
+    torch.testing.assert_close(lse.double(), exact(q, k, v)[1], atol=1e-3, rtol=0)

@@ -10,13 +10,17 @@ from cases import gaussian
 from native_build.targets import TARGETS
 from sageattn import _architectures, _dispatch, _library, _ops, _plan, explain, sageattn
 from sageattn._cli.shapes import NAMED, Shape
+from sageattn._options import Request
 
 
-def choose(shape, precision="auto", capability=(9, 0)):
-    q = torch.Size((shape.batch, shape.heads, shape.queries, shape.head_dim))
-    k = torch.Size((shape.batch, shape.heads, shape.keys, shape.head_dim))
-    hardware = _plan.Hardware("sm{}{}".format(*capability), _architectures.of(capability), 132)
-    return _plan.choose(precision, hardware, torch.bfloat16, q, k, k, shape.is_causal)
+def choose(shape, precision="auto", capability=(9, 0), mask_dtype=None, **request):
+    q = (shape.batch, shape.heads, shape.queries, shape.head_dim)
+    k = (shape.batch, shape.heads, shape.keys, shape.head_dim)
+    return _plan.choose(
+        Request(shape.is_causal, precision=precision, **request),
+        _plan.Hardware("sm{}{}".format(*capability), _architectures.of(capability), 132),
+        _plan.Problem(torch.bfloat16, q, k, shape.head_dim, mask_dtype),
+    )
 
 
 @pytest.mark.parametrize(
@@ -77,7 +81,7 @@ def test_one_notice_below_sm80(pretend):
         for length in (100, 200):
             q = torch.empty(1, 2, length, 64, dtype=torch.float16)
             tensors = (q.shape, q.stride(), q.dtype, torch.device("cuda", 0)) * 3
-            assert _dispatch.route.__wrapped__(tensors, "HND", False, "auto").plan.backend == "sdpa"
+            assert _dispatch._route.__wrapped__(tensors, "HND", Request(), False, None).plan.backend == "sdpa"
     assert len(notices) == 1
 
 
@@ -95,12 +99,48 @@ def test_auto_quantizes_long_attention(name):
         Shape(1, 48, 1024, 16384, 128),
         Shape(12, 32, 2048, 2048, 128, is_causal=True),
         Shape(1, 32, 300, 32768, 128, is_causal=True),
-        Shape(1, 16, 8192, 8192, 256),
+        Shape(1, 16, 8192, 8192, 384),
     ],
     ids=str,
 )
 def test_auto_leaves_to_sdpa_what_cannot_gain(shape):
     assert choose(shape).backend == "sdpa"
+
+
+@pytest.mark.parametrize("capability", [(8, 6), (9, 0), (10, 0)])
+@pytest.mark.parametrize("precision", ["auto", "exact"])
+@pytest.mark.parametrize(
+    ("is_causal", "options", "is_fused"),
+    [
+        (True, {}, True),
+        (False, {"mask_dtype": torch.bool}, True),
+        (False, {"mask_dtype": torch.bfloat16}, True),
+        (False, {"mask_dtype": torch.float32}, False),
+        (True, {"mask_dtype": torch.bool}, False),
+        (False, {"window": (16, 16)}, False),
+    ],
+)
+def test_our_exact_kernels_serve_what_torch_has_none_for(
+    capability, precision, is_causal, options, is_fused
+):
+    plan = choose(Shape(1, 2, 300, 300, 64, is_causal), precision, capability, **options)
+    assert (plan.precision, plan.qk_dtype) == ("exact", None)
+    assert plan.backend == ("sdpa" if is_fused else _architectures.of(capability).target)
+    wide = choose(Shape(1, 2, 300, 300, 384, is_causal), precision, capability, **options)
+    assert wide.backend == "sdpa"
+
+
+@pytest.mark.parametrize("precision", ["auto", "accurate"])
+def test_fp8(precision):
+    plan = choose(NAMED["wan1.3b"], precision, qk_dtype="fp8", auto_precision="fast")
+    assert (plan.precision, plan.qk_dtype) == ("accurate", "fp8")
+    assert str(plan).startswith("accurate with fp8 QK on sm90")
+    with pytest.raises(NotImplementedError, match=r"fp8.*sm86.*int8"):
+        choose(NAMED["sdxl"], precision, (8, 6), qk_dtype="fp8")
+
+
+def test_auto_keeps_its_fallbacks_with_fp8():
+    assert choose(NAMED["sdxl"], qk_dtype="fp8").backend == "sdpa"
 
 
 def test_a_gpu_without_kernels(precision):

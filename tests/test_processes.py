@@ -42,6 +42,35 @@ assert not {"torch._dynamo", "triton"} & set(sys.modules)
     assert result.returncode == 0, result.stderr
 
 
+def test_first_calls_import_no_compiler_stack(device):
+    code = f"""
+import sys, torch, sageattn
+q, k, v = torch.ones(2, 30, 3, 2, 64, device="{device}").half().unbind(2)
+sageattn.sageattn(q, k, v)
+sageattn.sageattn(q, k[:1], v[:1, ..., :32], "NHD", return_lse=True)
+sageattn.sageattn(q, k, v, attn_mask=torch.ones(2, dtype=torch.bool, device="{device}"))
+sageattn.scaled_dot_product_attention(q, k, v)
+assert not {{"sympy", "torch._dynamo"}} & set(sys.modules)
+"""
+    result = python("-c", code)
+    assert result.returncode == 0, result.stderr
+
+
+def test_a_patch_made_before_the_compiler_is_imported():
+    code = """
+import torch, torch.nn.functional as F, sageattn
+patch = sageattn.patch_sdpa()
+graphs, q = [], torch.ones(1, 2, 30, 64)
+def record(graph, _): return graphs.append(graph.code) or graph
+@torch.compile(backend=record, fullgraph=True)
+def call(): return F.scaled_dot_product_attention(q, q, q)
+call(), patch.restore(), call()
+assert ["sageattn._attention" in graph for graph in graphs] == [True, False], graphs
+"""
+    result = python("-c", code)
+    assert result.returncode == 0, result.stderr
+
+
 @pytest.mark.parametrize("content", [None, b"not a library"], ids=["missing", "unloadable"])
 def test_a_broken_library_is_an_import_error(tmp_path, content):
     package = Path(shutil.copytree(PACKAGE, tmp_path / "sageattn"))

@@ -8,6 +8,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
 
 from cases import assert_same_bits, exact, gaussian, relative_l1
+from oracle import random_mask
 from sageattn import explain, sageattn
 
 
@@ -141,3 +142,95 @@ def test_tensors_without_data():
     meta = torch.empty(2, 3, 500, 64, dtype=torch.float16, device="meta")
     assert explain(meta, meta, meta).backend == "sdpa"
     assert sageattn(meta, meta, meta, return_lse=True)[1].shape == (2, 3, 500)
+
+
+def compiled_once(function):
+    counter = CompileCounterWithBackend("aot_eager")
+    return torch.compile(function, backend=counter, fullgraph=True, dynamic=True), counter
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"precision": "fast"}, {"precision": "accurate", "qk_dtype": "fp8"}],
+    ids=["auto", "fast", "fp8"],
+)
+def test_one_graph_for_any_mask_length_and_window(device, options):
+    def attention(q, k, v, mask, left):
+        keywords = {"softmax_scale": 0.1, "causal": False, "softcap": 0.0, "smooth_k": False}
+        return sageattn(
+            q, k, v, return_lse=True, attn_mask=mask, window_size=(left, 7), **keywords, **options
+        )
+
+    if "qk_dtype" in options and device == "cuda":
+        try:
+            explain(*gaussian(device, 1, 1), **options)
+        except NotImplementedError:
+            pytest.skip("this GPU has no fp8")
+    compiled, counter = compiled_once(attention)
+    for length, left in ((100, 20), (130, 500)):
+        tensors = gaussian(device, length, length + 9, 64, heads=3)
+        arguments = *tensors, random_mask(device, length, length + 9), left
+        assert_same_bits(compiled(*arguments), attention(*arguments))
+    assert counter.frame_count == 1
+
+
+def test_compiled_broadcasting(device):
+    q, k, v = gaussian(device, 50, 70, 64, batch=2, heads=3)
+    compiled, _ = compiled_once(sageattn)
+    for tensors in ((q, k[:1], v[0]), (q[0, 0], k[0, 0], v[0, 0])):
+        assert torch.equal(compiled(*tensors), sageattn(*tensors))
+
+
+def test_compiled_gradients_of_a_mask_in_a_window(device):
+    def attention(q, k, v, bias):
+        return sageattn(q, k, v, attn_mask=bias, window_size=(9, 4))
+
+    compiled, counter = compiled_once(attention)
+    for length in (50, 61):
+        q, k, v = gaussian(device, length, 70, 64, heads=3, dtype=torch.float32)
+        bias = torch.randn(length, 70, device=device, requires_grad=True)
+        gradients = [
+            torch.autograd.grad(function(q, k, v, bias).square().sum(), bias)[0]
+            for function in (compiled, attention)
+        ]
+        assert relative_l1(*gradients) < 1e-4
+    assert counter.frame_count == 1
+
+
+def test_compiled_dropout_differs_each_time(device):
+    q, k, v = gaussian(device, 50, 70, 64)
+    options = {"dropout_p": 0.5, "attn_mask": random_mask(device, 50, 70)}
+    compiled, _ = compiled_once(lambda: [sageattn(q, k, v, **options) for _ in range(2)])
+    assert not torch.equal(*compiled())
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_with_a_mask_and_a_window(device, strict):
+    class Attention(torch.nn.Module):
+        def forward(self, q, k, v, mask):
+            return sageattn(q, k, v, attn_mask=mask, window_size=(30, -1), precision="fast")
+
+    def arguments(queries, keys):
+        return *gaussian(device, queries, keys, 64), random_mask(device, queries, keys)
+
+    queries, keys = torch.export.dims("queries", "keys", min=2, max=100_000)
+    shapes = {2: queries}, {2: keys}, {2: keys}, {0: queries, 1: keys}
+    program = torch.export.export(
+        Attention(), arguments(50, 70), dynamic_shapes=shapes, strict=strict
+    )
+    assert torch.equal(program.module()(*arguments(90, 20)), Attention()(*arguments(90, 20)))
+
+
+@pytest.mark.parametrize("in_dims", [(0, 0), (0, None), (None, 1)], ids=str)
+def test_vmap_with_a_mask(device, in_dims):
+    q, k, v = gaussian(device, 50, 70, 64, batch=3)
+    mask = random_mask(device, 50, 70)
+
+    def call(q, mask):
+        return sageattn(q, k, v, return_lse=True, attn_mask=mask, precision="fast")
+
+    stacks = [
+        x if dim is None else torch.stack([x.flip(-1), x], dim)
+        for x, dim in zip((q, mask), in_dims, strict=True)
+    ]
+    assert_same_bits([x[1] for x in torch.vmap(call, in_dims)(*stacks)], call(q, mask))
