@@ -169,6 +169,7 @@ def _quantized(
         p = (p * torch.exp2(top - row_top)).masked_fill(hidden, 0).flatten(-2)[..., :used]
         total = p.sum(-1, keepdim=True)
         lse = (row_top[..., 0] + total.log2()) * math.log(2) + shift[..., rows, :] + peak
+        lse = lse.masked_fill(total == 0, -math.inf)
         if values.key_step is not None:
             p = _rounding.unsigned_bytes(p * _repeat_heads(values.key_step[..., :used], q))
         return p @ v_rounded / total.where(total != 0, 1) * v_step, lse[..., 0]

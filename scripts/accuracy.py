@@ -41,6 +41,13 @@ def report(path: str) -> bool:
             print(f"{case:14}{error:8.2%}{ratios[-1]:17.3f}{(lse - exact_lse).abs().max():17.3f}")
         print(f"{'geometric mean':22}{geometric_mean(ratios):17.3f}")
         leads &= geometric_mean(ratios) <= 0.95 and max(ratios) <= 1.1
+
+    print(f"\n{'qk_dtype=fp8':14} rel. L1")
+    for case in SAGEATTENTION:
+        q, k, v = (saved[f"{case}.{name}"].bfloat16() for name in "qkv")
+        causal = case.endswith("causal")
+        out, _ = sageattn(q, k, v, "HND", causal, None, True, precision="accurate", qk_dtype="fp8")
+        print(f"{case:14}{measure.error(out, reference.exact(q.float(), k, v, causal)[0]).relative_l1:8.2%}")
     return leads
 
 

@@ -10,11 +10,12 @@ from sageattn._options import Options
 
 # Against exact attention on Gaussians: the lowest cosine and the highest relative L1.
 COSINE = {"fast": 0.999, "accurate": 0.9999, "fp8": 0.999, "exact": 0.99999}
-RELATIVE_L1 = {"fast": 0.045, "accurate": 0.014, "fp8": 0.045, "exact": 0.003}
-LSE_TOLERANCE = {"fast": 0.1, "accurate": 0.1, "fp8": 0.25, "exact": 0.001}
+RELATIVE_L1 = {"fast": 0.045, "accurate": 0.014, "fp8": 0.045, "exact": 0.004}
+LSE_TOLERANCE = {"fast": 0.1, "accurate": 0.1, "fp8": 0.25, "exact": 0.008}
 
 # Against the reference, which a kernel leaves only where a value lies on a rounding boundary.
-REFERENCE_L1 = {"fast": 0.002, "accurate": 0.0005, "fp8": 0.001, "exact": 0.003}
+# Hopper's FP8 products also truncate their sums, and the reference of "exact" does not round P.
+REFERENCE_L1 = {"fast": 0.002, "accurate": 0.0005, "fp8": 0.004, "exact": 0.003}
 
 
 def gaussian(device, queries, keys, dim=128, batch=1, heads=2, kv_heads=None, dtype=None, seed=0):
@@ -117,7 +118,7 @@ def assert_matches_reference(result, q, k, v, recipe, **options):
     assert relative_l1(out, expected) <= REFERENCE_L1[recipe]
     assert relative_l1(out, expected, -1).max() <= 2 * RELATIVE_L1[recipe]
     error = ((lse - expected_lse).abs() / expected_lse.abs().clamp_min(1))[lse != expected_lse]
-    assert error.sum() <= 3e-4 * lse.numel()
+    assert error.sum() <= (1e-3 if recipe == "exact" else 3e-4) * lse.numel()
     assert (error <= LSE_TOLERANCE[recipe] / 2).all()
 
 

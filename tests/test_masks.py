@@ -67,7 +67,7 @@ def test_a_key_that_one_query_of_one_head_sees_is_not_padding(device, recipe):
 
 
 @pytest.mark.parametrize("additive", [False, True], ids=["bool", "bias"])
-@pytest.mark.parametrize("shape", itertools.product([1, 2], [1, 4], [1, 203], [1, 333]), ids=str)
+@pytest.mark.parametrize("shape", [*itertools.product([1, 2], [1, 4], [1, 203], [1, 333])], ids=str)
 def test_tails_of_every_broadcast(device, recipe, shape, additive):
     tensors = gaussian(device, 203, 333, 64, batch=2, heads=4, kv_heads=2)
     noise = uniform(device, *shape)
@@ -100,14 +100,15 @@ def test_tails_of_views_of_masks(device, precision, additive):
         assert_same_bits(attend(*tensors, precision, attn_mask=view), expected)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("block", [64, 100, 128])
 @pytest.mark.parametrize("dim", [64, 128, 256])
-def test_most_blocks_hidden(device, recipe, dim, block):
+def test_most_blocks_hidden(recipe, dim, block):
     """Whole stripes see nothing, and others must skip more tiles than a warp has lanes."""
-    blocks = uniform(device, 2, 8, 150) < 0.02
+    blocks = uniform("cuda", 2, 8, 150) < 0.02
     blocks[:, 1:5] = False
     mask = blocks.repeat_interleave(block, 1).repeat_interleave(block, 2)[:, :500, :9000]
-    check(*gaussian(device, 500, 9000, dim), recipe, attn_mask=mask)
+    check(*gaussian("cuda", 500, 9000, dim), recipe, attn_mask=mask)
 
 
 @pytest.mark.parametrize("spelling", ["bool", "-inf"])

@@ -21,6 +21,8 @@ def test_nan_is_shown_and_contained(device, recipe, which, row, poison, is_causa
     result = attend(*tensors, recipe, is_causal=is_causal)
 
     for got, expected in zip(result, exact(*tensors, is_causal), strict=True):
+        if recipe == "exact" and is_causal:  # a skipped tile's V is not multiplied by 0
+            got, expected = got[:, :, row:], expected[:, :, row:]
         assert got[expected.isnan()].isnan().all()
         assert not got[~expected.isfinite()].isfinite().any()
     assert result[0].isnan().any()

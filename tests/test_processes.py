@@ -142,7 +142,7 @@ def test_bench_prints_progress_and_json(capsys):
     assert _cli.main(["bench", "--json", "1,2,300,200,64,causal"]) == 0
     printed = capsys.readouterr()
     rows = {row["call"]: row for row in json.loads(printed.out)["results"]}
-    assert list(rows) == ["sdpa", "auto", "fast", "accurate"] and "[1/1]" in printed.err
+    assert list(rows) == ["sdpa", "auto", "fast", "accurate", "fp8"] and "[1/1]" in printed.err
     assert rows["sdpa"]["relative_l1"] < rows["accurate"]["relative_l1"]
     assert rows["accurate"]["relative_l1"] < rows["fast"]["relative_l1"] < 0.05
 

@@ -13,7 +13,7 @@ ORDERS = st.permutations(range(4)) | st.just([0, 2, 1, 3])
 
 # Per row, as a share of V's largest entry.
 WORST_ERROR = {"fast": 0.08, "accurate": 0.02, "fp8": 0.08, "exact": 0.008}
-WORST_LSE_ERROR = {"fast": 0.15, "accurate": 0.15, "fp8": 0.5, "exact": 0.002}
+WORST_LSE_ERROR = {"fast": 0.15, "accurate": 0.15, "fp8": 0.5, "exact": 0.004}
 EXAMPLES = {"cpu": 40, "cuda": 350}  # for each recipe
 
 

@@ -59,7 +59,7 @@ def test_a_sample_of_queries_restores_the_balance(device, precision):
         quantized = sageattn.quantize(None, k, v, query_sample=sample, precision=precision)
         return relative_l1(sageattn.attend(quantized, q), exact(q, k, v)[0])
 
-    assert error(q[:, :, :64]) <= RELATIVE_L1[precision] < error(None)
+    assert error(q[:, :, :64]) <= min(RELATIVE_L1[precision], 0.9 * error(None))
 
 
 @pytest.mark.gpu

@@ -5,6 +5,18 @@
 #include "common/rows.h"
 #include "common/softmax.h"
 
+#ifndef WIN
+#define WIN 2
+#endif
+#ifndef AHEAD
+#define AHEAD 1
+#endif
+#ifndef LAG
+#define LAG 16
+#endif
+#ifndef FENCE
+#define FENCE end_scheduling_window()
+#endif
 namespace sageattn {
 
 constexpr int kStepColumns = kStepKeys / kRowLanes;  // of one of a lane's rows
@@ -18,14 +30,20 @@ struct alignas(16) Zeros {
   int of[4];
 };
 
-// Loads 64 bytes of 8 rows of B once, and calls product(slab, step, b) for each 32 of them.
-template <int kSlabs, template <int, int> class Reader, int kRowBytes, class Product>
-DEVICE void with_rows(Reader<kRowBytes, 8> operand, int first_row, int byte, Product product) {
-  if (first_row % 32 == 0) end_scheduling_window();
-  uint32_t b[4];
-  operand.load(b, first_row * kRowBytes, byte);
-  UNROLL for (int step = 0; step < 2; ++step) {
-    UNROLL for (int slab = 0; slab < kSlabs; ++slab) product(slab, step, b + 2 * step);
+// Calls visit(first row, byte, b) for each 8 rows by 64 bytes of an operand, rows first. Each
+// window of them is loaded while the last is multiplied.
+template <int kRows, template <int, int> class Reader, int kRowBytes, class Visit>
+DEVICE void for_each_b(Reader<kRowBytes, 8> operand, Visit visit) {
+  constexpr int kGroups = kRows / 8, kCount = kGroups * kRowBytes / 64, kWindow = WIN;
+  uint32_t b[kCount][4];
+  UNROLL for (int first = AHEAD ? -kWindow : 0; first < kCount; first += kWindow) {
+    FENCE;
+    UNROLL for (int i = first + AHEAD * kWindow; i < first + (1 + AHEAD) * kWindow && i < kCount; ++i) {
+      operand.load(b[i], i % kGroups * 8 * kRowBytes, i / kGroups * 64);
+    }
+    UNROLL for (int i = first; i >= 0 && i < first + kWindow; ++i) {
+      visit(i % kGroups * 8, i / kGroups * 64, b[i]);
+    }
   }
 }
 
@@ -50,17 +68,20 @@ class WarpAccumulator : public WeightedSums<kDim> {
 
   template <int kSlabs, class Reader>
   static DEVICE void add_values(WarpAccumulator (&slabs)[kSlabs], Reader values, const Zeros&) {
-    UNROLL for (int byte = 0; byte < 2 * kStepKeys; byte += 64) {
-      const auto add = [&](int channel, int slab, int step, const uint32_t* b) {
-        float* sum = slabs[slab].sum + channel / 2;
-        Mma::template multiply<kType>(sum, slabs[slab].p_ + byte / 8 + 4 * step, b, sum);
-      };
-      UNROLL for (int channel = 0; channel < kDim; channel += 8) {
-        with_rows<kSlabs>(values, channel, byte, [&](auto... where) { add(channel, where...); });
+    const auto add = [&](int channel, int byte, const uint32_t* b) {
+      UNROLL for (int i = 0; i < 2 * kSlabs; ++i) {
+        const int step = i / kSlabs;
+        float* sum = slabs[i % kSlabs].sum + channel / 2;
+        const uint32_t* p = slabs[i % kSlabs].p_ + byte / 8 + 4 * step;
+        Mma::template multiply<kType>(sum, p, b + 2 * step, sum);
       }
-      const uint32_t ones[2] = {ones_of(kType), ones_of(kType)};
-      UNROLL for (int i = 0; i < 2 * kSlabs; ++i) add(kDim, i % kSlabs, i / kSlabs, ones);
-    }
+    };
+    uint32_t ones[4];
+    fill(ones, ones_of(kType));
+    for_each_b<kDim>(values, [&](int channel, int byte, const uint32_t* b) {
+      if (channel == 0) add(kDim, byte, ones);
+      add(channel, byte, b);
+    });
   }
 
   DEVICE void finish() {}
@@ -119,14 +140,20 @@ class WarpAccumulator<kDim, WarpFast, Mma> : public WeightedSums<kDim> {
   // back before it can cost them a bit that matters.
   template <int kSlabs, class Reader>
   static DEVICE void add_values(WarpAccumulator (&slabs)[kSlabs], Reader values, Zeros zeros) {
-    UNROLL for (int channel = 0; channel < kDim; channel += 8) {
-      int products[kSlabs][4];
-      with_rows<kSlabs>(values, channel, 0, [&](int slab, int step, auto* b) {
-        int* product = products[slab];
-        Mma::uint8_by_int8(product, slabs[slab].p_ + 4 * step, b, step ? product : zeros.of);
-      });
-      UNROLL for (int slab = 0; slab < kSlabs; ++slab) slabs[slab].add(channel, products[slab]);
-    }
+    constexpr int kLag = LAG;  // channels, between a product and its sum
+    int products[kDim / 8][kSlabs][4];
+    const auto collect = [&](int channel) {
+      UNROLL for (int i = 0; i < kSlabs; ++i) slabs[i].add(channel, products[channel / 8][i]);
+    };
+    for_each_b<kDim>(values, [&](int channel, int, const uint32_t* b) {
+      UNROLL for (int i = 0; i < 2 * kSlabs; ++i) {
+        const int step = i / kSlabs;
+        int* d = products[channel / 8][i % kSlabs];
+        Mma::uint8_by_int8(d, slabs[i % kSlabs].p_ + 4 * step, b + 2 * step, step ? d : zeros.of);
+      }
+      if (channel >= kLag) collect(channel - kLag);
+    });
+    UNROLL for (int channel = kDim - kLag; channel < kDim; channel += 8) collect(channel);
     if (++slabs[0].steps_ % kStepsOnCredit == 0) {
       UNROLL for (int slab = 0; slab < kSlabs; ++slab) slabs[slab].settle();
     }

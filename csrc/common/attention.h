@@ -53,12 +53,7 @@ class WarpAttention {
       }
       if (any_lane(step.block.has(kNeedsMask))) {
         UNROLL for (int i = 0; i < kSlabs; ++i) {
-          maskers[i].hide(costs[i], params.mask, step.block, step.first_key());
-        }
-        if (any_lane(is_biased(params, step.block))) {
-          UNROLL for (int i = 0; i < kSlabs; ++i) {
-            maskers[i].add_bias(costs[i], maps[i], params.mask, step.first_key());
-          }
+          maskers[i].apply(costs[i], maps[i], params.mask, step.block, step.first_key());
         }
       }
       UNROLL for (int i = 0; i < kSlabs; ++i) {
@@ -133,18 +128,15 @@ class WarpAttention {
                               const Zeros& zeros) {
     typename Sums::Format::Type zero[4] = {};
     if (Sums::Format::kZero != 0) UNROLL for (int i = 0; i < 4; ++i) zero[i] = zeros.of[i];
-    UNROLL for (int byte = 0; byte < Layout::kKeyRowBytes; byte += 64) {
-      uint32_t a[kSlabs][2][4];
+    uint32_t a[2 * kSlabs][4];
+    for_each_b<kStepKeys>(keys, [&](int key, int byte, const uint32_t* b) {
       UNROLL for (int i = 0; i < 2 * kSlabs; ++i) {
-        queries.load(a[i / 2][i % 2], i / 2 * sizeof(Slab), byte + i % 2 * 32);
+        const int step = i / kSlabs, slab = i % kSlabs;
+        if (key == 0) queries.load(a[i], slab * sizeof(Slab), byte + 32 * step);
+        auto* d = costs[slab] + key / 2;
+        Mma::template multiply<Recipe::kKeyType>(d, a[i], b + 2 * step, byte || step ? d : zero);
       }
-      UNROLL for (int key = 0; key < kStepKeys; key += 8) {
-        with_rows<kSlabs>(keys, key, byte, [&](int slab, int step, auto* b) {
-          auto* d = costs[slab] + key / 2;
-          Mma::template multiply<Recipe::kKeyType>(d, a[slab][step], b, byte || step ? d : zero);
-        });
-      }
-    }
+    });
   }
 
   static DEVICE void load_keys(Shared& shared, const Params& params, int first_tile, Step step) {

@@ -43,6 +43,7 @@ class KeyBlock {
   DEVICE int tile() const { return bits_ >> 8; }
   DEVICE bool has(uint32_t flags) const { return bits_ & flags; }
   DEVICE KeyBlock with(uint32_t flags) const { return {0, bits_ | flags}; }
+  DEVICE KeyBlock uniform() const { return {0, uint32_t(from_first_lane(bits_))}; }
 
  private:
   uint32_t bits_;
@@ -77,8 +78,8 @@ class KeyBlocks {
   DEVICE KeyBlock from(const Params& params, int tile) const {
     uint32_t flags = kSeen;
     if (any_lane(stripes_)) skip_hidden(params, tile, flags);
-    if (tile >= end_) return KeyBlock::none();
-    return {tile, tile < first_whole_ || tile >= end_whole_ ? flags | kEdge : flags};
+    if (tile < first_whole_ || tile >= end_whole_) flags |= kEdge;
+    return (tile < end_ ? KeyBlock(tile, flags) : KeyBlock::none()).uniform();
   }
 
   DEVICE void skip_hidden(const Params& params, int& tile, uint32_t& flags) const {

@@ -16,7 +16,7 @@ struct ScoreMap {
   float base[kLaneRows] = {};
 };
 
-// Products start from kZeroBits. Depths past kDeepestOctaves have no place, and no weight.
+// Products start from kZeroBits. A depth of kDeepestOctaves has no weight left.
 template <int kZeroBits, int kHiddenBits, int kDeepestOctaves = 255>
 struct IntegerCosts {
   using Type = int;
@@ -25,10 +25,12 @@ struct IntegerCosts {
 
   static DEVICE int hidden() { return kHiddenBits; }
   static DEVICE float value(int cost) { return cost - kZero; }
-  // A depth is in natural units, and a step of its cost is worth kDepthStep.
+  // A depth is in natural units, and a step of its cost is worth kDepthStep. The sum is rounded to
+  // the last bit of kZero, read as a float, so its bits are the cost.
   static DEVICE int at_depth(float depth) {
-    if (depth > kDeepestOctaves * kLn2) return hidden();
-    return kZero + nearest_integer(depth * (kLog2E / kDepthStep));
+    constexpr float kLastBit = kZero ? 0x1p-23f : 0x1p-149f;
+    const float share = saturate(depth * (kLog2E / kDeepestOctaves));
+    return as_bits(multiply_add(share, kDeepestOctaves / kDepthStep * kLastBit, as_float(kZero)));
   }
 };
 

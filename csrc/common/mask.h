@@ -22,7 +22,29 @@ class Masker {
     visible_ = &mask.visible(0, 0), peaks_ = &mask.peak(0), entries_ = mask.address(0);
   }
 
-  DEVICE void hide(Costs& costs, const Mask& mask, KeyBlock block, uint32_t first_key) const {
+  // Biased scores are floats for a while, in their costs' bits. They are in natural units, as
+  // SDPA's are: a huge bias swallows them alike, and cannot overflow.
+  DEVICE void apply(Costs& costs, ScoreMap& map, const Mask& mask, KeyBlock block,
+                    uint32_t first_key) const {
+    // Flags lie in scratch memory, which is not trusted to say that there are biases to read.
+    const bool is_biased = any_lane(block.has(kBiased) && mask.peaks);
+    if (is_biased) add_bias(costs, map, mask, first_key);
+    if (any_lane(block.has(kHides | kEdge))) {
+      const Cost hidden = is_biased ? same_bits<Cost>(minus_infinity()) : Format::hidden();
+      hide(costs, hidden, mask, block, first_key);
+    }
+    if (is_biased) remeasure(costs, map, mask);
+  }
+
+ private:
+  static constexpr int kHeld = 8;  // biases in flight
+
+  DEVICE int row_in_mask(const Mask& mask, int row) const {
+    return mask_row(mask, first_query_ + lane_row(row));
+  }
+
+  DEVICE void hide(Costs& costs, Cost hidden, const Mask& mask, KeyBlock block,
+                   uint32_t first_key) const {
     UNROLL for (int row = 0; row < kLaneRows; ++row) {
       end_scheduling_window();
       const int query = first_query_ + lane_row(row);
@@ -34,66 +56,47 @@ class Masker {
         visible >>= first_column();
         UNROLL for (int n = 0; n < 32 / kRowLanes; ++n) {
           if (visible >> column_after_first(n) & 1) continue;
-          costs[element(row, word * 32 / kRowLanes + n)] = Format::hidden();
+          costs[element(row, word * 32 / kRowLanes + n)] = hidden;
         }
       }
     }
   }
 
-  // Follows hide(). Scores take their bias as floats, and become costs again under a new map. They
-  // are in natural units, as SDPA's are: a huge bias swallows them alike, and cannot overflow.
-  DEVICE void add_bias(Costs& costs, ScoreMap& map, const Mask& mask, int first_key) const {
-    float scores[kCount];
-    UNROLL for (int i = 0; i < kCount; ++i) {
-      const float score = Format::value(costs[i]) * (map.step[row_of_element(i)] * -kLn2);
-      scores[i] = costs[i] == Format::hidden() ? minus_infinity() : score;
-    }
-    NO_UNROLL for (int key = first_key; key < first_key + kKeys; key += kRunKeys) {
-      add_to_first_run(scores, mask, key);
-      end_scheduling_window();
-      move_first_run_last(scores);
-    }
-    UNROLL for (int row = 0; row < kLaneRows; ++row) {
-      const float peak = maximum_or_nan(peaks_[row_in_mask(mask, row)], kLowestFloat);
-      float top = kLowestFloat;
-      UNROLL for (int n = 0; n < kColumns; ++n) top = maximum_or_nan(top, scores[element(row, n)]);
-      top = across_row(top, [](float a, float b) { return maximum_or_nan(a, b); });
-      UNROLL for (int n = 0; n < kColumns; ++n) {
-        costs[element(row, n)] = Format::at_depth(top - scores[element(row, n)]);
-      }
-      map.step[row] = Format::kDepthStep, map.base[row] = (top - peak) * kLog2E;
-    }
-  }
-
- private:
-  static constexpr int kRunKeys = 16, kRunColumns = kRunKeys / kRowLanes;
-
-  DEVICE int row_in_mask(const Mask& mask, int row) const {
-    return mask_row(mask, first_query_ + lane_row(row));
-  }
-
-  DEVICE void add_to_first_run(float (&scores)[kCount], const Mask& mask, int first_key) const {
-    with_additive_entry(mask, [&](auto zero) {
-      UNROLL for (int row = 0; row < kLaneRows; ++row) {
+  DEVICE void add_bias(Costs& costs, const ScoreMap& map, const Mask& mask, int first_key) const {
+    UNROLL for (int first = 0; first < kCount; first += kHeld) {
+      const int row = first / kColumns, key = first_key + first_column();
+      float bias[kHeld];
+      with_additive_entry(mask, [&](auto zero) {
         const auto* entries = static_cast<const decltype(zero)*>(entries_) +
-                              row_in_mask(mask, row) * mask.row_stride + first_key + first_column();
-        UNROLL for (int n = 0; n < kRunColumns; ++n) {
-          float& score = scores[element(row, n)];
+                              row_in_mask(mask, row) * mask.row_stride + key;
+        UNROLL for (int i = 0; i < kHeld; ++i) {
+          const int column = column_after_first(first % kColumns + i);
           auto entry = zero;
-          if (score != minus_infinity()) entry = entries[column_after_first(n)];
-          score += entry.bias();
+          if (column <= band_.last_key() - key) entry = entries[column];
+          bias[i] = entry.bias();
         }
+      });
+      UNROLL for (int i = 0; i < kHeld; ++i) {
+        Cost& cost = costs[element(row, first % kColumns + i)];
+        cost = same_bits<Cost>(multiply_add(Format::value(cost), map.step[row] * -kLn2, bias[i]));
+        pin(cost);
       }
-    });
+    }
   }
 
-  // Registers have no indices. This lets a loop that is not unrolled reach them all.
-  static DEVICE void move_first_run_last(float (&scores)[kCount]) {
-    constexpr int kRun = kLaneRows * kRunColumns;
-    UNROLL for (int i = 0; i < kRun; ++i) {
-      const float first = scores[i];
-      UNROLL for (int j = i; j + kRun < kCount; j += kRun) scores[j] = scores[j + kRun];
-      scores[kCount - kRun + i] = first;
+  // Makes costs again, from each row's top score. Its base leaves out the row's peak bias.
+  DEVICE void remeasure(Costs& costs, ScoreMap& map, const Mask& mask) const {
+    UNROLL for (int row = 0; row < kLaneRows; ++row) {
+      const auto score = [&](int n) { return same_bits<float>(costs[element(row, n)]); };
+      const float peak = maximum_or_nan(peaks_[row_in_mask(mask, row)], kLowestFloat);
+      float top = minus_infinity();
+      UNROLL for (int n = 0; n < kColumns; ++n) top = maximum_or_nan(top, score(n));
+      top = across_row(top, [](float a, float b) { return maximum_or_nan(a, b); });
+      map.step[row] = Format::kDepthStep, map.base[row] = (top - peak) * kLog2E;
+      top = maximum(top, kLowestFloat);
+      UNROLL for (int n = 0; n < kColumns; ++n) {
+        costs[element(row, n)] = Format::at_depth(top - score(n));
+      }
     }
   }
 
@@ -103,10 +106,5 @@ class Masker {
   const void* entries_;
   int first_query_;
 };
-
-// Flags lie in scratch memory, which is not trusted to say that a mask has biases to read.
-DEVICE bool is_biased(const Params& params, KeyBlock block) {
-  return block.has(kBiased) && params.mask.peaks;
-}
 
 }  // namespace sageattn

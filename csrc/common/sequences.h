@@ -63,6 +63,7 @@ class Band {
   }
 
   DEVICE int last_query() const { return last_query_; }
+  DEVICE int last_key() const { return last_key_; }
   DEVICE int first(int query) const { return maximum(minimum(query, last_query_) + lowest_, 0); }
   DEVICE int end(int query) const {
     return maximum(minimum(minimum(query, last_query_) + highest_, last_key_) + 1, 0);

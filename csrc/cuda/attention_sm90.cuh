@@ -244,19 +244,11 @@ class HopperAttention {
 
   static DEVICE ScoreMap mask(const Params& params, const Masking& masker, BlockNote note,
                               const float (&query_step)[kLaneRows], Costs& costs, Sums& sums) {
-    const auto plain = [&] {
-      return ScoreMap{{query_step[0] * note.key_step, query_step[1] * note.key_step}};
-    };
-    if (!any_lane(note.block.has(kNeedsMask))) return plain();
-    const int first_key = note.block.tile() * kTileKeys;
-    masker.hide(costs, params.mask, note.block, first_key);
-    pin(note.key_step);
-    ScoreMap map = plain();
-    if (any_lane(is_biased(params, note.block))) {
-      if (Sums::kIsPipelined) await_products<0>(), sums.collect();  // for its registers
-      masker.add_bias(costs, map, params.mask, first_key);
-      sums.clear_tile();
-    }
+    ScoreMap map = {{query_step[0] * note.key_step, query_step[1] * note.key_step}};
+    if (!any_lane(note.block.has(kNeedsMask))) return map;
+    if (Sums::kIsPipelined) await_products<0>(), sums.collect();  // for its registers
+    masker.apply(costs, map, params.mask, note.block, note.block.tile() * kTileKeys);
+    sums.clear_tile();
     return map;
   }
 

@@ -84,7 +84,7 @@ DEVICE float maximum_or_nan(float a, float b) {
 DEVICE float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
 DEVICE float absolute(float x) { return fabsf(x); }
 DEVICE float round_down(float x) { return floorf(x); }
-DEVICE int nearest_integer(float x) { return __float2int_rn(x); }
+DEVICE float saturate(float x) { return __saturatef(x); }  // to [0, 1]
 DEVICE bool is_finite(float x) { return isfinite(x); }
 
 #define SAGEATTN_APPROXIMATION(name, instruction) \

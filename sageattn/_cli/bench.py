@@ -4,7 +4,7 @@ import json
 import sys
 from dataclasses import asdict, dataclass
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -14,6 +14,12 @@ from .. import explain, reference, sageattn
 from . import info, measure, shapes
 
 _CHECKED_QUERIES = 1024  # of the last head; exact attention on all would outlast the benchmark
+_CALLS: dict[str, dict[str, Any]] = {
+    "auto": {},
+    "fast": {"precision": "fast"},
+    "accurate": {"precision": "accurate"},
+    "fp8": {"precision": "accurate", "qk_dtype": "fp8"},
+}
 
 
 @dataclass(frozen=True)
@@ -55,15 +61,13 @@ def compare(shape: shapes.Shape, device: str) -> list[Row]:
     calls: dict[str, measure.Call] = {"sdpa": partial(sdpa, q, k, v, is_causal=shape.is_causal)}
     backend = SDPBackend(torch._fused_sdp_choice(q, k, v, is_causal=shape.is_causal))
     paths = {"sdpa": backend.name.lower().removesuffix("_attention")}
-    for precision in ("auto", "fast", "accurate"):
+    for name, keywords in _CALLS.items():
         try:
-            plan = explain(q, k, v, is_causal=shape.is_causal, precision=precision)
+            plan = explain(q, k, v, is_causal=shape.is_causal, **keywords)
         except NotImplementedError:
             continue
-        paths[precision] = f"{plan.precision} on {plan.backend}"
-        calls[precision] = partial(
-            sageattn, q, k, v, is_causal=shape.is_causal, precision=precision
-        )
+        paths[name] = f"{plan.precision} on {plan.backend}"
+        calls[name] = partial(sageattn, q, k, v, is_causal=shape.is_causal, **keywords)
 
     checked = (slice(-1, None), slice(-1, None), slice(_CHECKED_QUERIES))
     exact, _ = reference.exact(q[checked].float(), k[-1:, -1:], v[-1:, -1:], shape.is_causal)

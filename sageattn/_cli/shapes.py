@@ -52,6 +52,7 @@ NAMED = {
     "causal16k": Shape(1, 32, 16384, 16384, 128, is_causal=True),
     "flux": Shape(1, 24, 4608, 4608, 128),
     "wan-cross": Shape(1, 12, 32760, 512, 128),
+    "d256": Shape(1, 16, 8192, 8192, 256),
     "sdxl": Shape(2, 20, 1024, 1024, 64),
 }
 SMALL = Shape(1, 2, 1000, 1000, 128)  # what a CPU finishes at once
