@@ -74,7 +74,7 @@ def request(
         None if sm_scale is None else finite_number("sm_scale", sm_scale),
         flag("return_lse", return_lse),
         precision,
-        NO_WINDOW if window_size is NO_WINDOW else _window(window_size),
+        _window(window_size),
         qk_dtype,
     )
 
@@ -180,7 +180,7 @@ def flag(name: str, value: object) -> bool:
 
 
 def finite_number(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, float | int | numbers.Real):
+    if isinstance(value, bool) or not isinstance(value, (float, int, numbers.Real)):
         raise TypeError(f"{name} must be a number; got a {type(value).__name__}")
     number = float(value)
     if not -_LARGEST <= number <= _LARGEST:  # not math.isfinite, which cannot trace a symbol
@@ -200,7 +200,7 @@ def is_integer(value: object) -> bool:
 
 
 def _window(window_size: Any) -> tuple[int, int]:
-    if window_size is None:
+    if window_size is None or (isinstance(window_size, tuple) and window_size == NO_WINDOW):
         return NO_WINDOW
     if not isinstance(window_size, tuple | list) or len(window_size) != 2:
         raise TypeError(f"window_size must be a pair (left, right) or None; got {window_size!r}")

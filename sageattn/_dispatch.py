@@ -15,7 +15,6 @@ from ._options import Options, Request
 from ._visibility import simplified, without_repeats
 
 _VARIABLE = "SAGEATTN_PRECISION"
-_ENCODED_VARIABLE = os.environ.encodekey(_VARIABLE)
 
 
 class Route(NamedTuple):
@@ -29,9 +28,7 @@ def route(
     tensors: _checks.Signature, tensor_layout: str, request: Request, needs_gradients: bool = False
 ) -> Route | None:
     """Check and plan a call; None if its tensors are not yet regular."""
-    # os.environ.get raises and catches twice for an unset name, which takes a microsecond.
-    setting = os.environ._data.get(_ENCODED_VARIABLE)  # type: ignore[attr-defined]
-    return _route(tensors, tensor_layout, request, needs_gradients, setting)
+    return _route(tensors, tensor_layout, request, needs_gradients, os.environ.get(_VARIABLE))
 
 
 def regular_route(
@@ -55,7 +52,7 @@ def _route(
     tensor_layout: str,
     request: Request,
     needs_gradients: bool,
-    _setting: object,  # `plan` reads it; here it keeps old routes from outliving a change
+    _setting: str | None,  # `plan` reads it; here it keeps old routes from outliving a change
 ) -> Route | None:
     _checks.check_signature(tensors, tensor_layout)
     shapes, strides, dtypes, devices = _checks.fields(tensors)

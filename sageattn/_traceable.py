@@ -15,6 +15,7 @@ from ._options import Request, scale_of
 
 _library = torch.library.Library("sageattn", "FRAGMENT")
 _Implementation = Callable[..., Any]
+_MASK_ARGUMENT = 7  # its place among those of `_attention`
 
 
 def is_traced(q: Tensor) -> bool:
@@ -126,7 +127,7 @@ def _under_vmap(info: Any, dims: Any, *arguments: Any) -> tuple[list[Tensor], li
     )
     batch, (mask, request) = q.shape[:-3], unflatten(*arguments[3:])
     if mask is not None:
-        if (dim := unflatten(*dims[3:])[0]) is not None:
+        if (dim := dims[_MASK_ARGUMENT]) is not None:
             mask = mask.movedim(dim, 0)[(slice(None), *[None] * (q.dim() - mask.dim()))]
         mask = _shapes.folded(mask, batch)
     results = _op(*(_shapes.folded(x, batch) for x in (q, k, v)), *flatten(mask, request))

@@ -51,7 +51,7 @@ CALLS = {
     "float64 mask": lambda q, k, v, m: ((q, k, v, m.double()), {}),
     "short mask": lambda q, k, v, m: ((q, k, v, m[:, :5]), {}),
     "no tensor": lambda q, k, v, m: ((q, None, v), {}),
-    "bad flag": lambda q, k, v, m: ((q, k, v), {"is_causal": "yes"}),
+    "bad flag": lambda q, k, v, m: ((q, k, v, None, 0.0, "yes"), {}),
 }
 
 
@@ -149,7 +149,7 @@ def test_a_bad_precision_patches_nothing():
         patch_sdpa(precision="best")
 
 
-@pytest.mark.parametrize("name", ["plain", "mask", "groups", "broadcast", "mask and causal"])
+@pytest.mark.parametrize("name", ["plain", "mask", "groups", "broadcast", "float32"])
 def test_the_patch_compiles_whole(device, name):
     def call(*tensors):
         arguments, keywords = CALLS[name](*tensors)

@@ -81,7 +81,10 @@ def test_one_notice_below_sm80(pretend):
         for length in (100, 200):
             q = torch.empty(1, 2, length, 64, dtype=torch.float16)
             tensors = (q.shape, q.stride(), q.dtype, torch.device("cuda", 0)) * 3
-            assert _dispatch._route.__wrapped__(tensors, "HND", Request(), False, None).plan.backend == "sdpa"
+            assert (
+                _dispatch._route.__wrapped__(tensors, "HND", Request(), False, None).plan.backend
+                == "sdpa"
+            )
     assert len(notices) == 1
 
 

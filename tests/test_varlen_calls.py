@@ -104,7 +104,7 @@ def test_one_graph_for_any_batch(device, precision):
     torch.compiler.reset()
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(call, backend=counter, fullgraph=True, dynamic=True)
-    for queries, name in ((60, "whole"), (71, "empty segments")):
+    for queries, name in ((60, "empty segments"), (71, "whole")):
         offsets = [torch.tensor(each, device=device) for each in OFFSETS[name][:2]]
         arguments, options = (*packed(device, queries=queries), *offsets), {"precision": precision}
         assert_same_bits(compiled(*arguments, **options), call(*arguments, **options))
