@@ -76,6 +76,7 @@ def request(
         precision,
         _window(window_size),
         qk_dtype,
+        0.0,  # torch.compile makes a symbol of a default float, and then traces twice
     )
 
 

@@ -59,7 +59,7 @@ def _route(
     q, k, v, *hnd_strides = (_shapes.in_hnd(x, tensor_layout) for x in (*shapes, *strides))
     if not _shapes.are_regular(q, k, v):
         return None
-    options = simplified(request.options, q[-2], k[-2])
+    options = simplified(request.options(), q[-2], k[-2])
     batch, mask = math.prod(q[:-3]), _checks.mask_of(tensors)
     mask_dtype = None if mask is None else mask.dtype
     chosen = plan(

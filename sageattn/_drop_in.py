@@ -67,7 +67,7 @@ def _attend(
         return None
     if mask is not None and type(mask) not in _PLAIN_TYPES:
         return None
-    if not (q.is_cuda or q.is_cpu) or torch._C._is_tracing():
+    if not (q.is_cuda or q.is_cpu) or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         return None
     try:
         q, k, v, mask = _checks.inputs(q, k, v, mask)

@@ -26,8 +26,7 @@ class Request(NamedTuple):
     dropout_p: float = 0.0
     auto_precision: str | None = None  # what "auto" takes, if not SAGEATTN_PRECISION
 
-    @property
-    def options(self) -> Options:
+    def options(self) -> Options:  # not a property, which torch 2.10 cannot trace
         return Options(self.is_causal, self.window, self.scale)
 
 

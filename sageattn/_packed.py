@@ -49,7 +49,7 @@ def _attend_eagerly(
         k.transpose(0, 1)[None],
         v.transpose(0, 1)[None],
         (_for_kernels(q_offsets, q.device), _for_kernels(k_offsets, q.device)),
-        request.options,
+        request.options(),
         request.with_lse,
     )
     strides = _memory_order.output_strides(q.shape, q.stride(), q.shape[2])

@@ -78,7 +78,8 @@ def attend_with_gradients(
     out = _memory_order.empty_output(q, v.shape[-1])
     if scale is not None and scale < _LEAST_SCALE:
         q, scale = _with_positive_scale(q, scale)
-    is_grouped = bool(q.shape[-3] != k.shape[-3])
+    # torch.compile leaves bool() of a symbol a symbol, which SDPA refuses.
+    is_grouped = True if q.shape[-3] != k.shape[-3] else False  # noqa: SIM210
     if q.numel() == 0 or k.numel() == 0:
         result = reference.exact(q, k, v, attn_mask=mask)[0]
     elif mask is not None or window != NO_WINDOW:

@@ -99,14 +99,14 @@ def _under_autograd(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> list[Te
 def _in_torch(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, request: Request
 ) -> list[Tensor]:
-    out = _sdpa.attend_with_gradients(q, k, v, mask, request.options, request.dropout_p)
+    out = _sdpa.attend_with_gradients(q, k, v, mask, request.options(), request.dropout_p)
     return [out, _lse_with_gradients(q, k, v, mask, request)] if request.with_lse else [out]
 
 
 def _lse_with_gradients(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, request: Request
 ) -> Tensor:
-    is_causal, window, scale = options = request.options
+    is_causal, window, scale = options = request.options()
     if mask is not None and _checks.has_gradient(mask):  # its gradient is the weights themselves
         return reference.exact(q, k, v, is_causal, scale, attn_mask=mask, window_size=window)[1]
     # No fused kernel has a gradient for its log-sum-exp. The mean score under fixed weights has

@@ -111,7 +111,7 @@ def _quantize(
     _check(tensors)
 
     if has_queries:
-        is_causal, window, _ = simplified(request.options, q.shape[2], k.shape[2])
+        is_causal, window, _ = simplified(request.options(), q.shape[2], k.shape[2])
         request = request._replace(is_causal=is_causal, window=window)
     needs_gradients = _checks.needs_gradients(
         q if has_queries else k, k, v, mask, request.precision
@@ -129,7 +129,7 @@ def _quantize(
         content = _Copies(q.clone(), k.clone(), v.clone())
     else:
         variant = _dispatch.variant_of(plan, q.dtype)
-        content = _ops.quantize(variant, q, k, v, mask, request.options, has_queries)
+        content = _ops.quantize(variant, q, k, v, mask, request.options(), has_queries)
     return Quantized(
         plan, request, tensor_layout, tensors, has_queries, mask, _version(mask), content
     )
@@ -155,7 +155,7 @@ def _attend(held: Quantized, q: Tensor | None, with_lse: bool) -> tuple[Tensor, 
         q = content.q if q is None else q
         if plan.backend == "reference":
             return _dispatch.attend_by_reference(
-                plan, q, k, v, mask, request.options, with_lse, sample
+                plan, q, k, v, mask, request.options(), with_lse, sample
             )
         # The plan stands, whatever SAGEATTN_PRECISION and autocast have become.
         request = request._replace(with_lse=with_lse, precision="auto", auto_precision="exact")
@@ -172,7 +172,7 @@ def _attend(held: Quantized, q: Tensor | None, with_lse: bool) -> tuple[Tensor, 
             return out, _ops.empty_lse(q) if with_lse else None
     variant, (_, kv_heads, keys, _) = _dispatch.variant_of(plan, dtype), k_shape
     return out, _ops.attend_quantized(
-        variant, content, q, out, kv_heads, keys, mask, request.options, with_lse
+        variant, content, q, out, kv_heads, keys, mask, request.options(), with_lse
     )
 
 

@@ -145,8 +145,8 @@ def test_tensors_without_data():
 
 
 def compiled_once(function):
-    counter = CompileCounterWithBackend("aot_eager")
-    return torch.compile(function, backend=counter, fullgraph=True, dynamic=True), counter
+    compiled = torch.compile(function, backend="aot_eager", fullgraph=True, dynamic=True)
+    return torch._dynamo.config.patch(error_on_recompile=True)(compiled)
 
 
 @pytest.mark.parametrize(
@@ -166,17 +166,16 @@ def test_one_graph_for_any_mask_length_and_window(device, options):
             explain(*gaussian(device, 1, 1), **options)
         except NotImplementedError:
             pytest.skip("this GPU has no fp8")
-    compiled, counter = compiled_once(attention)
+    compiled = compiled_once(attention)
     for length, left in ((100, 20), (130, 500)):
         tensors = gaussian(device, length, length + 9, 64, heads=3)
         arguments = *tensors, random_mask(device, length, length + 9), left
         assert_same_bits(compiled(*arguments), attention(*arguments))
-    assert counter.frame_count == 1
 
 
 def test_compiled_broadcasting(device):
     q, k, v = gaussian(device, 50, 70, 64, batch=2, heads=3)
-    compiled, _ = compiled_once(sageattn)
+    compiled = torch.compile(sageattn, backend="aot_eager", fullgraph=True, dynamic=True)
     for tensors in ((q, k[:1], v[0]), (q[0, 0], k[0, 0], v[0, 0])):
         assert torch.equal(compiled(*tensors), sageattn(*tensors))
 
@@ -185,7 +184,7 @@ def test_compiled_gradients_of_a_mask_in_a_window(device):
     def attention(q, k, v, bias):
         return sageattn(q, k, v, attn_mask=bias, window_size=(9, 4))
 
-    compiled, counter = compiled_once(attention)
+    compiled = compiled_once(attention)
     for length in (50, 61):
         q, k, v = gaussian(device, length, 70, 64, heads=3, dtype=torch.float32)
         bias = torch.randn(length, 70, device=device, requires_grad=True)
@@ -194,13 +193,12 @@ def test_compiled_gradients_of_a_mask_in_a_window(device):
             for function in (compiled, attention)
         ]
         assert relative_l1(*gradients) < 1e-4
-    assert counter.frame_count == 1
 
 
 def test_compiled_dropout_differs_each_time(device):
     q, k, v = gaussian(device, 50, 70, 64)
     options = {"dropout_p": 0.5, "attn_mask": random_mask(device, 50, 70)}
-    compiled, _ = compiled_once(lambda: [sageattn(q, k, v, **options) for _ in range(2)])
+    compiled = compiled_once(lambda: [sageattn(q, k, v, **options) for _ in range(2)])
     assert not torch.equal(*compiled())
 
 
