@@ -15,6 +15,8 @@ from ._options import Options, Request
 from ._visibility import simplified, without_repeats
 
 _VARIABLE = "SAGEATTN_PRECISION"
+# os.environ.get raises and catches twice for an unset name, which every small call would feel.
+_raw_setting = functools.partial(os.environ._data.get, os.environ.encodekey(_VARIABLE))  # type: ignore[attr-defined]
 
 
 class Route(NamedTuple):
@@ -28,7 +30,7 @@ def route(
     tensors: _checks.Signature, tensor_layout: str, request: Request, needs_gradients: bool = False
 ) -> Route | None:
     """Check and plan a call; None if its tensors are not yet regular."""
-    return _route(tensors, tensor_layout, request, needs_gradients, os.environ.get(_VARIABLE))
+    return _route(tensors, tensor_layout, request, needs_gradients, _raw_setting())
 
 
 def regular_route(
@@ -52,7 +54,7 @@ def _route(
     tensor_layout: str,
     request: Request,
     needs_gradients: bool,
-    _setting: str | None,  # `plan` reads it; here it keeps old routes from outliving a change
+    _setting: object,  # `plan` reads it; here it keeps old routes from outliving a change
 ) -> Route | None:
     _checks.check_signature(tensors, tensor_layout)
     shapes, strides, dtypes, devices = _checks.fields(tensors)
