@@ -15,7 +15,8 @@ from ._options import Options, Request
 from ._visibility import simplified, without_repeats
 
 _VARIABLE = "SAGEATTN_PRECISION"
-_ENCODED_VARIABLE = os.environ.encodekey(_VARIABLE)
+# os.environ.get raises and catches twice for an unset name, which every small call would feel.
+_raw_setting = functools.partial(os.environ._data.get, os.environ.encodekey(_VARIABLE))  # type: ignore[attr-defined]
 
 
 class Route(NamedTuple):
@@ -29,9 +30,7 @@ def route(
     tensors: _checks.Signature, tensor_layout: str, request: Request, needs_gradients: bool = False
 ) -> Route | None:
     """Check and plan a call; None if its tensors are not yet regular."""
-    # os.environ.get raises and catches twice for an unset name, which takes a microsecond.
-    setting = os.environ._data.get(_ENCODED_VARIABLE)  # type: ignore[attr-defined]
-    return _route(tensors, tensor_layout, request, needs_gradients, setting)
+    return _route(tensors, tensor_layout, request, needs_gradients, _raw_setting())
 
 
 def regular_route(
@@ -62,7 +61,7 @@ def _route(
     q, k, v, *hnd_strides = (_shapes.in_hnd(x, tensor_layout) for x in (*shapes, *strides))
     if not _shapes.are_regular(q, k, v):
         return None
-    options = simplified(request.options, q[-2], k[-2])
+    options = simplified(request.options(), q[-2], k[-2])
     batch, mask = math.prod(q[:-3]), _checks.mask_of(tensors)
     mask_dtype = None if mask is None else mask.dtype
     chosen = plan(

@@ -15,6 +15,7 @@ from ._options import Request, scale_of
 
 _library = torch.library.Library("sageattn", "FRAGMENT")
 _Implementation = Callable[..., Any]
+_MASK_ARGUMENT = 7  # its place among those of `_attention`
 
 
 def is_traced(q: Tensor) -> bool:
@@ -98,14 +99,14 @@ def _under_autograd(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> list[Te
 def _in_torch(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, request: Request
 ) -> list[Tensor]:
-    out = _sdpa.attend_with_gradients(q, k, v, mask, request.options, request.dropout_p)
+    out = _sdpa.attend_with_gradients(q, k, v, mask, request.options(), request.dropout_p)
     return [out, _lse_with_gradients(q, k, v, mask, request)] if request.with_lse else [out]
 
 
 def _lse_with_gradients(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, request: Request
 ) -> Tensor:
-    is_causal, window, scale = options = request.options
+    is_causal, window, scale = options = request.options()
     if mask is not None and _checks.has_gradient(mask):  # its gradient is the weights themselves
         return reference.exact(q, k, v, is_causal, scale, attn_mask=mask, window_size=window)[1]
     # No fused kernel has a gradient for its log-sum-exp. The mean score under fixed weights has
@@ -126,7 +127,7 @@ def _under_vmap(info: Any, dims: Any, *arguments: Any) -> tuple[list[Tensor], li
     )
     batch, (mask, request) = q.shape[:-3], unflatten(*arguments[3:])
     if mask is not None:
-        if (dim := unflatten(*dims[3:])[0]) is not None:
+        if (dim := dims[_MASK_ARGUMENT]) is not None:
             mask = mask.movedim(dim, 0)[(slice(None), *[None] * (q.dim() - mask.dim()))]
         mask = _shapes.folded(mask, batch)
     results = _op(*(_shapes.folded(x, batch) for x in (q, k, v)), *flatten(mask, request))
