@@ -1,0 +1,129 @@
+"""SageAttention 2.2's six functions, with its parameters in its order.
+
+A name only chooses between 8-bit and float16 PV. Its hints have no effect, and other keywords are
+sageattn's. Hosts inspect these signatures for `attn_mask`, so they must stay plain functions.
+"""
+
+from typing import Any
+
+from torch import Tensor
+
+from sageattn import sageattn as _attention
+from sageattn import sageattn_varlen as _packed_attention
+
+from ._adapters import Result, in_one_dtype, with_fp16_values
+
+
+def sageattn(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    tensor_layout: str = "HND",
+    is_causal: bool = False,
+    sm_scale: float | None = None,
+    return_lse: bool = False,
+    *,
+    attn_mask: Tensor | None = None,
+    **kwargs: Any,
+) -> Result:
+    """`sageattn.sageattn`, which here also takes q, k and v of unlike dtypes."""
+    options = tensor_layout, is_causal, sm_scale, return_lse
+    return in_one_dtype(_attention, q, k, v, *options, attn_mask=attn_mask, **kwargs)
+
+
+def sageattn_varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    is_causal: bool = False,
+    sm_scale: float | None = None,
+    smooth_k: bool = True,
+    **kwargs: Any,
+) -> Result:
+    """`sageattn.sageattn_varlen`, which here also takes q, k and v of unlike dtypes."""
+    sequences = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
+    return in_one_dtype(_packed_attention, q, k, v, *sequences, is_causal, sm_scale, **kwargs)
+
+
+def sageattn_qk_int8_pv_fp8_cuda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    tensor_layout: str = "HND",
+    is_causal: bool = False,
+    qk_quant_gran: str = "per_thread",
+    sm_scale: float | None = None,
+    pv_accum_dtype: str = "fp32+fp16",
+    smooth_k: bool = True,
+    smooth_v: bool = False,
+    return_lse: bool = False,
+    *,
+    attn_mask: Tensor | None = None,
+    **kwargs: Any,
+) -> Result:
+    """`sageattn`, on any GPU."""
+    options = tensor_layout, is_causal, sm_scale, return_lse
+    return sageattn(q, k, v, *options, attn_mask=attn_mask, **kwargs)
+
+
+def sageattn_qk_int8_pv_fp8_cuda_sm90(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    tensor_layout: str = "HND",
+    is_causal: bool = False,
+    qk_quant_gran: str = "per_thread",
+    sm_scale: float | None = None,
+    pv_accum_dtype: str = "fp32+fp32",
+    smooth_k: bool = True,
+    return_lse: bool = False,
+    *,
+    attn_mask: Tensor | None = None,
+    **kwargs: Any,
+) -> Result:
+    """`sageattn`, on any GPU."""
+    options = tensor_layout, is_causal, sm_scale, return_lse
+    return sageattn(q, k, v, *options, attn_mask=attn_mask, **kwargs)
+
+
+def sageattn_qk_int8_pv_fp16_cuda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    tensor_layout: str = "HND",
+    is_causal: bool = False,
+    qk_quant_gran: str = "per_thread",
+    sm_scale: float | None = None,
+    pv_accum_dtype: str = "fp32",
+    smooth_k: bool = True,
+    smooth_v: bool = False,
+    return_lse: bool = False,
+    *,
+    attn_mask: Tensor | None = None,
+    **kwargs: Any,
+) -> Result:
+    """`sageattn` with float16 PV wherever it quantizes."""
+    options = tensor_layout, is_causal, sm_scale, return_lse
+    return in_one_dtype(with_fp16_values, q, k, v, attn_mask, *options, **kwargs)
+
+
+def sageattn_qk_int8_pv_fp16_triton(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    tensor_layout: str = "HND",
+    quantization_backend: str = "triton",
+    is_causal: bool = False,
+    attn_mask: Tensor | None = None,
+    sm_scale: float | None = None,
+    smooth_k: bool = True,
+    return_lse: bool = False,
+    **kwargs: Any,
+) -> Result:
+    """`sageattn` with float16 PV wherever it quantizes. It needs no Triton."""
+    options = tensor_layout, is_causal, sm_scale, return_lse
+    return in_one_dtype(with_fp16_values, q, k, v, attn_mask, *options, **kwargs)
