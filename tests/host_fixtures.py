@@ -1,0 +1,68 @@
+"""Fixtures for tests that act as a host. A module asks for them with `pytest_plugins`."""
+
+import importlib
+import importlib.metadata
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from sageattn import _dispatch, _ops
+from sageattn._architectures import Architecture
+
+SHIM = Path(__file__).resolve().parents[1] / "wheels" / "sageattention"
+OFFLINE = ("--quiet", "--disable-pip-version-check", "--no-index", "--no-deps")
+
+
+def is_shim_installed():
+    """Whether this checkout's version is, and not an older one or the original."""
+    try:
+        site = importlib.metadata.distribution("sageattention").locate_file("")
+    except importlib.metadata.PackageNotFoundError:
+        return False
+    copies = {path: site / path.relative_to(SHIM) for path in SHIM.glob("sageattention/*.py")}
+    return all(b.is_file() and a.read_bytes() == b.read_bytes() for a, b in copies.items())
+
+
+def install_shim(folder):
+    """Builds the wheel from a copy, since building litters, and returns where it is installed."""
+    source = shutil.copytree(SHIM, folder / "source", ignore=shutil.ignore_patterns("build"))
+    pip = [sys.executable, "-m", "pip"]
+    subprocess.run(
+        [*pip, "wheel", *OFFLINE, "--no-build-isolation", "-w", folder, source], check=True
+    )
+    (wheel,) = folder.glob("sageattention-*-py3-none-any.whl")
+    subprocess.run([*pip, "install", *OFFLINE, "--target", folder / "site", wheel], check=True)
+    return folder / "site"
+
+
+@pytest.fixture(scope="session")
+def sageattention(tmp_path_factory):
+    """The package from wheels/sageattention, really installed."""
+    if not is_shim_installed():
+        sys.path.insert(0, str(install_shim(tmp_path_factory.mktemp("sageattention"))))
+    return importlib.import_module("sageattention")
+
+
+@pytest.fixture(scope="session")
+def diffusers(sageattention):
+    """It looks for sageattention once, as it is imported."""
+    return importlib.import_module("diffusers")
+
+
+@pytest.fixture
+def auto_quantizes(monkeypatch):
+    """Makes `auto` expect a gain at any size, and on the CPU take the reference for a kernel."""
+    hardware_of = _ops.hardware_of
+
+    def always_paying(device):
+        hardware = hardware_of(device)
+        architecture = hardware.architecture or Architecture("reference", None)
+        return hardware._replace(architecture=architecture._replace(pays=lambda *_: True))
+
+    monkeypatch.setattr(_ops, "hardware_of", always_paying)
+    _dispatch._route.cache_clear()
+    yield
+    _dispatch._route.cache_clear()
