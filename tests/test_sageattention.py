@@ -2,17 +2,12 @@
 
 import importlib.metadata
 import inspect
-import os
-import shutil
-import subprocess
 import sys
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
 
-import sageattn
 from cases import gaussian, relative_l1
 from host_calls import DENSE_NAMES, assert_like_sdpa, check_dense, key_padding, nhd, recipe_of
 from witness import float_sdpa, recipes_run
@@ -85,19 +80,14 @@ def test_what_hosts_must_not_find(sageattention, statement):
         exec(statement)
 
 
-def test_a_broken_sageattn_is_an_import_error(sageattention, tmp_path):
-    """ComfyUI imports us at every start, and catches nothing else."""
-    ignored = shutil.ignore_patterns("_native")
-    shutil.copytree(Path(sageattn.__file__).parent, tmp_path / "sageattn", ignore=ignored)
-    path = [tmp_path, Path(sageattention.__file__).parents[1]]
-    result = subprocess.run(
-        [sys.executable, "-c", "import sageattention"],
-        capture_output=True,
-        text=True,
-        cwd=tmp_path,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, path))},
-    )
-    assert result.stderr.splitlines()[-1].startswith("ImportError: sageattn cannot load")
+@pytest.mark.parametrize("error", ["ImportError", "OSError", "AttributeError"])
+def test_a_broken_sageattn_is_an_import_error(sageattention, tmp_path, monkeypatch, error):
+    (tmp_path / "sageattn.py").write_text(f"raise {error}('the cause')")
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in ("sageattn", "sageattention", "sageattention.core"):
+        monkeypatch.delitem(sys.modules, name)
+    with pytest.raises(ImportError, match="the cause"):
+        importlib.import_module("sageattention")
 
 
 @pytest.mark.usefixtures("auto_quantizes")

@@ -1,6 +1,12 @@
 """SageAttention's public functions, served by sageattn. This is not the SageAttention project."""
 
-from . import core
+try:
+    from . import core
+except ImportError:
+    raise
+except Exception as error:  # ComfyUI imports this at every start, and catches only ImportError
+    raise ImportError(f"sageattention cannot import sageattn: {error!r}") from error
+
 from .core import (
     sageattn,
     sageattn_qk_int8_pv_fp8_cuda,
