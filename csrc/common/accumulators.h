@@ -6,13 +6,22 @@
 #include "common/softmax.h"
 
 #ifndef WIN
-#define WIN 2
+#define WIN 4
+#endif
+#ifndef WQ
+#define WQ 4
 #endif
 #ifndef AHEAD
-#define AHEAD 1
+#define AHEAD 0
+#endif
+#ifndef DEP
+#define DEP 3
+#endif
+#ifndef AT
+#define AT 0
 #endif
 #ifndef LAG
-#define LAG 16
+#define LAG 32
 #endif
 #ifndef FENCE
 #define FENCE end_scheduling_window()
@@ -32,15 +41,16 @@ struct alignas(16) Zeros {
 
 // Calls visit(first row, byte, b) for each 8 rows by 64 bytes of an operand, rows first. Each
 // window of them is loaded while the last is multiplied.
-template <int kRows, template <int, int> class Reader, int kRowBytes, class Visit>
-DEVICE void for_each_b(Reader<kRowBytes, 8> operand, Visit visit) {
-  constexpr int kGroups = kRows / 8, kCount = kGroups * kRowBytes / 64, kWindow = WIN;
+template <int kRows, int kWindow, template <int, int> class Reader, int kRowBytes, class Meanwhile, class Visit>
+DEVICE void for_each_b(Reader<kRowBytes, 8> operand, Meanwhile meanwhile, Visit visit) {
+  constexpr int kGroups = kRows / 8, kCount = kGroups * kRowBytes / 64;
   uint32_t b[kCount][4];
   UNROLL for (int first = AHEAD ? -kWindow : 0; first < kCount; first += kWindow) {
-    FENCE;
+    if (first > 0) FENCE;
     UNROLL for (int i = first + AHEAD * kWindow; i < first + (1 + AHEAD) * kWindow && i < kCount; ++i) {
       operand.load(b[i], i % kGroups * 8 * kRowBytes, i / kGroups * 64);
     }
+    if (first == AT * kWindow) meanwhile();
     UNROLL for (int i = first; i >= 0 && i < first + kWindow; ++i) {
       visit(i % kGroups * 8, i / kGroups * 64, b[i]);
     }
@@ -57,17 +67,20 @@ class WarpAccumulator : public WeightedSums<kDim> {
   // bfloat16 P needs no help with its range, and stays under 1 to leave V all of its own.
   static constexpr float kLog2Gain = kType == Number::kFloat16 ? kFloat16Gain : -kHeadroom;
 
-  DEVICE void exponentiate(const typename Format::Type (&costs)[kLaneRows * kStepColumns],
-                           const ScoreMap& map, const KeyScales&) {
-    const Exponentials<Format, kStepColumns> weight(costs, map, kLog2Gain, *this);
-    UNROLL for (int i = 0; i < kStepColumns; ++i) {
-      p_[i] = pack_pair<kType>(weight(i % 2, i / 2 * 2), weight(i % 2, i / 2 * 2 + 1));
+  template <int kSlabs, class Costs>
+  static DEVICE void exponentiate(WarpAccumulator (&slabs)[kSlabs], const Costs (&costs)[kSlabs],
+                                  const ScoreMap (&maps)[kSlabs], const KeyScales&) {
+    UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
+      const Exponentials<Format, kStepColumns> weight(costs[slab], maps[slab], kLog2Gain, slabs[slab]);
+      UNROLL for (int i = 0; i < kStepColumns; ++i) {
+        slabs[slab].p_[i] = pack_pair<kType>(weight(i % 2, i / 2 * 2), weight(i % 2, i / 2 * 2 + 1));
+      }
+      pin(slabs[slab].p_);
     }
-    pin(p_);
   }
 
-  template <int kSlabs, class Reader>
-  static DEVICE void add_values(WarpAccumulator (&slabs)[kSlabs], Reader values, const Zeros&) {
+  template <int kSlabs, class Reader, class Meanwhile>
+  static DEVICE void add_values(WarpAccumulator (&slabs)[kSlabs], Reader values, const Zeros&, Meanwhile meanwhile) {
     const auto add = [&](int channel, int byte, const uint32_t* b) {
       UNROLL for (int i = 0; i < 2 * kSlabs; ++i) {
         const int step = i / kSlabs;
@@ -78,7 +91,7 @@ class WarpAccumulator : public WeightedSums<kDim> {
     };
     uint32_t ones[4];
     fill(ones, ones_of(kType));
-    for_each_b<kDim>(values, [&](int channel, int byte, const uint32_t* b) {
+    for_each_b<kDim, WIN>(values, meanwhile, [&](int channel, int byte, const uint32_t* b) {
       if (channel == 0) add(kDim, byte, ones);
       add(channel, byte, b);
     });
@@ -98,54 +111,36 @@ class WarpAccumulator<kDim, WarpFast, Mma> : public WeightedSums<kDim> {
   using Format = FloatingIntegers;
   static constexpr float kLog2Gain = KeyScales::kOffset + 7.99435344f - 23;  // log2(255 * 2^-23)
 
-  DEVICE void exponentiate(const int (&costs)[kLaneRows * kStepColumns], const ScoreMap& map,
-                           const KeyScales& scales) {
-    float scores[kLaneRows][kStepColumns], highest[kLaneRows], top[kLaneRows];
-    UNROLL for (int row = 0; row < kLaneRows; ++row) {
-      const float step = map.step[row] > kHuge ? kHuge : map.step[row];
-      const float slope = maximum(step, 0x1p-60f) * 0x1p23f;  // the floor keeps hidden keys out
-      int lowest_bits = 0;  // scores are negative; as integers, three may share an instruction
-      UNROLL for (int n = 0; n < kStepColumns; ++n) {
-        scores[row][n] =
-            multiply_add(as_float(costs[element(row, n)]), -slope, of_lane(scales.octaves, n));
-        lowest_bits = minimum(lowest_bits, int(as_bits(scores[row][n])));
+  // All rows first, with no branch among them, so that they hide each other's waits.
+  template <int kSlabs, class Costs>
+  static DEVICE void exponentiate(WarpAccumulator (&slabs)[kSlabs], const Costs (&costs)[kSlabs],
+                                  const ScoreMap (&maps)[kSlabs], const KeyScales& scales) {
+    float top[kSlabs][kLaneRows], total[kSlabs][kLaneRows];
+    bool is_in_range = true;
+    uint32_t earlier[DEP + 1] = {};
+    UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
+      UNROLL for (int row = 0; row < kLaneRows; ++row) {
+        slabs[slab].encode(costs[slab], maps[slab], scales, row, top[slab][row], total[slab][row], earlier);
       }
-      highest[row] = as_float(across_row(lowest_bits, [](int a, int b) { return minimum(a, b); }));
-      top[row] = highest[row] == minus_infinity()
-                     ? minus_infinity()
-                     : multiply_add(step, 0x1.8p23f, highest[row]) + map.base[row];
+      pin(slabs[slab].p_), pin(total[slab]);
+      is_in_range &= slabs[slab].is_in_range(top[slab], 16);
     }
-    this->keep_in_range(top, 16);
-
-    UNROLL for (int row = 0; row < kLaneRows; ++row) {
-      const float origin = maximum(highest[row], kLowestFloat);
-      float total = 0;
-      UNROLL for (int i = 0; i < kStepColumns / 4; ++i) {
-        float p[4];
-        UNROLL for (int j = 0; j < 4; ++j) {
-          p[j] = power_of_two(scores[row][4 * i + j] - origin);
-          total = multiply_add(p[j], of_lane(scales.inverse, 4 * i + j), total);
-        }
-        p_[2 * i + row] = select_bytes(in_255ths(p[0], p[1]), in_255ths(p[2], p[3]), 0x6240);
-      }
-      unit_[row] = power_of_two(top[row] - this->reference[row]);
-      denominator_of(row) = multiply_add(total, unit_[row], denominator_of(row));
-      debt(row) = multiply_add(1.5f, unit_[row], debt(row));
-      pin(denominator_of(row));
+    if (any_lane(!is_in_range)) {
+      UNROLL for (int slab = 0; slab < kSlabs; ++slab) slabs[slab].raise_reference(top[slab]);
     }
-    pin(p_);
+    UNROLL for (int slab = 0; slab < kSlabs; ++slab) slabs[slab].weigh(top[slab], total[slab]);
   }
 
   // These products start from 1.5 as costs do. The sums take that in too, as a debt, and pay it
   // back before it can cost them a bit that matters.
-  template <int kSlabs, class Reader>
-  static DEVICE void add_values(WarpAccumulator (&slabs)[kSlabs], Reader values, Zeros zeros) {
+  template <int kSlabs, class Reader, class Meanwhile>
+  static DEVICE void add_values(WarpAccumulator (&slabs)[kSlabs], Reader values, Zeros zeros, Meanwhile meanwhile) {
     constexpr int kLag = LAG;  // channels, between a product and its sum
     int products[kDim / 8][kSlabs][4];
     const auto collect = [&](int channel) {
       UNROLL for (int i = 0; i < kSlabs; ++i) slabs[i].add(channel, products[channel / 8][i]);
     };
-    for_each_b<kDim>(values, [&](int channel, int, const uint32_t* b) {
+    for_each_b<kDim, WIN>(values, meanwhile, [&](int channel, int, const uint32_t* b) {
       UNROLL for (int i = 0; i < 2 * kSlabs; ++i) {
         const int step = i / kSlabs;
         int* d = products[channel / 8][i % kSlabs];
@@ -171,6 +166,44 @@ class WarpAccumulator<kDim, WarpFast, Mma> : public WeightedSums<kDim> {
 
   DEVICE float& denominator_of(int row) { return this->sum[this->denominator(row)]; }
   DEVICE float& debt(int row) { return this->sum[this->denominator(row) + 1]; }
+
+  // Makes a row of P, relative to its `top` score. `total` is the lane's part of its denominator.
+  DEVICE void encode(const int (&costs)[kLaneRows * kStepColumns], const ScoreMap& map,
+                     const KeyScales& scales, int row, float& top, float& total, uint32_t (&earlier)[DEP + 1]) {
+    const float step = map.step[row] > kHuge ? kHuge : map.step[row];
+    const float slope = maximum(step, 0x1p-60f) * 0x1p23f;  // the floor keeps hidden keys out
+    float scores[kStepColumns];
+    int lowest_bits = 0;  // scores are negative; as integers, three may share an instruction
+    UNROLL for (int n = 0; n < kStepColumns; ++n) {
+      scores[n] = multiply_add(as_float(costs[element(row, n)]), -slope, of_lane(scales.octaves, n));
+      lowest_bits = minimum(lowest_bits, int(as_bits(scores[n])));
+    }
+    const float highest = as_float(across_row(lowest_bits, [](int a, int b) { return minimum(a, b); }));
+    top = highest == minus_infinity() ? highest : multiply_add(step, 0x1.8p23f, highest) + map.base[row];
+
+    float origin = maximum(highest, kLowestFloat);
+    total = 0;
+    UNROLL for (int i = 0; i < kStepColumns / 4; ++i) {
+      if (DEP) origin = as_float(as_bits(origin) + (earlier[DEP] >> 31));
+      float p[4];
+      UNROLL for (int j = 0; j < 4; ++j) {
+        p[j] = power_of_two(scores[4 * i + j] - origin);
+        total = multiply_add(p[j], of_lane(scales.inverse, 4 * i + j), total);
+      }
+      const uint32_t last = in_255ths(p[2], p[3]);
+      p_[2 * i + row] = select_bytes(in_255ths(p[0], p[1]), last, 0x6240);
+      earlier[0] = last;
+      UNROLL for (int j = DEP; j > 0; --j) earlier[j] = earlier[j - 1];
+    }
+  }
+
+  DEVICE void weigh(const float (&top)[kLaneRows], const float (&total)[kLaneRows]) {
+    UNROLL for (int row = 0; row < kLaneRows; ++row) {
+      unit_[row] = power_of_two(top[row] - this->reference[row]);
+      denominator_of(row) = multiply_add(total[row], unit_[row], denominator_of(row));
+      debt(row) = multiply_add(1.5f, unit_[row], debt(row));
+    }
+  }
 
   static DEVICE float of_lane(const float (&per_key)[kStepKeys], int n) {
     return constants_at<4>(per_key, (n / 4 * kRowLanes + lane_in_row()) * 4).of[n % 4];

@@ -3,6 +3,8 @@
 // multiplies by K, and the next K while it multiplies by V. That is small enough for two blocks on
 // a consumer card to hide each other's waits.
 #pragma once
+#include <cstddef>
+
 #include "common/accumulators.h"
 #include "common/epilogue.h"
 #include "common/mask.h"
@@ -23,9 +25,11 @@ class WarpAttention {
     const Work work = work_at<Tiling::kQueries>(params, block_index());
     if (any_lane(is_idle(params, work))) return;
     const Blocks blocks(params, work);
-    Step step = {blocks.first(params), 0};
+    KeyBlockWalk walk;
+    Step step = {walk.first(params, blocks), 0};
     const int first_tile = from_first_lane(first_tile_of(params, work.batch, work.kv_head));
-    load_keys(shared, params, first_tile, step);
+    const Copier copier(&shared, params.tiles + int64_t(first_tile) * Layout::kBytes);
+    load_keys(copier, step);
 
     if (thread_index() == 0) shared.blocks = blocks, fill(shared.zeros.of, Sums::Format::kZero);
     const int first_slab = from_first_lane(thread_index() / kWarpLanes) * kSlabs;
@@ -37,15 +41,12 @@ class WarpAttention {
     const KeyReader keys(shared.keys);
     const typename Mma::template Reader<Layout::kValueRowBytes, 8> values(shared.values);
 
+    sync_block();
     Sums sums[kSlabs];
     NO_UNROLL do {
       const float key_step = params.key_steps[first_tile + step.block.tile()];
-      Mma::await_copies();
-      sync_block();
-      copy<sizeof(shared.values)>(shared.values, step.values(params, first_tile));
-
       Costs costs[kSlabs];
-      multiply(costs, queries, keys, shared.zeros);
+      multiply(costs, queries, keys, shared.zeros, [&] { load_values(copier, step); });
       ScoreMap maps[kSlabs];
       UNROLL for (int i = 0; i < kSlabs * kLaneRows; ++i) {
         const int slab = i / kLaneRows, row = i % kLaneRows;
@@ -56,17 +57,15 @@ class WarpAttention {
           maskers[i].apply(costs[i], maps[i], params.mask, step.block, step.first_key());
         }
       }
-      UNROLL for (int i = 0; i < kSlabs; ++i) {
-        sums[i].exponentiate(costs[i], maps[i], shared.key_scales);
-      }
+      Sums::exponentiate(sums, costs, maps, shared.key_scales);
 
-      Mma::await_copies();
-      sync_block();
-      step.advance(params, shared.blocks);
-      if (any_lane(step.block.exists())) load_keys(shared, params, first_tile, step);
-      Sums::add_values(sums, values, shared.zeros);
-    }
-    while (any_lane(step.block.exists()));
+      step.part = (step.part + 1) % (kTileKeys / kStepKeys);
+      if (step.part == 0) step.block = walk.next(params, shared.blocks);
+      await_operand();
+      // After the last step this copies tile 0 for nothing, which costs less than a branch in each.
+      Sums::add_values(sums, values, shared.zeros, [&] { load_keys(copier, step); });
+    } while (any_lane(step.block.exists()));
+    Mma::await_copies();
 
     UNROLL for (int i = 0; i < kSlabs; ++i) {
       sums[i].finish();
@@ -81,14 +80,16 @@ class WarpAttention {
   using Slab = QuerySlab<kDim, Recipe>;
   using Blocks = KeyBlocks<Tiling::kQueries>;
   using Sums = WarpAccumulator<kDim, Recipe, Mma>;
-  using Masking = Masker<typename Sums::Format, kStepKeys>;
+  using Masking = Masker<typename Sums::Format, kStepKeys, 8>;
   using Costs = typename Masking::Costs;
   using QueryReader = typename Mma::template Reader<Layout::kKeyRowBytes, kWarpRows>;
   using KeyReader = typename Mma::template Reader<Layout::kKeyRowBytes, 8>;
+  static constexpr int kKeyBytes = kStepKeys * Layout::kKeyRowBytes;  // of a step
+  static constexpr int kValueBytes = kDim * Layout::kValueRowBytes;
+  using Copier = typename Mma::template Copier<Tiling::kWarps, kKeyBytes / Tiling::kWarps < 2048 ? 1024 : 2048>;
 
   struct Shared {
-    uint8_t keys[kStepKeys * Layout::kKeyRowBytes];
-    uint8_t values[kDim * Layout::kValueRowBytes];
+    uint8_t keys[kKeyBytes], values[kValueBytes];
     Slab slabs[Tiling::kQueries / kWarpRows];
     KeyScales key_scales;  // of int8 V
     Zeros zeros;
@@ -105,15 +106,8 @@ class WarpAttention {
     uint32_t part;
 
     DEVICE int first_key() const { return block.tile() * kTileKeys + part * kStepKeys; }
-    DEVICE const uint8_t* tile(const Params& params, int first_tile) const {
-      return params.tiles + int64_t(first_tile + block.tile()) * Layout::kBytes;
-    }
-    DEVICE const uint8_t* values(const Params& params, int first_tile) const {
-      return tile(params, first_tile) + Layout::kKeyBytes + part * Layout::kValuePartBytes;
-    }
-    DEVICE void advance(const Params& params, const Blocks& blocks) {
-      part = (part + 1) % (kTileKeys / kStepKeys);
-      if (part == 0) block = blocks.after(params, block);
+    DEVICE int64_t at(int first_byte, int part_bytes) const {
+      return int64_t(block.tile()) * Layout::kBytes + (first_byte + part * part_bytes);
     }
   };
 
@@ -124,38 +118,41 @@ class WarpAttention {
     Queries<kDim, Recipe>::load(params, work, slab.operand, slab.scales);
   }
 
+  template <class Meanwhile>
   static DEVICE void multiply(Costs (&costs)[kSlabs], QueryReader queries, KeyReader keys,
-                              const Zeros& zeros) {
+                              const Zeros& zeros, Meanwhile meanwhile) {
+    uint32_t a[2 * kSlabs][4];
+    const auto load_queries = [&](int byte) {
+      UNROLL for (int i = 0; i < 2 * kSlabs; ++i) {
+        queries.load(a[i], i % kSlabs * sizeof(Slab), byte + i / kSlabs * 32);
+      }
+    };
+    load_queries(0);
     typename Sums::Format::Type zero[4] = {};
     if (Sums::Format::kZero != 0) UNROLL for (int i = 0; i < 4; ++i) zero[i] = zeros.of[i];
-    uint32_t a[2 * kSlabs][4];
-    for_each_b<kStepKeys>(keys, [&](int key, int byte, const uint32_t* b) {
+    await_operand();
+    for_each_b<kStepKeys, WQ>(keys, meanwhile, [&](int key, int byte, const uint32_t* b) {
+      if (key == 0 && byte > 0) load_queries(byte);
       UNROLL for (int i = 0; i < 2 * kSlabs; ++i) {
-        const int step = i / kSlabs, slab = i % kSlabs;
-        if (key == 0) queries.load(a[i], slab * sizeof(Slab), byte + 32 * step);
-        auto* d = costs[slab] + key / 2;
+        const int step = i / kSlabs;
+        auto* d = costs[i % kSlabs] + key / 2;
         Mma::template multiply<Recipe::kKeyType>(d, a[i], b + 2 * step, byte || step ? d : zero);
       }
     });
   }
 
-  static DEVICE void load_keys(Shared& shared, const Params& params, int first_tile, Step step) {
-    copy<sizeof(shared.keys)>(shared.keys,
-                              step.tile(params, first_tile) + step.part * sizeof(shared.keys));
-    copy<Layout::kScaleBytes>(&shared.key_scales,
-                              step.values(params, first_tile) + sizeof(shared.values));
+  // After this one operand is whole, and no warp reads the other.
+  static DEVICE void await_operand() {
+    Mma::await_copies();
+    sync_block();
   }
 
-  // Each warp copies one run, so that its pieces differ by offsets that fit an instruction.
-  template <int kBytes>
-  static DEVICE void copy(void* to, const uint8_t* from) {
-    constexpr int kWarpBytes = 16 * kWarpLanes;
-    constexpr int kRunBytes = kBytes == kWarpBytes ? kBytes : kBytes / Tiling::kWarps;
-    const uint32_t warp = thread_index() / kWarpLanes, own = warp * kRunBytes + 16 * lane_index();
-    if (kBytes == kWarpBytes && warp != 0) return;
-    UNROLL for (int byte = 0; byte < kRunBytes; byte += kWarpBytes) {
-      Mma::start_copy(static_cast<uint8_t*>(to) + own + byte, from + own + byte);
-    }
+  static DEVICE void load_keys(const Copier& copier, Step step) {
+    copier.template start<kKeyBytes>(offsetof(Shared, keys), step.at(0, kKeyBytes));
+    copier.template start<Layout::kScaleBytes>(offsetof(Shared, key_scales), step.at(Layout::kKeyBytes + kValueBytes, Layout::kValuePartBytes));
+  }
+  static DEVICE void load_values(const Copier& copier, Step step) {
+    copier.template start<kValueBytes>(offsetof(Shared, values), step.at(Layout::kKeyBytes, Layout::kValuePartBytes));
   }
 };
 

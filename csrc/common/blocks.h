@@ -43,13 +43,13 @@ class KeyBlock {
   DEVICE int tile() const { return bits_ >> 8; }
   DEVICE bool has(uint32_t flags) const { return bits_ & flags; }
   DEVICE KeyBlock with(uint32_t flags) const { return {0, bits_ | flags}; }
-  DEVICE KeyBlock uniform() const { return {0, uint32_t(from_first_lane(bits_))}; }
+  DEVICE KeyBlock of_lane(int lane) const { return {0, uint32_t(from_lane(bits_, lane))}; }
 
  private:
   uint32_t bits_;
 };
 
-// The tiles that a block of queries visits. A whole warp asks at once.
+// The tiles that a block of queries visits.
 template <int kQueries>
 class KeyBlocks {
  public:
@@ -65,41 +65,56 @@ class KeyBlocks {
     stripes_ = maximum(ceil_div(params.mask.rows - top, kMaskRows), 1);
   }
 
-  // There is always one, even if all of it is hidden.
-  DEVICE KeyBlock first(const Params& params) const {
-    const KeyBlock block = from(params, first_);
-    return block.exists() ? block : KeyBlock(0, stripes_ ? kEdge | kHides : kEdge);
+  DEVICE int first_tile() const { return first_; }
+  DEVICE int end_tile() const { return end_; }
+
+  // None if the queries see nothing of this tile.
+  DEVICE KeyBlock at(const Params& params, int tile) const {
+    if (tile >= end_) return KeyBlock::none();
+    uint32_t flags = stripes_ ? 0 : kSeen;
+    UNROLL for (int stripe = 0; stripe < kQueries / kMaskRows; ++stripe) {
+      if (stripe < stripes_) flags |= flags_[stripe * params.key_tiles + tile];
+    }
+    flags &= kSeen | kHides | kBiased;
+    if (tile < first_whole_ || tile >= end_whole_) flags |= kEdge;
+    return flags & kSeen ? KeyBlock(tile, flags) : KeyBlock::none();
   }
-  DEVICE KeyBlock after(const Params& params, KeyBlock block) const {
-    return from(params, block.tile() + 1);
-  }
+
+  // For queries that see no key: a mainloop needs one block, though all of it is hidden.
+  DEVICE KeyBlock stand_in() const { return {0, stripes_ ? kEdge | kHides : kEdge}; }
 
  private:
-  DEVICE KeyBlock from(const Params& params, int tile) const {
-    uint32_t flags = kSeen;
-    if (any_lane(stripes_)) skip_hidden(params, tile, flags);
-    if (tile < first_whole_ || tile >= end_whole_) flags |= kEdge;
-    return (tile < end_ ? KeyBlock(tile, flags) : KeyBlock::none()).uniform();
-  }
-
-  DEVICE void skip_hidden(const Params& params, int& tile, uint32_t& flags) const {
-    NO_UNROLL for (; any_lane(tile < end_); tile += kWarpLanes) {
-      const int own = tile + lane_index();
-      flags = 0;
-      UNROLL for (int stripe = 0; stripe < kQueries / kMaskRows; ++stripe) {
-        if (stripe < stripes_ && own < end_) flags |= flags_[stripe * params.key_tiles + own];
-      }
-      if (const uint32_t seen = lanes_where(flags & kSeen)) {
-        tile += lowest_bit(seen);
-        flags = from_lane(flags, lowest_bit(seen)) & (kSeen | kHides | kBiased);
-        return;
-      }
-    }
-  }
-
   const uint8_t* flags_;
   int stripes_;  // of the mask's flags, from the first of these queries on; 0 with no mask
   int first_, end_, first_whole_, end_whole_;
+};
+
+// A warp's way through KeyBlocks. Its lanes look at 32 tiles at a time.
+class KeyBlockWalk {
+ public:
+  template <class Blocks>
+  DEVICE KeyBlock first(const Params& params, const Blocks& blocks) {
+    next_tile_ = from_first_lane(blocks.first_tile());
+    const KeyBlock block = next(params, blocks);
+    return block.exists() ? block : blocks.stand_in();
+  }
+
+  template <class Blocks>
+  DEVICE KeyBlock next(const Params& params, const Blocks& blocks) {
+    NO_UNROLL for (; pending_ == 0; next_tile_ += kWarpLanes) {
+      if (any_lane(next_tile_ >= blocks.end_tile())) return KeyBlock::none();
+      own_ = blocks.at(params, next_tile_ + lane_index());
+      pending_ = lanes_where(own_.exists());
+    }
+    const int lane = lowest_bit(pending_);
+    pending_ &= pending_ - 1;
+    return own_.of_lane(lane);
+  }
+
+ private:
+  KeyBlock own_;
+  uint32_t pending_ = 0;  // the lanes whose own block is still to come
+  int next_tile_;
 };
 
 }  // namespace sageattn

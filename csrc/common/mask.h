@@ -7,7 +7,8 @@ namespace sageattn {
 
 // Masks a warp's 16 queries, kKeys keys at a time. It lives in shared memory, and its code keeps
 // few values at once: the mainloops have no registers to spare for what is rare.
-template <class Format, int kKeys>
+// kHeld biases are in flight at a time.
+template <class Format, int kKeys, int kHeld>
 class Masker {
   using Cost = typename Format::Type;
   static constexpr int kColumns = kKeys / kRowLanes, kCount = kLaneRows * kColumns;
@@ -37,22 +38,25 @@ class Masker {
   }
 
  private:
-  static constexpr int kHeld = 8;  // biases in flight
-
   DEVICE int row_in_mask(const Mask& mask, int row) const {
     return mask_row(mask, first_query_ + lane_row(row));
   }
 
   DEVICE void hide(Costs& costs, Cost hidden, const Mask& mask, KeyBlock block,
                    uint32_t first_key) const {
+    struct alignas(kKeys / 8) Words {
+      uint32_t of[kKeys / 32];
+    } words[kLaneRows];
     UNROLL for (int row = 0; row < kLaneRows; ++row) {
-      end_scheduling_window();
+      const KeyBits* bits = visible_ + int64_t(block.tile()) * mask.rows + row_in_mask(mask, row);
+      fill(words[row].of, ~0u);
+      if (block.has(kHides)) words[row] = reinterpret_cast<const Words*>(bits)[first_key % kTileKeys / kKeys];
+    }
+    UNROLL for (int row = 0; row < kLaneRows; ++row) {
       const int query = first_query_ + lane_row(row);
       const int first = band_.first(query) - first_key, end = band_.end(query) - first_key;
-      const KeyBits* bits = visible_ + int64_t(block.tile()) * mask.rows + row_in_mask(mask, row);
       UNROLL for (int word = 0; word < kKeys / 32; ++word) {
-        uint32_t visible = bits_between(first - 32 * word, end - 32 * word);
-        if (block.has(kHides)) visible &= bits->word[first_key % kTileKeys / 32 + word];
+        uint32_t visible = words[row].of[word] & bits_between(first - 32 * word, end - 32 * word);
         visible >>= first_column();
         UNROLL for (int n = 0; n < 32 / kRowLanes; ++n) {
           if (visible >> column_after_first(n) & 1) continue;
@@ -62,7 +66,15 @@ class Masker {
     }
   }
 
+  // A large mask is not in L2. Two lanes take each row.
+  DEVICE void prefetch_bias(const Mask& mask, int first_key) const {
+    const int row = mask_row(mask, first_query_ + lane_index() / 2);
+    const int key = minimum(first_key + int(lane_index() % 2) * kKeys / 2, band_.last_key());
+    prefetch_to_l2(static_cast<const uint8_t*>(entries_) + (row * mask.row_stride + key) * mask.entry_bytes);
+  }
+
   DEVICE void add_bias(Costs& costs, const ScoreMap& map, const Mask& mask, int first_key) const {
+    prefetch_bias(mask, first_key + kTileKeys);
     UNROLL for (int first = 0; first < kCount; first += kHeld) {
       const int row = first / kColumns, key = first_key + first_column();
       float bias[kHeld];

@@ -22,8 +22,15 @@ struct WeightedSums {
   static constexpr int denominator(int row) { return element(row, kDim / kRowLanes); }
 
   // The reference may trail the top score by `headroom`, which makes rescaling rare.
+  DEVICE bool is_in_range(const float (&top)[kLaneRows], float headroom) const {
+    bool is_out = false;
+    UNROLL for (int row = 0; row < kLaneRows; ++row) is_out |= top[row] - reference[row] > headroom;
+    return !is_out;
+  }
   DEVICE void keep_in_range(const float (&top)[kLaneRows], float headroom) {
-    if (!any_lane(top[0] - reference[0] > headroom || top[1] - reference[1] > headroom)) return;
+    if (any_lane(!is_in_range(top, headroom))) raise_reference(top);
+  }
+  DEVICE void raise_reference(const float (&top)[kLaneRows]) {
     float factor[kLaneRows];
     UNROLL for (int row = 0; row < kLaneRows; ++row) {
       const float raised = maximum(reference[row], row_maximum(top[row]));

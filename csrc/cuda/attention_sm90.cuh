@@ -17,7 +17,7 @@ class HopperAttention {
   using Sums = Accumulator<kDim, Recipe>;
   using Layout = Tile<kDim, Recipe>;
   using StageValues = Values<kDim, Recipe>;
-  using Masking = Masker<typename Sums::Format, kTileKeys>;
+  using Masking = Masker<typename Sums::Format, kTileKeys, Sums::kIsPipelined ? 32 : 8>;
   using Costs = typename Masking::Costs;
   static constexpr bool kIsWide = StageValues::kPasses > 1;
   // Something must run on the tensor cores while a consumer exponentiates: its own last product,
@@ -148,12 +148,13 @@ class HopperAttention {
       return params.tiles + int64_t(first_tile + block.tile()) * Layout::kBytes;
     };
 
-    KeyBlock last = KeyBlock::none(), block = blocks.first(params);
+    KeyBlockWalk walk;
+    KeyBlock last = KeyBlock::none(), block = walk.first(params, blocks);
     NO_UNROLL while (any_lane(last.exists() || block.exists())) {
       const int key_bytes = block.exists() ? Layout::kKeyBytes : 0;
       const int value_bytes = last.exists() ? Layout::kValueBytes : 0;
       const float key_step = params.key_steps[first_tile + block.tile()];
-      const KeyBlock next = block.exists() ? blocks.after(params, block) : block;
+      const KeyBlock next = walk.next(params, blocks);
       const int stage = await_empty(shared, cursor);
       if (is_elected()) {
         shared.notes[stage] = {key_step, next.exists() ? block : block.with(kIsLast)};
@@ -199,7 +200,7 @@ class HopperAttention {
     const auto values = [&] {
       return StageValues{shared.stages[cursor.stage()].values, shared.ones};
     };
-    const float query_step[] = {parked.scales.step[lane_row(0)], parked.scales.step[lane_row(1)]};
+    const float* query_steps = parked.scales.step + lane_row(0);
     Costs costs;
     BlockNote note = shared.notes[cursor.stage()];
     start_costs(costs, queries, shared.stages[cursor.stage()]);
@@ -207,7 +208,7 @@ class HopperAttention {
     NO_UNROLL for (;;) {
       pin(costs);
       if (!Sums::kIsPipelined) release(shared, cursor);
-      sums.exponentiate(costs, mask(params, parked.masker, note, query_step, costs, sums));
+      sums.exponentiate(costs, mask(params, parked.masker, note, query_steps, costs, sums));
       if (Sums::kIsPipelined) {
         // Waiting for the next stage first stops ptxas from hoisting the wait for the product.
         await_filled(shared, cursor.next());
@@ -243,8 +244,8 @@ class HopperAttention {
   }
 
   static DEVICE ScoreMap mask(const Params& params, const Masking& masker, BlockNote note,
-                              const float (&query_step)[kLaneRows], Costs& costs, Sums& sums) {
-    ScoreMap map = {{query_step[0] * note.key_step, query_step[1] * note.key_step}};
+                              const float* query_steps, Costs& costs, Sums& sums) {
+    ScoreMap map = {{query_steps[0] * note.key_step, query_steps[8] * note.key_step}};
     if (!any_lane(note.block.has(kNeedsMask))) return map;
     if (Sums::kIsPipelined) await_products<0>(), sums.collect();  // for its registers
     masker.apply(costs, map, params.mask, note.block, note.block.tile() * kTileKeys);

@@ -52,11 +52,39 @@ struct Mma {
     uint32_t address_;
   };
 
-  // 16 bytes from global to shared memory.
-  static DEVICE void start_copy(void* to, const void* from) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from)
-                 : "memory");
-  }
+  // A thread's share of copies from global to shared memory. The warps take turns with runs of
+  // kRunBytes, so that most of a thread's pieces differ by offsets that fit an instruction.
+  template <int kWarps, int kRunBytes>
+  class Copier {
+   public:
+    DEVICE Copier(const void* shared, const uint8_t* global)
+        : to_(held(shared_address(shared) + own())), from_(global + own()) {
+      asm volatile("" : "+l"(from_));
+    }
+
+    // Either one piece for each lane of a warp, or whole turns of all warps.
+    template <int kBytes>
+    DEVICE void start(int to, int64_t from) const {
+      const uint8_t* first = from_ + from;
+      asm volatile("" : "+l"(first));
+      UNROLL for (int own = 0; own < kBytes / kWarps; own += kWarpBytes) {
+        const int byte = own / kRunBytes * kWarps * kRunBytes + own % kRunBytes;
+        start_piece(to_ + to + byte, first + byte, kBytes > kWarpBytes || thread_index() < kWarpLanes);
+      }
+    }
+
+   private:
+    static constexpr int kWarpBytes = 16 * kWarpLanes;
+
+    static DEVICE uint32_t own() { return thread_index() / kWarpLanes * kRunBytes + 16 * lane_index(); }
+    static DEVICE void start_piece(uint32_t to, const uint8_t* from, bool is_wanted) {
+      asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16;}" ::"r"(to), "l"(from), "r"(int(is_wanted))
+                   : "memory");
+    }
+
+    uint32_t to_;
+    const uint8_t* from_;
+  };
   static DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 };
 
