@@ -1,12 +1,12 @@
 #include "host/driver.h"
 
-#include <dlfcn.h>
-
 #include <fstream>
 #include <iterator>
 #include <map>
 #include <mutex>
 #include <stdexcept>
+
+#include "host/os.h"
 
 namespace sageattn {
 namespace {
@@ -14,21 +14,24 @@ namespace {
 // Nothing here is linked: the library must load where there is no GPU and no CUDA torch.
 class Library {
  public:
-  Library(const char* name, int flags) : name_(name), handle_(dlopen(name, RTLD_LAZY | flags)) {
-    if (!handle_) throw std::runtime_error("cannot open " + name_ + "; is this a CUDA torch?");
+  Library(const char* name, void* (*open)(const char*), const char* remedy)
+      : name_(name), remedy_(remedy), handle_(open(name)) {
+    if (!handle_) throw std::runtime_error("cannot open " + name_ + "; " + remedy_);
   }
   void* symbol(const char* name) const {
-    if (void* address = dlsym(handle_, name)) return address;
-    throw std::runtime_error(name_ + " has no " + name + "; it needs an update");
+    if (void* address = os::find_symbol(handle_, name)) return address;
+    throw std::runtime_error(name_ + " has no " + name + "; " + remedy_);
   }
 
  private:
-  std::string name_;
+  std::string name_, remedy_;
   void* handle_;
 };
 
+constexpr char kUpdateDriver[] = "install a current NVIDIA driver";
+
 const Library& cuda() {
-  static const Library library("libcuda.so.1", 0);
+  static const Library library(os::kCudaDriver, os::open_library, kUpdateDriver);
   return library;
 }
 
@@ -59,6 +62,7 @@ class Call {
 
 struct Driver {
   using Size = unsigned;
+  Call<int*> version{"cuDriverGetVersion"};
   Call<int*, int> device{"cuDeviceGet"};
   Call<int*, int, int> device_attribute{"cuDeviceGetAttribute"};
   Call<void**, int> primary_context{"cuDevicePrimaryCtxRetain"};
@@ -72,9 +76,10 @@ struct Driver {
       "cuLaunchKernel"};
 };
 
-// The driver's numbers for these attributes.
+// The driver's numbers for these attributes and errors.
 enum { kMultiprocessors = 16, kMostSharedBytes = 97 };
 enum { kMostThreads = 0, kMostDynamicSharedBytes = 8 };
+enum { kInvalidImage = 200, kNoBinaryForGpu = 209, kInvalidPtx = 218, kPtxTooNew = 222 };
 
 const Driver& driver() {
   static const Driver functions;
@@ -94,20 +99,33 @@ class ContextScope {
 
 void* current_stream(int index) {
   static const auto get = reinterpret_cast<int32_t (*)(int32_t, void**)>(
-      Library("libtorch_cuda.so", RTLD_NOLOAD).symbol("aoti_torch_get_current_cuda_stream"));
+      Library(os::kTorchCuda, os::loaded_library, "install a CUDA build of torch")
+          .symbol("aoti_torch_get_current_cuda_stream"));
   void* stream;
   if (get(index, &stream) != 0) throw std::runtime_error("cannot get torch's current stream");
   return stream;
 }
 
 std::string read_beside_library(const std::string& file) {
-  Dl_info self;
-  dladdr(reinterpret_cast<void*>(&read_beside_library), &self);
-  const std::string library = self.dli_fname;
-  const std::string path = library.substr(0, library.rfind('/') + 1) + file;
-  std::ifstream stream(path, std::ios::binary);
-  if (!stream) throw std::runtime_error("this build has no kernels for this GPU: missing " + path);
+  std::ifstream stream(os::own_path().replace_filename(file), std::ios::binary);
+  if (!stream) throw std::runtime_error("cannot read the kernels " + file + "; reinstall sageattn");
   return {std::istreambuf_iterator<char>(stream), {}};
+}
+
+// This is where a driver older than our compiler shows itself.
+void* load_module(const std::string& file) {
+  void* module;
+  const int status = driver().load_module.unchecked(&module, read_beside_library(file).data());
+  if (status == 0) return module;
+  std::string message = "cannot load " + file + ": " + describe(status);
+  if (status == kInvalidImage || status == kNoBinaryForGpu || status == kInvalidPtx ||
+      status == kPtxTooNew) {
+    int version;
+    driver().version(&version);
+    message += ". The driver supports CUDA " + std::to_string(version / 1000) + "." +
+               std::to_string(version % 1000 / 10) + "; " + kUpdateDriver;
+  }
+  throw std::runtime_error(message);
 }
 
 std::mutex table_mutex;
@@ -133,7 +151,7 @@ void* Gpu::module(const std::string& file) {
   static std::map<std::pair<int, std::string>, void*> modules;
   const std::lock_guard lock(table_mutex);
   void*& module = modules[{index_, file}];
-  if (!module) driver().load_module(&module, read_beside_library(file).data());
+  if (!module) module = load_module(file);
   return module;
 }
 

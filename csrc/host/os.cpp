@@ -1,0 +1,55 @@
+#include "host/os.h"
+
+#ifdef _WIN32
+#include <windows.h>
+#else
+#include <dlfcn.h>
+#endif
+
+namespace sageattn::os {
+
+#ifdef _WIN32
+
+const char* const kCudaDriver = "nvcuda.dll";
+const char* const kTorchCuda = "torch_cuda.dll";
+
+void* open_library(const char* name) {
+  return LoadLibraryExA(name, nullptr, LOAD_LIBRARY_SEARCH_DEFAULT_DIRS);
+}
+
+void* loaded_library(const char* name) { return GetModuleHandleA(name); }
+
+void* find_symbol(void* library, const char* name) {
+  return reinterpret_cast<void*>(GetProcAddress(static_cast<HMODULE>(library), name));
+}
+
+// In wide characters, because a user's folder may be named outside the ANSI code page.
+std::filesystem::path own_path() {
+  HMODULE self;
+  GetModuleHandleExW(GET_MODULE_HANDLE_EX_FLAG_FROM_ADDRESS, reinterpret_cast<LPCWSTR>(&own_path),
+                     &self);
+  std::wstring path(UNICODE_STRING_MAX_CHARS, L'\0');
+  path.resize(GetModuleFileNameW(self, path.data(), UNICODE_STRING_MAX_CHARS));
+  return path;
+}
+
+#else
+
+const char* const kCudaDriver = "libcuda.so.1";
+const char* const kTorchCuda = "libtorch_cuda.so";
+
+void* open_library(const char* name) { return dlopen(name, RTLD_LAZY); }
+
+void* loaded_library(const char* name) { return dlopen(name, RTLD_LAZY | RTLD_NOLOAD); }
+
+void* find_symbol(void* library, const char* name) { return dlsym(library, name); }
+
+std::filesystem::path own_path() {
+  Dl_info self;
+  dladdr(reinterpret_cast<void*>(&own_path), &self);
+  return self.dli_fname;
+}
+
+#endif
+
+}  // namespace sageattn::os
