@@ -10,14 +10,18 @@ from pathlib import Path
 
 import pytest
 
-from native_build import ptxas_report, toolchain
+from native_build import ptxas_report, targets, toolchain
 from native_build.errors import BuildError
+from native_build.ninja_file import code_objects
 from native_build.pipeline import build
-from native_build.targets import TARGETS, select_targets
-from native_build.torch_headers import find_torch_headers
+from native_build.targets import TARGETS, Target, select_targets
+from native_build.torch_headers import find_installed_torch
 
 ROOT = Path(__file__).resolve().parents[1]
-PRODUCTS = {"build.json", "libsageattn.so", "sm90_d64.cubin", "sm90_d128.cubin"}
+SM90 = select_targets("sm90")
+PRODUCTS = {"build.json", "libsageattn.so", *(path.name for path in code_objects(SM90))}
+FUTURE_GPU = Target("sm990", "csrc/cuda/sm90.cu", "990", (64,))
+AMD_GPU = Target("gfx1100", "csrc/hip/kernel.hip", "1100", (64,))
 
 # With 2048 threads on a multiprocessor, each gets 32 registers to hold its live values.
 KERNEL = """
@@ -43,6 +47,16 @@ def set_live_values(project, count):
 
 def modification_times(project):
     return {path: path.stat().st_mtime_ns for path in project.glob("build/native/*.cubin")}
+
+
+def built_targets(folder):
+    return json.loads((folder / "build.json").read_text())["targets"]
+
+
+@pytest.fixture(autouse=True)
+def default_settings(monkeypatch):
+    monkeypatch.delenv("SAGEATTN_PREBUILT", raising=False)
+    monkeypatch.delenv("SAGEATTN_TARGETS", raising=False)
 
 
 @pytest.fixture
@@ -88,6 +102,38 @@ def test_a_compile_error_is_shown(project, capfd):
     with pytest.raises(BuildError, match="compilation failed"):
         build(project, project / "out")
     assert "undeclared_name" in capfd.readouterr().out
+
+
+def test_a_target_with_no_compiler_is_left_out_unless_asked_for(project, monkeypatch, capfd):
+    monkeypatch.setattr(targets, "TARGETS", (*SM90, FUTURE_GPU))
+    monkeypatch.delenv("SAGEATTN_TARGETS")
+    build(project, project / "out")
+    assert "leaving out sm990: nvcc" in capfd.readouterr().err
+    assert built_targets(project / "out") == ["sm90"]
+
+    monkeypatch.setenv("SAGEATTN_TARGETS", "sm90,sm990")
+    with pytest.raises(BuildError, match=r"cannot build sm990: nvcc \S+ is too old"):
+        build(project, project / "out")
+
+
+def test_an_amd_target_is_built_by_clang(project, monkeypatch):
+    try:
+        toolchain.find_kernel_compiler(AMD_GPU, project)
+    except BuildError as reason:
+        pytest.skip(str(reason))
+    monkeypatch.setattr(targets, "TARGETS", (AMD_GPU,))
+    monkeypatch.setenv("SAGEATTN_TARGETS", "gfx1100")
+    write(project / AMD_GPU.source, "__attribute__((global)) void one(int* x) { *x = 1; }\n")
+    build(project, project / "out")
+    assert b"amdgcn-amd-amdhsa--gfx1100" in (project / "out/gfx1100_d64.co").read_bytes()
+
+
+def test_a_prebuilt_folder_needs_no_compiler(project, monkeypatch):
+    build(project, project / "first")
+    monkeypatch.setenv("SAGEATTN_PREBUILT", "first")
+    monkeypatch.setenv("CXX", os.devnull)
+    build(project, project / "second")
+    assert {path.name for path in (project / "second").iterdir()} == PRODUCTS
 
 
 def test_a_wheel_serves_every_python_and_holds_nothing_stale(project):
@@ -147,11 +193,13 @@ def test_all_targets_are_built_unless_narrowed():
     [
         ("SAGEATTN_TARGETS", "sm90,sm9", "unknown target 'sm9'; the targets are: .*sm90"),
         ("SAGEATTN_STRICT", "yes", "SAGEATTN_STRICT must be 0 or 1"),
+        ("SAGEATTN_PREBUILT", "nowhere", "nowhere, which scripts/release did not make"),
         ("CXX", os.devnull, r"Install g\+\+"),
         ("CUDA_HOME", os.devnull, "(?s)no usable nvcc.*pip install"),
     ],
 )
 def test_a_bad_setting_names_its_remedy(tmp_path, monkeypatch, variable, value, message):
+    monkeypatch.setattr(targets, "TARGETS", SM90)
     monkeypatch.setenv(variable, value)
     with pytest.raises(BuildError, match=message):
         build(tmp_path, tmp_path / "out")
@@ -161,4 +209,4 @@ def test_an_old_torch_is_refused(tmp_path, monkeypatch):
     write(tmp_path / "torch/version.py", "__version__ = '2.9.1+cu128'\n")
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(BuildError, match=r"needs torch 2\.10 or later.* is torch 2\.9"):
-        find_torch_headers(download_dir=tmp_path / "headers")
+        find_installed_torch()

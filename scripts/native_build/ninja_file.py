@@ -1,33 +1,43 @@
 """Every compiler command of the build, as a ninja file that runs from the project's root."""
 
 import shlex
+from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
+from .systems import WINDOWS, System
 from .targets import Target
 from .toolchain import Compiler
 
 BUILD_DIR = Path("build/native")
-HOST_LIBRARY = BUILD_DIR / "libsageattn.so"
-_TORCH_STUB = BUILD_DIR / "stub" / "libtorch_cpu.so"
 
 _HOST_FLAGS = (
     "-std=c++17 -O2 -fPIC -fvisibility=hidden -Wall -Wextra -Icsrc"
     " -DTORCH_TARGET_VERSION=0x020a000000000000"  # Load on torch 2.10, whatever the headers' age.
 )
-_KERNEL_FLAGS = (
-    "-std=c++17 -O3 --expt-relaxed-constexpr -Icsrc -Icsrc/cuda -Xptxas -v"
-    " -fmad=false"  # Round as the source says: kernels spell out the fused operations they want.
+# Neither compiler may contract: kernels spell out the fused operations that they want.
+_NVCC_FLAGS = "-std=c++17 -O3 --expt-relaxed-constexpr -Icsrc -Icsrc/cuda -Xptxas -v -fmad=false"
+_CLANG_FLAGS = (
+    "-x hip -std=c++17 -O3 -Icsrc -Icsrc/hip -ffp-contract=off -mcode-object-version=5"
+    " -nogpuinc -nogpulib --cuda-device-only --no-gpu-bundle-output"
+    " -fuse-cuid=none"  # Or two builds would differ.
 )
 
 # A command that ends in its compiler's version reruns when that compiler is upgraded in place.
 _RULES = """\
 ninja_required_version = 1.10
-builddir = {build_dir}
+builddir = {folder}
+
+rule compile_kernels
+  command = $compiler -MD -MF $out.d $in -o $out > $report 2>&1 $
+    || (cat $report; exit 1) # $version
+  description = Compiling $out
+  depfile = $out.d
+  deps = gcc
 
 rule compile_host
-  command = {cxx} {host_flags} -isystem {torch_headers} -MD -MF $out.d -c $in -o $out $
-    # {cxx_version}
-  description = Compiling $in
+  command = {cxx} {host_flags} -isystem {torch}/include -MD -MF $out.d -c $in -o $out # {version}
+  description = Compiling $out
   depfile = $out.d
   deps = gcc
 
@@ -36,77 +46,90 @@ rule stub_torch
   command = {cxx} -shared -xc++ /dev/null -Wl,-soname,libtorch_cpu.so -o $out
   description = Linking a stub of libtorch_cpu.so
 
-rule link_host
-  command = {cxx} -shared -Wl,--no-as-needed $in -ldl -o $out
+# It exports nothing, so a static C++ runtime inside it cannot mix with torch's.
+rule link_linux
+  command = echo '{{ local: *; }};' > $out.exports && $
+    {cxx} -shared -Wl,--version-script=$out.exports -Wl,--no-as-needed $in -ldl -o $out
   description = Linking $out
 
-rule compile_kernels
-  command = {nvcc} {kernel_flags} -$kind -gencode=arch=compute_$arch,code=$code $
-    -DSAGEATTN_HEAD_DIM=$head_dim -MD -MF $out.d $in -o $out > $report 2>&1 $
-    || (cat $report; exit 1) # {nvcc_version}
-  description = Compiling $in for $code, head dim $head_dim
-  depfile = $out.d
-  deps = gcc
+rule link_windows
+  command = {cxx} -shared -Wl,--no-insert-timestamp $in {torch}/lib/torch_cpu.lib -o $out
+  description = Linking $out
 """
 
 
-def code_objects(targets: list[Target]) -> list[Path]:
+@dataclass(frozen=True)
+class Job:
+    """What to compile, and with what."""
+
+    kernels: dict[Target, Compiler]
+    system: System
+    cxx: Compiler
+    torch: Path  # Holds include/, and for Windows lib/.
+    folder: Path = BUILD_DIR  # Below the root. Jobs that share it share their code objects.
+
+    @property
+    def library(self) -> Path:
+        return self.folder / self.system.name / self.system.library
+
+
+def code_objects(targets: Iterable[Target], folder: Path = BUILD_DIR) -> list[Path]:
     return [
-        BUILD_DIR / target.code_object_name(head_dim)
+        folder / target.code_object_name(head_dim)
         for target in targets
         for head_dim in target.head_dims
     ]
 
 
 def report_of(code_object: Path) -> Path:
-    """Where nvcc's output is kept, so that later builds can check it without compiling again."""
+    """Where the compiler's output is kept, so that later builds can check it without compiling."""
     return code_object.with_suffix(".log")
 
 
-def render(
-    *,
-    host_sources: list[Path],
-    targets: list[Target],
-    cxx: Compiler,
-    nvcc: Compiler,
-    torch_headers: Path,
-) -> str:
+def render(job: Job, host_sources: list[Path]) -> str:
     rules = _RULES.format(
-        build_dir=BUILD_DIR,
-        cxx=_quote(*cxx.command),
-        cxx_version=_quote(cxx.version),
+        folder=job.folder,
+        cxx=_quote(*job.cxx.command),
+        version=_quote(job.cxx.version),
         host_flags=_HOST_FLAGS,
-        torch_headers=_quote(str(torch_headers)),
-        nvcc=_quote(*nvcc.command),
-        nvcc_version=_quote(nvcc.version),
-        kernel_flags=_KERNEL_FLAGS,
+        torch=_quote(str(job.torch)),
     )
     kernel_steps = [
-        _kernel_step(target, head_dim) for target in targets for head_dim in target.head_dims
+        _kernel_step(job, target, head_dim)
+        for target in job.kernels
+        for head_dim in target.head_dims
     ]
-    return "\n".join([rules, *kernel_steps, *_host_steps(host_sources), ""])
+    return "\n".join([rules, *kernel_steps, *_host_steps(job, host_sources), ""])
 
 
-def _kernel_step(target: Target, head_dim: int) -> str:
-    code_object = BUILD_DIR / target.code_object_name(head_dim)
+def _kernel_flags(target: Target) -> str:
+    if target.is_amd:
+        return f"{_CLANG_FLAGS} --offload-arch=gfx{target.architecture}"
+    code = f"{'compute' if target.is_ptx else 'sm'}_{target.architecture}"
+    return f"{_NVCC_FLAGS} -{target.kind} -gencode=arch=compute_{target.architecture},code={code}"
+
+
+def _kernel_step(job: Job, target: Target, head_dim: int) -> str:
+    compiler = job.kernels[target]
+    code_object = job.folder / target.code_object_name(head_dim)
     report = report_of(code_object)
+    flags = f"{_kernel_flags(target)} -DSAGEATTN_HEAD_DIM={head_dim}"
     return (
         f"build {code_object} | {report}: compile_kernels {target.source}\n"
-        f"  arch = {target.architecture}\n"
-        f"  kind = {target.kind}\n"
-        f"  code = {'compute' if target.is_ptx else 'sm'}_{target.architecture}\n"
-        f"  head_dim = {head_dim}\n"
+        f"  compiler = {_quote(*compiler.command)} {flags}\n"
+        f"  version = {compiler.version}\n"
         f"  report = {report}"
     )
 
 
-def _host_steps(sources: list[Path]) -> list[str]:
-    objects = {source: f"{BUILD_DIR}/host/{source.stem}.o" for source in sources}
-    return [
-        *(f"build {objects[source]}: compile_host {source}" for source in sources),
-        f"build {_TORCH_STUB}: stub_torch",
-        f"build {HOST_LIBRARY}: link_host {' '.join(objects.values())} {_TORCH_STUB}",
-    ]
+def _host_steps(job: Job, sources: list[Path]) -> list[str]:
+    objects = {source: f"{job.library.parent}/{source.stem}.o" for source in sources}
+    steps = [f"build {objects[source]}: compile_host {source}" for source in sources]
+    link = f"build {job.library}: link_{job.system.name} {' '.join(objects.values())}"
+    if job.system == WINDOWS:
+        return [*steps, link]
+    stub = job.library.with_name("libtorch_cpu.so")
+    return [*steps, f"build {stub}: stub_torch", f"{link} {stub}"]
 
 
 def _quote(*words: str) -> str:

@@ -12,7 +12,7 @@ class Target:
 
     name: str
     source: str
-    architecture: str  # What follows "sm_" in nvcc's name for it.
+    architecture: str  # What follows "sm_" in nvcc's name for it, or "gfx" in clang's.
     head_dims: tuple[int, ...]
     is_ptx: bool = False  # The driver compiles it, for GPUs that no cubin serves.
 
@@ -20,7 +20,13 @@ class Target:
         return f"{self.name}_d{head_dim}.{self.kind}"
 
     @property
+    def is_amd(self) -> bool:
+        return self.source.endswith(".hip")
+
+    @property
     def kind(self) -> str:
+        if self.is_amd:
+            return "co"
         return "ptx" if self.is_ptx else "cubin"
 
 

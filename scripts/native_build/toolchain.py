@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .errors import BuildError
+from .targets import Target
 
 OLDEST_NVCC = 12  # The first major version that knows sm_90a.
 NVCC_REQUIREMENT = "cuda-toolkit[nvcc,cccl,crt,nvvm,cudart]==13.0.*"
@@ -19,7 +20,7 @@ PRIVATE_NVCC_DIR = "build/nvcc"  # The target folder that scripts/demo and scrip
 _NVCC_REMEDY = f"""\
 Install the CUDA toolkit ({OLDEST_NVCC}.0 or later) and set CUDA_HOME to it, or take nvcc from PyPI:
     pip install --target "$HOME/nvcc" "{NVCC_REQUIREMENT}"
-    export CUDA_HOME="$HOME/nvcc/{PIP_CUDA_HOME}"
+    export CUDA_HOME="$HOME/nvcc/{PIP_CUDA_HOME}"\
 """
 
 
@@ -30,8 +31,11 @@ class Compiler:
 
 
 def find_cxx() -> Compiler:
-    command = tuple(shlex.split(os.environ.get("CXX") or "g++"))
-    banner = _version_banner(command)
+    return cxx_of(*shlex.split(os.environ.get("CXX") or "g++"))
+
+
+def cxx_of(*command: str) -> Compiler:
+    banner = _output_of(*command, "--version")
     if not banner:
         raise BuildError(
             f"cannot run the C++ compiler {shlex.join(command)!r}. "
@@ -40,13 +44,22 @@ def find_cxx() -> Compiler:
     return Compiler(command, version=banner.splitlines()[0])
 
 
+def find_kernel_compiler(target: Target, root: Path) -> Compiler:
+    if target.is_amd:
+        return _find_clang(f"gfx{target.architecture}")
+    nvcc = find_nvcc(root)
+    known = _output_of(*nvcc.command, "--list-gpu-arch").split()
+    if f"compute_{target.architecture.rstrip('af')}" not in known:
+        raise BuildError(f"nvcc {nvcc.version} is too old. Set CUDA_HOME to a newer CUDA toolkit.")
+    return nvcc
+
+
 def find_nvcc(root: Path) -> Compiler:
     """Returns the first nvcc that runs and is new enough."""
     candidates = _nvcc_candidates(root)
     for candidate in candidates:
-        version = re.search(r"\bV((\d+)\.[\d.]+)", _version_banner((candidate,)))
-        if version and int(version[2]) >= OLDEST_NVCC:
-            return Compiler((candidate,), version=version[1])
+        if (nvcc := probe(candidate)) and int(nvcc.version.split(".")[0]) >= OLDEST_NVCC:
+            return nvcc
     raise BuildError(f"found no usable nvcc (tried {', '.join(candidates)}).\n{_NVCC_REMEDY}")
 
 
@@ -58,6 +71,21 @@ def find_ninja() -> str:
     return ninja
 
 
+def probe(*command: str) -> Compiler | None:
+    """Returns an nvcc or a clang with its version number, or None if it does not run."""
+    version = re.search(r"(?:, V|clang version )(\d[\d.]+)", _output_of(*command, "--version"))
+    return Compiler(command, version[1]) if version else None
+
+
+def _find_clang(processor: str) -> Compiler:
+    rocm = os.environ.get("ROCM_PATH") or "/opt/rocm"
+    for candidate in (f"{rocm}/llvm/bin/clang", "clang-22", "clang"):
+        known = _output_of(candidate, "--target=amdgcn-amd-amdhsa", "--print-supported-cpus")
+        if processor in known.split() and (clang := probe(candidate)):
+            return clang
+    raise BuildError("found no clang for this AMD GPU. Install clang 22 and lld, or set ROCM_PATH.")
+
+
 def _nvcc_candidates(root: Path) -> list[str]:
     private = str(root / PRIVATE_NVCC_DIR / PIP_CUDA_HOME / "bin" / "nvcc")
     if cuda_home := os.environ.get("CUDA_HOME"):
@@ -65,9 +93,9 @@ def _nvcc_candidates(root: Path) -> list[str]:
     return [shutil.which("nvcc") or "nvcc", "/usr/local/cuda/bin/nvcc", private]
 
 
-def _version_banner(command: tuple[str, ...]) -> str:
-    """Returns what `--version` prints, or nothing if the command does not run."""
+def _output_of(*command: str) -> str:
+    """Returns what a command prints, or nothing if it does not run."""
     try:
-        return subprocess.check_output([*command, "--version"], text=True)
+        return subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
     except (OSError, subprocess.CalledProcessError):
         return ""

@@ -13,19 +13,22 @@ from .errors import BuildError
 OLDEST_TORCH = (2, 10)
 OLDEST_TORCH_NAME = "{}.{}".format(*OLDEST_TORCH)
 
-_STABLE_HEADER_DIRS = tuple(
-    f"torch/include/torch/{folder}/"
-    for folder in ("headeronly", "csrc/stable", "csrc/inductor/aoti_torch")
+DOWNLOAD_DIR = f"build/torch_{OLDEST_TORCH_NAME}"
+
+_NEEDED_FILES = (
+    "torch/include/torch/headeronly/",
+    "torch/include/torch/csrc/stable/",
+    "torch/include/torch/csrc/inductor/aoti_torch/",
+    "torch/lib/torch_cpu.lib",
 )
 
 
-def find_torch_headers(download_dir: Path) -> Path:
-    """Returns the include folder of the installed torch, or else of a downloaded copy."""
-    if torch_dir := find_installed_torch():
-        return torch_dir / "include"
-    if not download_dir.exists():
-        _download_headers(download_dir)
-    return download_dir
+def fetch_oldest_torch(root: Path) -> Path:
+    """Returns a folder laid out as torch's, with only its stable headers and import library."""
+    folder = root / DOWNLOAD_DIR
+    if not folder.exists():
+        _download(folder)
+    return folder
 
 
 def find_installed_torch() -> Path | None:
@@ -40,7 +43,6 @@ def find_installed_torch() -> Path | None:
 
 
 def _require_stable_abi(version_file: Path) -> None:
-    # Stopping here also keeps pip from upgrading the user's torch to satisfy our requirement.
     version = re.search(r"__version__ = .(\d+)\.(\d+)", version_file.read_text())
     if version and (int(version[1]), int(version[2])) < OLDEST_TORCH:
         raise BuildError(
@@ -49,11 +51,11 @@ def _require_stable_abi(version_file: Path) -> None:
         )
 
 
-def _download_headers(include_dir: Path) -> None:
+def _download(folder: Path) -> None:
     # On PyPI the Windows wheel is the small one (no CUDA), and its headers serve every system.
-    print(f"No torch is installed; downloading the headers of torch {OLDEST_TORCH_NAME}.")
-    include_dir.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=include_dir.parent) as scratch:
+    print(f"Downloading the headers of torch {OLDEST_TORCH_NAME}.")
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         download = [sys.executable, "-m", "pip", "download", f"torch=={OLDEST_TORCH_NAME}.0"]
         options = ["--no-deps", "--platform=win_amd64", "--python-version=3.12", "--dest", scratch]
         if subprocess.run([*download, *options]).returncode != 0:
@@ -62,6 +64,6 @@ def _download_headers(include_dir: Path) -> None:
                 f"Install torch {OLDEST_TORCH_NAME} or later, then build again."
             )
         with zipfile.ZipFile(next(Path(scratch).glob("*.whl"))) as wheel:
-            headers = [name for name in wheel.namelist() if name.startswith(_STABLE_HEADER_DIRS)]
-            wheel.extractall(scratch, headers)
-        Path(scratch, "torch", "include").rename(include_dir)
+            needed = [name for name in wheel.namelist() if name.startswith(_NEEDED_FILES)]
+            wheel.extractall(scratch, needed)
+        Path(scratch, "torch").rename(folder)
