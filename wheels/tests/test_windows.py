@@ -1,0 +1,46 @@
+"""The Windows wheel under Wine, with Windows builds of CPython and torch."""
+
+import json
+import shutil
+import tarfile
+
+import pytest
+
+from installs import ROOT, SDIST, TOOLCHAIN, WINDOWS_WHEEL, released, windows_python
+from mock_cuda.checks import HERE, TARGET_OF, DriverChecks, compile_mock
+
+
+@pytest.fixture(scope="module", params=[("3.10", "torch==2.10.0"), ("3.13", "torch")], ids=" ".join)
+def python(request, tmp_path_factory):
+    assert shutil.which("wine"), "install Wine: on Debian, the packages wine and wine64"
+    folder = tmp_path_factory.mktemp("windows") / "José 用户"  # No ANSI code page has both.
+    python = windows_python(folder, *request.param, "numpy", "setuptools")
+    python.pip("install", "--no-index", released(WINDOWS_WHEEL))
+    return python
+
+
+@pytest.fixture(scope="module")
+def report(python):
+    mocks = [
+        compile_mock(python.folder / name, TOOLCHAIN / "bin/x86_64-w64-mingw32-g++", "-static")
+        for name in ("nvcuda.dll", "torch_cuda.dll")
+    ]
+    return json.loads(python.run(HERE / "calls.py", *mocks, *TARGET_OF).splitlines()[-1])
+
+
+def test_the_wheel_installs_and_runs(python):
+    python.assert_runs_sageattn()
+
+
+class TestWindows(DriverChecks):
+    pass
+
+
+def test_windows_packs_what_linux_compiled_as_cibuildwheel_will(python, tmp_path):
+    with tarfile.open(released(SDIST)) as sdist:
+        sdist.extractall(tmp_path, filter="data")
+    (source,) = tmp_path.iterdir()
+    pack = ["wheel", "--no-deps", "--no-index", "--no-build-isolation", "-w", tmp_path, source]
+    assert "install the win_amd64 wheel" in python.pip(*pack, succeeds=False)
+    python.pip(*pack, SAGEATTN_PREBUILT=f"Z:{ROOT}/build/release/windows")
+    assert (tmp_path / released(WINDOWS_WHEEL).name).exists()

@@ -1,0 +1,36 @@
+"""The compilers of a release, pinned so that two releases of one commit have the same kernels."""
+
+from pathlib import Path
+
+import conda
+from native_build.errors import BuildError
+from native_build.systems import WINDOWS, System
+from native_build.targets import TARGETS, Target
+from native_build.toolchain import Compiler, cxx_of, probe
+
+_PACKAGES = [
+    "cuda-nvcc-impl==12.9.86",  # The last CUDA 12: CUDA 13's kernels need driver 580.
+    "gxx_impl_linux-64==13.4.0",
+    "sysroot_linux-64==2.28",  # The glibc of manylinux_2_28.
+    "gxx_impl_win-64==15.2.0",  # A MinGW that allocates from the UCRT, as torch does.
+]
+_AMD_PACKAGES = ["clang-22==22.1.6", "lld==22.1.6"]
+
+
+class Toolchain:
+    def __init__(self, folder: Path) -> None:
+        amd_packages = _AMD_PACKAGES if any(target.is_amd for target in TARGETS) else []
+        self.programs = conda.install(folder, _PACKAGES + amd_packages) / "bin"
+        self.linux_cxx = str(self.programs / "x86_64-conda-linux-gnu-g++")
+
+    def cxx(self, system: System) -> Compiler:
+        """With a static C++ runtime: the user's is older than ours, or on Windows absent."""
+        if system == WINDOWS:
+            return cxx_of(str(self.programs / "x86_64-w64-mingw32-g++"), "-static", "-s")
+        return cxx_of(self.linux_cxx, "-static-libstdc++", "-s")
+
+    def kernel_compiler(self, target: Target) -> Compiler:
+        name, *options = ["clang-22"] if target.is_amd else ["nvcc", "-ccbin", self.linux_cxx]
+        if compiler := probe(str(self.programs / name), *options):
+            return compiler
+        raise BuildError(f"{name} does not run. Delete {self.programs.parent} to fetch it again.")
