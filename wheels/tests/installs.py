@@ -14,6 +14,11 @@ WINDOWS_WHEEL = "sageattn-*-py3-none-win_amd64.whl"
 SDIST = "sageattn-*.tar.gz"
 
 _OURS = ("SAGEATTN_", "PYTHON", "CUDA_HOME")
+_WINE_OVERRIDES = (
+    "vcruntime140,vcruntime140_1,msvcp140=n",  # Torch's errors crash with Wine's C++ runtime.
+    "wbemprox=d",  # Python 3.12 and later crash in Wine's WMI, and can do without.
+    "winedbg.exe,mscoree,mshtml=d",  # These would wait for a person.
+)
 _COUNT_CUDA_OPS = """
 import torch, sageattn
 ops = torch._C._dispatch_get_registrations_for_dispatch_key("CUDA")
@@ -73,8 +78,7 @@ def windows_python(folder, version, *requirements):
     variables = {
         "WINEPREFIX": str(folder.parent / "wine"),
         "WINEDEBUG": "-all",
-        # Torch's errors crash with Wine's C++ runtime, and a crash would wait in the debugger.
-        "WINEDLLOVERRIDES": "vcruntime140,vcruntime140_1,msvcp140=n;winedbg.exe,mscoree,mshtml=d",
+        "WINEDLLOVERRIDES": ";".join(_WINE_OVERRIDES),
         "KMP_AFFINITY": "disabled",  # Or OpenMP aborts under Wine.
         "LC_ALL": "C.UTF-8",
         "PYTHONIOENCODING": "utf-8",

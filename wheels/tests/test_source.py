@@ -20,7 +20,7 @@ COMPILERS = {
 
 @pytest.fixture
 def python(tmp_path):
-    return linux_python(tmp_path / "python", "3.10", "torch==2.10.0", "numpy")
+    return linux_python(tmp_path / "python", "3.10", "torch==2.10.0")
 
 
 def install(python, source, **variables):

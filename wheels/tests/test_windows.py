@@ -14,7 +14,7 @@ from mock_cuda.checks import HERE, TARGET_OF, DriverChecks, compile_mock
 def python(request, tmp_path_factory):
     assert shutil.which("wine"), "install Wine: on Debian, the packages wine and wine64"
     folder = tmp_path_factory.mktemp("windows") / "José 用户"  # No ANSI code page has both.
-    python = windows_python(folder, *request.param, "numpy", "setuptools")
+    python = windows_python(folder, *request.param, "setuptools")
     python.pip("install", "--no-index", released(WINDOWS_WHEEL))
     return python
 
