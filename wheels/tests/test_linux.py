@@ -2,11 +2,11 @@
 
 import pytest
 
-from installs import LINUX_WHEEL, linux_python, released
+from installs import LINUX_WHEEL, NEWEST, OLDEST, linux_python, released
 
 
-@pytest.mark.parametrize(("version", "torch"), [("3.10", "torch==2.10.0"), ("3.13", "torch")])
+@pytest.mark.parametrize(("version", "torch"), [OLDEST, NEWEST])
 def test_the_wheel_installs_and_runs(tmp_path, version, torch):
     python = linux_python(tmp_path / "python", version, torch)
-    python.pip("install", "--no-index", released(LINUX_WHEEL))
+    python.pip("install", "--no-deps", released(LINUX_WHEEL))
     python.assert_runs_sageattn()

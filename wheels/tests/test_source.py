@@ -7,7 +7,7 @@ import zipfile
 
 import pytest
 
-from installs import LINUX_WHEEL, ROOT, SDIST, TOOLCHAIN, linux_python, released
+from installs import LINUX_WHEEL, OLDEST, ROOT, SDIST, TOOLCHAIN, linux_python, released
 from native_build.ninja_file import code_objects
 from native_build.targets import TARGETS
 
@@ -20,7 +20,7 @@ COMPILERS = {
 
 @pytest.fixture
 def python(tmp_path):
-    return linux_python(tmp_path / "python", "3.10", "torch==2.10.0")
+    return linux_python(tmp_path / "python", *OLDEST)
 
 
 def install(python, source, **variables):
@@ -45,7 +45,7 @@ def test_a_folder_installs(python, tmp_path):
 
 def test_the_sdist_installs_and_reproduces_every_code_object(python):
     install(python, released(SDIST))
-    (native,) = python.folder.glob("lib/python3.10/site-packages/sageattn/_native")
+    (native,) = python.folder.glob(f"lib/python{OLDEST[0]}/site-packages/sageattn/_native")
     with zipfile.ZipFile(released(LINUX_WHEEL)) as wheel:
         different = [
             path.name

@@ -6,11 +6,11 @@ import tarfile
 
 import pytest
 
-from installs import ROOT, SDIST, TOOLCHAIN, WINDOWS_WHEEL, released, windows_python
+from installs import NEWEST, OLDEST, ROOT, SDIST, TOOLCHAIN, WINDOWS_WHEEL, released, windows_python
 from mock_cuda.checks import HERE, TARGET_OF, DriverChecks, compile_mock
 
 
-@pytest.fixture(scope="module", params=[("3.10", "torch==2.10.0"), ("3.13", "torch")], ids=" ".join)
+@pytest.fixture(scope="module", params=[OLDEST, NEWEST], ids=" ".join)
 def python(request, tmp_path_factory):
     assert shutil.which("wine"), "install Wine: on Debian, the packages wine and wine64"
     folder = tmp_path_factory.mktemp("windows") / "José 用户"  # No ANSI code page has both.
@@ -36,6 +36,8 @@ class TestWindows(DriverChecks):
     pass
 
 
+# Later Pythons copy files with a function that Wine 8 lacks.
+@pytest.mark.parametrize("python", [OLDEST], indirect=True, ids=" ".join)
 def test_windows_packs_what_linux_compiled_as_cibuildwheel_will(python, tmp_path):
     with tarfile.open(released(SDIST)) as sdist:
         sdist.extractall(tmp_path, filter="data")
