@@ -34,6 +34,10 @@ extern "C" __global__ void __launch_bounds__(1024, 2) hold(volatile int* data) {
   for (int i = 0; i < kLiveValues; ++i) data[i] = values[kLiveValues - 1 - i];
 }
 """
+AMD_KERNEL = """
+#include "live_values.h"
+__attribute__((global)) void store(int* data) { *data = kLiveValues; }
+"""
 
 
 def write(path, text):
@@ -123,9 +127,14 @@ def test_an_amd_target_is_built_by_clang(project, monkeypatch):
         pytest.skip(str(reason))
     monkeypatch.setattr(targets, "TARGETS", (AMD_GPU,))
     monkeypatch.setenv("SAGEATTN_TARGETS", "gfx1100")
-    write(project / AMD_GPU.source, "__attribute__((global)) void one(int* x) { *x = 1; }\n")
+    write(project / AMD_GPU.source, AMD_KERNEL)
     build(project, project / "out")
-    assert b"amdgcn-amd-amdhsa--gfx1100" in (project / "out/gfx1100_d64.co").read_bytes()
+    first = (project / "out/gfx1100_d64.co").read_bytes()
+    assert b"amdgcn-amd-amdhsa--gfx1100" in first
+
+    set_live_values(project, 5)
+    build(project, project / "out")
+    assert (project / "out/gfx1100_d64.co").read_bytes() != first
 
 
 def test_a_prebuilt_folder_needs_no_compiler(project, monkeypatch):

@@ -14,7 +14,7 @@ _PACKAGES = [
     "sysroot_linux-64==2.28",  # The glibc of manylinux_2_28.
     "gxx_impl_win-64==15.2.0",  # A MinGW that allocates from the UCRT, as torch does.
 ]
-_AMD_PACKAGES = ["clang-22==22.1.6", "lld==22.1.6"]
+_AMD_PACKAGES = ["clang-22==22.1.5", "lld==22.1.6"]
 
 
 class Toolchain:

@@ -29,8 +29,7 @@ ninja_required_version = 1.10
 builddir = {folder}
 
 rule compile_kernels
-  command = $compiler -MD -MF $out.d $in -o $out > $report 2>&1 $
-    || (cat $report; exit 1) # $version
+  command = $compiler $in -o $out > $report 2>&1 || (cat $report; exit 1) # $version
   description = Compiling $out
   depfile = $out.d
   deps = gcc
@@ -102,18 +101,21 @@ def render(job: Job, host_sources: list[Path]) -> str:
     return "\n".join([rules, *kernel_steps, *_host_steps(job, host_sources), ""])
 
 
-def _kernel_flags(target: Target) -> str:
+def _kernel_flags(target: Target, out: Path) -> str:
     if target.is_amd:
-        return f"{_CLANG_FLAGS} --offload-arch=gfx{target.architecture}"
+        # clang's driver ignores -MD for device code.
+        depfile = f"-Xclang -dependency-file -Xclang {out}.d -Xclang -MT -Xclang {out}"
+        return f"{_CLANG_FLAGS} --offload-arch=gfx{target.architecture} {depfile}"
     code = f"{'compute' if target.is_ptx else 'sm'}_{target.architecture}"
-    return f"{_NVCC_FLAGS} -{target.kind} -gencode=arch=compute_{target.architecture},code={code}"
+    gencode = f"-gencode=arch=compute_{target.architecture},code={code}"
+    return f"{_NVCC_FLAGS} -{target.kind} {gencode} -MD -MF {out}.d"
 
 
 def _kernel_step(job: Job, target: Target, head_dim: int) -> str:
     compiler = job.kernels[target]
     code_object = job.folder / target.code_object_name(head_dim)
     report = report_of(code_object)
-    flags = f"{_kernel_flags(target)} -DSAGEATTN_HEAD_DIM={head_dim}"
+    flags = f"{_kernel_flags(target, code_object)} -DSAGEATTN_HEAD_DIM={head_dim}"
     return (
         f"build {code_object} | {report}: compile_kernels {target.source}\n"
         f"  compiler = {_quote(*compiler.command)} {flags}\n"

@@ -79,7 +79,10 @@ def probe(*command: str) -> Compiler | None:
 
 def _find_clang(processor: str) -> Compiler:
     rocm = os.environ.get("ROCM_PATH") or "/opt/rocm"
-    for candidate in (f"{rocm}/llvm/bin/clang", "clang-22", "clang"):
+    candidates = ["clang-22", f"{rocm}/llvm/bin/clang", "clang"]
+    if llvm := os.environ.get("SAGEATTN_LLVM"):
+        candidates = [f"{llvm}/clang-22", f"{llvm}/bin/clang-22"]
+    for candidate in candidates:
         known = _output_of(candidate, "--target=amdgcn-amd-amdhsa", "--print-supported-cpus")
         if processor in known.split() and (clang := probe(candidate)):
             return clang
