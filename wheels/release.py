@@ -14,7 +14,7 @@ from native_build.ninja_file import Job
 from native_build.systems import LINUX, WINDOWS, System
 from native_build.targets import TARGETS
 from native_build.torch_headers import fetch_oldest_torch
-from toolchain import Toolchain
+from toolchain import ACCEPTED_DEFECTS, Toolchain
 
 ROOT = Path(__file__).resolve().parents[1]
 STATE = Path("build/release")
@@ -29,7 +29,8 @@ def run(*command: str | Path, **variables: str) -> None:
 def compile_for(system: System, toolchain: Toolchain) -> Path:
     """Returns a folder that holds the system's library and every code object."""
     kernels = {target: toolchain.kernel_compiler(target) for target in TARGETS}
-    job = Job(kernels, system, toolchain.cxx(system), fetch_oldest_torch(ROOT), STATE / "objects")
+    cxx, torch = toolchain.cxx(system), fetch_oldest_torch(ROOT)
+    job = Job(kernels, system, cxx, torch, STATE / "objects", ACCEPTED_DEFECTS)
     folder = ROOT / STATE / system.name
     pipeline.run(job, ROOT, folder, pipeline.is_strict(default=True))
     if system == LINUX:  # conda's g++ points whatever it links at its own folder.

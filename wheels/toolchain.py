@@ -16,6 +16,12 @@ _PACKAGES = [
 ]
 _AMD_PACKAGES = ["clang-22==22.1.5", "lld==22.1.6"]
 
+# What nvcc 12.9 does and 13.0 does not. Any other defect fails the release.
+ACCEPTED_DEFECTS = (
+    "sm120_d128.cubin: sageattn_attend_accurate spills registers: "
+    "8 bytes stack frame, 4 bytes spill stores, 4 bytes spill loads",
+)
+
 
 class Toolchain:
     def __init__(self, folder: Path) -> None:
