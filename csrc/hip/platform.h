@@ -30,14 +30,20 @@ DEVICE void sync_block() {
   __builtin_amdgcn_s_barrier();
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
 }
-DEVICE uint32_t shared_address(const void* pointer) {
-  return uintptr_t((const __attribute__((address_space(3))) void*)pointer);
+// A wave's lanes are always in step, so this only orders their memory accesses for the compiler.
+DEVICE void sync_warp() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+  __builtin_amdgcn_wave_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
 }
+DEVICE uint32_t shared_address(const void* pointer) { return uintptr_t(pointer); }
 DEVICE uint8_t* dynamic_shared_memory() {
   extern SHARED __attribute__((aligned(16))) uint8_t bytes[];
   return bytes;
 }
-DEVICE bool any_lane(bool condition) { return __builtin_amdgcn_ballot_w32(condition) != 0; }
+DEVICE uint32_t lanes_where(bool condition) { return __builtin_amdgcn_ballot_w32(condition); }
+DEVICE bool any_lane(bool condition) { return lanes_where(condition) != 0; }
+DEVICE int from_lane(int x, int lane) { return __builtin_amdgcn_ds_bpermute(4 * lane, x); }
 
 template <int kLanes>
 DEVICE int shuffle_xor_in_half_wave(int x) {
@@ -57,6 +63,9 @@ DEVICE T shuffle_xor(T x, int lanes) {
 }
 // Also tells the compiler that the value is uniform, and may live in a scalar register.
 DEVICE int from_first_lane(int x) { return __builtin_amdgcn_readfirstlane(x); }
+DEVICE void atomic_or(uint32_t* word, uint32_t bits) {
+  __scoped_atomic_fetch_or(word, bits, __ATOMIC_RELAXED, __MEMORY_SCOPE_DEVICE);
+}
 DEVICE void prefetch_to_l2(const void*) {}  // RDNA has no vector prefetch
 
 // Stops the compiler from moving the arithmetic on these registers across this point.
@@ -69,6 +78,9 @@ DEVICE void pin(T (&registers)[kCount]) {
   UNROLL for (int i = 0; i < kCount; ++i) pin(registers[i]);
 }
 
+// Keeps whatever is computed from x inside its branch, rather than in registers all through a loop.
+DEVICE uint32_t unhoisted(uint32_t x) { return pin(x), x; }
+
 // Stops the instruction scheduler too, which otherwise hoists loads until it must spill.
 DEVICE void end_scheduling_window() { __builtin_amdgcn_sched_barrier(0); }
 
@@ -80,6 +92,13 @@ DEVICE uint32_t select_bytes(uint32_t low, uint32_t high, uint32_t selector) {
   uint32_t byte_per_digit = 0;
   UNROLL for (int i = 0; i < 4; ++i) byte_per_digit |= (selector >> 4 * i & 7) << 8 * i;
   return __builtin_amdgcn_perm(high, low, byte_per_digit);
+}
+
+DEVICE int count_bits(uint32_t bits) { return __builtin_popcount(bits); }
+DEVICE int lowest_bit(uint32_t bits) { return __builtin_ctzg(bits, -1); }
+// `count` may be anything.
+DEVICE uint32_t low_bits(int count) {
+  return count <= 0 ? 0 : count >= 32 ? ~0u : (1u << count) - 1;
 }
 
 DEVICE int minimum(int a, int b) { return a < b ? a : b; }
@@ -97,6 +116,12 @@ DEVICE float maximum_or_nan(float a, float b) { return __builtin_elementwise_max
 DEVICE float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 DEVICE float absolute(float x) { return __builtin_fabsf(x); }
 DEVICE float round_down(float x) { return __builtin_floorf(x); }
+// Saturates, and makes 0 of a NaN. A cast would leave both undefined.
+DEVICE int nearest_integer(float x) {
+  int nearest;
+  asm("v_cvt_i32_f32 %0, %1" : "=v"(nearest) : "v"(__builtin_rintf(x)));
+  return nearest;
+}
 DEVICE bool is_finite(float x) { return __builtin_isfinite(x); }
 
 // These instructions flush subnormals. The reciprocal of a large bfloat16 is one, and is needed.
@@ -110,30 +135,38 @@ DEVICE float binary_logarithm(float x) { return __builtin_amdgcn_logf(x); }
 
 DEVICE float float16_to_float(uint16_t bits) { return __builtin_bit_cast(_Float16, bits); }
 
+DEVICE uint32_t multiply_float16x2(uint32_t a, uint32_t b) {
+  using Pair = Vector<_Float16, 2>;
+  return __builtin_bit_cast(uint32_t, __builtin_bit_cast(Pair, a) * __builtin_bit_cast(Pair, b));
+}
+
 DEVICE float clamp_or_nan(float x, float limit) {
   return __builtin_isnan(x) ? x : __builtin_amdgcn_fmed3f(x, -limit, limit);
 }
-template <class T>
-DEVICE uint32_t pack_pair(float low, float high, float limit) {
-  const Vector<T, 2> pair = {T(clamp_or_nan(low, limit)), T(clamp_or_nan(high, limit))};
-  return __builtin_bit_cast(uint32_t, pair);
-}
 
-// Conversions round to nearest, keep NaN, and stop at the largest finite value.
+// Conversions round to nearest and keep NaN. They stop at the largest finite value, but for the
+// `in_range` ones: that takes three more instructions for each number.
+DEVICE uint32_t pack_float16_in_range(float low, float high) {
+  return __builtin_bit_cast(uint32_t, (Vector<_Float16, 2>{_Float16(low), _Float16(high)}));
+}
+DEVICE uint32_t pack_bfloat16_in_range(float low, float high) {
+  return __builtin_bit_cast(uint32_t, (Vector<__bf16, 2>{__bf16(low), __bf16(high)}));
+}
 DEVICE uint32_t pack_float16(float low, float high) {
-  return pack_pair<_Float16>(low, high, 65504);
+  return pack_float16_in_range(clamp_or_nan(low, 65504), clamp_or_nan(high, 65504));
 }
 DEVICE uint32_t pack_bfloat16(float low, float high) {
-  return pack_pair<__bf16>(low, high, 0x1.fep127f);
+  return pack_bfloat16_in_range(clamp_or_nan(low, 0x1.fep127f), clamp_or_nan(high, 0x1.fep127f));
 }
+
 #ifdef __GFX12__
-DEVICE uint32_t pack_e4m3(const float* x) {
-  const auto clamped = [&](int i) { return clamp_or_nan(x[i], 448); };
-  const int low = __builtin_amdgcn_cvt_pk_fp8_f32(clamped(0), clamped(1), 0, false);
-  return __builtin_amdgcn_cvt_pk_fp8_f32(clamped(2), clamped(3), low, true);
+DEVICE uint32_t pack_e4m3(float a, float b, float c, float d) {
+  const auto clamped = [](float x) { return clamp_or_nan(x, 448); };
+  const int low = __builtin_amdgcn_cvt_pk_fp8_f32(clamped(a), clamped(b), 0, false);
+  return __builtin_amdgcn_cvt_pk_fp8_f32(clamped(c), clamped(d), low, true);
 }
 #else
-__attribute__((device, error("gfx11 has no E4M3"))) uint32_t pack_e4m3(const float* x);
+__attribute__((device, error("gfx11 has no E4M3"))) uint32_t pack_e4m3(float, float, float, float);
 #endif
 
 }  // namespace sageattn
