@@ -38,6 +38,14 @@ class Buffer(NamedTuple):
     use: Use
 
 
+def reads(tensor: Tensor) -> Buffer:
+    return Buffer(tensor, Use.INPUT)
+
+
+def writes(tensor: Tensor) -> Buffer:
+    return Buffer(tensor, Use.OUTPUT)
+
+
 class Executed(NamedTuple):
     kernel: str
     times: int  # summed over waves

@@ -22,6 +22,12 @@ _DEVICE_FLAGS = [
     *("-nogpuinc", "-nogpulib", "--cuda-device-only", "--no-gpu-bundle-output"),
     *("-fuse-cuid=none", "-mcode-object-version=5", f"-I{HIP_HEADERS}"),
 ]
+_PRELUDE = """
+#include "wmma.h"
+using namespace sageattn;
+#define KERNEL(threads) \\
+  extern "C" __attribute__((global, amdgpu_flat_work_group_size(threads, threads))) void
+"""
 # The host's vector unit executes a wave's 32 lanes, and must not fuse what the GPU would not.
 _HOST_FLAGS = [
     *("-std=c++20", "-O2", "-ftree-vectorize", "-march=native", "-ffp-contract=off"),
@@ -54,10 +60,17 @@ def find_llvm() -> Llvm:
     return Llvm(find("clang"), find("llvm-objdump"))
 
 
-def compile_kernels(source: str, target: str) -> bytes:
-    """The code object of HIP source that may include the headers of csrc/hip."""
-    command = [str(find_llvm().clang), *_DEVICE_FLAGS, f"--offload-arch={target}", "-"]
-    return _cached(command, sorted(HIP_HEADERS.glob("*.h")), ".co", source).read_bytes()
+def compile_kernels(source: str, target: str, *flags: str) -> bytes:
+    """The code object of HIP source that sees csrc/hip, and starts kernels with KERNEL(threads)."""
+    command = [str(find_llvm().clang), *_DEVICE_FLAGS, *flags, f"--offload-arch={target}", "-"]
+    return _cached(command, sorted(HIP_HEADERS.glob("*.h")), ".co", _PRELUDE + source).read_bytes()
+
+
+def compile_for_host(source: str) -> Path:
+    """A shared library of freestanding C++, from the compiler that builds the kernels."""
+    flags = ["-x", "c++", "-O1", "-march=native", "-ffp-contract=off", "-fPIC"]
+    link = ["-shared", "-nostdlib", "-fuse-ld=lld"]
+    return _cached([str(find_llvm().clang), *flags, *link, "-"], [], ".so", source)
 
 
 def build_runtime() -> Path:

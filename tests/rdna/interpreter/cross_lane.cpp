@@ -57,6 +57,23 @@ Step decode_bpermute(Statement& statement) {
       };
 }
 
+// Adds to each lane's second source the bits of its first that stand for lower lanes. Those of
+// `v_mbcnt_hi` stand for lanes 32 and up, so none counts.
+Step decode_masked_count(const std::vector<Operand>& x, uint32_t counted) {
+  return [x, counted](Wave& wave) {
+    for_lanes(wave.exec(), [&](int lane) {
+      const auto read = [&](const Operand& source) {
+        return source.kind == Operand::kVector ? wave.vector(source.index).at(lane)
+                                               : wave.scalar(source);
+      };
+      const Value mask = read(x[1]), start = read(x[2]);
+      const uint32_t below = counted & ((1u << lane) - 1);
+      const Value count = {start.bits + std::popcount(mask.bits & below)};
+      wave.vector(x[0].index).set(lane, mask.poison & below || start.poison ? kUndefined : count);
+    });
+  };
+}
+
 int lane_named_by(const Wave& wave, const Operand& operand) {
   require(!wave.scalar(operand).poison, "poison reaches an address");
   return wave.scalar(operand).bits % kLanes;
@@ -80,6 +97,8 @@ Step decode_cross_lane(Statement& statement) {
   if (opcode == "v_permlane16_b32") return decode_permlane(statement, 0);
   if (opcode == "v_permlanex16_b32") return decode_permlane(statement, kRowLanes);
   if (opcode == "ds_bpermute_b32") return decode_bpermute(statement);
+  if (opcode == "v_mbcnt_lo_u32_b32") return decode_masked_count(x, kAllLanes);
+  if (opcode == "v_mbcnt_hi_u32_b32") return decode_masked_count(x, 0);
   if (opcode == "v_readfirstlane_b32") {
     return [x](Wave& wave) {
       wave.set_scalar(x[0], wave.vector(x[1].index).at(std::countr_zero(wave.exec()) % kLanes));

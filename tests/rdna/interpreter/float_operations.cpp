@@ -15,6 +15,15 @@ int exponent_field(F32 x) { return bits_of(x) >> 23 & 0xff; }
 bool is_signalling(F32 x) { return isnan(x) & !(bits_of(x) >> 22 & 1); }
 bool is_subnormal(double x) { return x != 0 && std::abs(x) < FLT_MIN; }
 
+template <class T>
+T narrowed(F32 x) {
+  if constexpr (std::is_same_v<T, F16>) {
+    return F16::from(x);
+  } else {
+    return x;
+  }
+}
+
 // The transcendental unit flushes subnormals, going in and coming out, in every mode.
 F32 flushed(F32 x) { return exponent_field(x) == 0 ? std::copysign(0.0f, x) : x; }
 
@@ -42,20 +51,25 @@ F32 median(F32 a, F32 b, F32 c) {
   return top == a ? larger<kNans>(b, c) : top == b ? larger<kNans>(a, c) : larger<kNans>(a, b);
 }
 
-template <Nans kNans>
+template <Nans kNans, class T>
 void add_orderings(VectorTable& table, const std::string& min, const std::string& max,
-                   const std::string& tag) {
+                   const std::string& type) {
   constexpr auto kMin = smaller<kNans>, kMax = larger<kNans>;
   table.insert({
-      {min + tag + "_f32", [](F32 a, F32 b) { return kMin(a, b); }},
-      {max + tag + "_f32", [](F32 a, F32 b) { return kMax(a, b); }},
-      {min + tag + "_f16", [](F16 a, F16 b) { return F16::from(kMin(a, b)); }},
-      {max + tag + "_f16", [](F16 a, F16 b) { return F16::from(kMax(a, b)); }},
-      {min + "3" + tag + "_f32", [](F32 a, F32 b, F32 c) { return kMin(kMin(a, b), c); }},
-      {max + "3" + tag + "_f32", [](F32 a, F32 b, F32 c) { return kMax(kMax(a, b), c); }},
-      {min + max + tag + "_f32", [](F32 a, F32 b, F32 c) { return kMax(kMin(a, b), c); }},
-      {max + min + tag + "_f32", [](F32 a, F32 b, F32 c) { return kMin(kMax(a, b), c); }},
+      {min + type, [](T a, T b) { return narrowed<T>(kMin(a, b)); }},
+      {max + type, [](T a, T b) { return narrowed<T>(kMax(a, b)); }},
+      {min + "3" + type, [](T a, T b, T c) { return narrowed<T>(kMin(kMin(a, b), c)); }},
+      {max + "3" + type, [](T a, T b, T c) { return narrowed<T>(kMax(kMax(a, b), c)); }},
+      {min + max + type, [](T a, T b, T c) { return narrowed<T>(kMax(kMin(a, b), c)); }},
+      {max + min + type, [](T a, T b, T c) { return narrowed<T>(kMin(kMax(a, b), c)); }},
   });
+}
+
+template <class T>
+void add_orderings(VectorTable& table, const std::string& type) {
+  add_orderings<Nans::kQuietSkipped, T>(table, "min", "max", type);
+  add_orderings<Nans::kSkipped, T>(table, "min", "max", "_num" + type);
+  add_orderings<Nans::kKept, T>(table, "minimum", "maximum", type);
 }
 
 template <class T>
@@ -156,9 +170,8 @@ VectorTable build() {
       {"cvt_pk_fp8_f32",
        [](F32 a, F32 b) { return U16(E4m3::from(a).bits | E4m3::from(b).bits << 8); }},
   };
-  add_orderings<Nans::kQuietSkipped>(table, "min", "max", "");
-  add_orderings<Nans::kSkipped>(table, "min", "max", "_num");
-  add_orderings<Nans::kKept>(table, "minimum", "maximum", "");
+  add_orderings<F16>(table, "_f16");
+  add_orderings<F32>(table, "_f32");
 
   // These differ only in how their operands are encoded.
   const std::map<std::string, std::string> other_names = {

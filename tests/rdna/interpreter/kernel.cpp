@@ -1,6 +1,5 @@
 #include "kernel.h"
 
-#include <deque>
 #include <sstream>
 
 namespace rdna {
@@ -158,7 +157,9 @@ void Kernel::run(const Launch& launch, GlobalMemory& global) {
 void Kernel::run_block(const Launch& launch, Block block, const void* kernarg,
                        GlobalMemory& global) {
   Lds lds(descriptor_.lds_bytes + launch.dynamic_lds_bytes);
-  std::deque<Wave> waves;
+  thread_local std::vector<Wave>
+      waves;  // kept, because allocating them costs more than small kernels
+  waves.clear();
   while (waves.size() * kLanes < launch.threads) {
     start(waves.emplace_back(waves.size(), global, lds), launch, block, kernarg);
   }

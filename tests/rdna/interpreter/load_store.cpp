@@ -1,4 +1,4 @@
-// Loads and stores: scalar, global, scratch and LDS.
+// Loads, stores and atomics: scalar, global, scratch and LDS.
 #include "decoders.h"
 
 namespace rdna {
@@ -175,6 +175,34 @@ Step decode_scalar_load(Statement& statement) {
       };
 }
 
+// Lanes, waves and workgroups take turns, which is one of the orders that hardware may choose.
+Step decode_atomic(Statement& statement, const std::string& name) {
+  using Combine = uint32_t (*)(uint32_t, uint32_t);
+  static const std::map<std::string, Combine> kAtomics = {
+      {"add_u32", [](uint32_t old, uint32_t x) { return old + x; }},
+      {"or_b32", [](uint32_t old, uint32_t x) { return old | x; }}};
+  if (!kAtomics.contains(name)) return {};
+  take_cache_policy(statement);
+  const std::vector<Operand>& x = statement.operands;
+  const bool returns = x.size() == 4;
+  const int offset = statement.take_number("offset").value_or(0);
+  const Transfer transfer = {Space::kGlobal, Access::kWrite, {4},   x[returns + 1].index,
+                             x[returns],     x[returns + 2], offset};
+  return [=, combine = kAtomics.at(name), to = x[0].index](Wave& wave) {
+    const Addresses addresses = addresses_of(wave, transfer);
+    const VectorRegister data = wave.vector(transfer.first_register);
+    const Ticket ticket = wave.counters.issue_shared(returns ? kLoads : kStores);
+    for_lanes(wave.exec(), [&](int lane) {
+      const Bytes word = locate<4>(wave, transfer, lane, addresses[lane]);
+      const Value old = read_word<4>(word, 0);
+      require(!old.poison && !data.at(lane).poison, "poison reaches global memory");
+      const uint32_t combined = combine(old.bits, data.bits[lane]);
+      std::memcpy(word.data, &combined, 4);
+      if (returns) wave.vector_to_load(to, ticket).set(lane, old);
+    });
+  };
+}
+
 // `name` is what follows the space's prefix.
 Step decode_vector_access(Statement& statement, Space space, std::string name) {
   const bool is_load = strip_prefix(name, "load_");
@@ -209,6 +237,7 @@ Step decode_vector_access(Statement& statement, Space space, std::string name) {
 Step decode_memory(Statement& statement) {
   std::string name = statement.opcode;
   if (name.starts_with("s_load_b")) return decode_scalar_load(statement);
+  if (strip_prefix(name, "global_atomic_")) return decode_atomic(statement, name);
   if (strip_prefix(name, "global_")) return decode_vector_access(statement, Space::kGlobal, name);
   if (strip_prefix(name, "scratch_")) return decode_vector_access(statement, Space::kScratch, name);
   if (strip_prefix(name, "ds_")) return decode_vector_access(statement, Space::kLds, name);
