@@ -43,6 +43,7 @@ MACROS = {
     },
 }
 LOAD, STORE = "global_load_b32 v3, v1, s[4:5]", "global_store_b32 v1, v3, s[6:7]"
+ADDRESS = "v_mov_b32 v4, s4; v_mov_b32 v5, s5"
 OPERAND = "v_mov_b32 v9, 1; v_mov_b32 v10, 1; v_mov_b32 v11, 1"
 DPP = "row_xmask:1 row_mask:0xf bank_mask:0xf"
 
@@ -150,6 +151,9 @@ FAULTS = {
     "scalar load past the end": Fault(
         "out of bounds in global", "s_load_b64 s[8:9], s[4:5], {}", "248", "252"
     ),
+    "flat load past the end": Fault(
+        "out of bounds in global", f"{ADDRESS}; flat_load_b32 v3, v[4:5] offset:{{}}", "252", "256"
+    ),
     "store to an input": Fault("read-only", "global_store_b32 v1, v1, {}", "s[6:7]", "s[4:5]"),
     "LDS past the end": Fault("out of bounds in LDS", "ds_load_b32 v3, v1 offset:{}", "0", "4"),
     "scratch": Fault("out of bounds in scratch", "{}", "s_nop 0", "scratch_load_b32 v3, off, off"),
@@ -191,6 +195,12 @@ FAULTS = {
     ),
     "loads of two kinds": Fault(
         "missing wait", f"{LOAD}; {{}}; ds_load_b32 v3, v1", "WAIT_LOADS", "s_nop 0"
+    ),
+    "flat load": Fault(
+        "missing wait",
+        f"{ADDRESS}; flat_load_b32 v3, v[4:5]; {{}}; {STORE}",
+        "WAIT_LOADS",
+        "WAIT_LDS",
     ),
     "LDS load": Fault(
         "missing wait", "ds_load_b32 v3, v1; {}; v_mov_b32 v4, v3", "WAIT_LDS", "WAIT_LOADS"

@@ -1,4 +1,4 @@
-// Loads, stores and atomics: scalar, global, scratch and LDS.
+// Loads, stores and atomics: scalar, global, flat, scratch and LDS.
 #include "decoders.h"
 
 namespace rdna {
@@ -237,6 +237,12 @@ Step decode_vector_access(Statement& statement, Space space, std::string name) {
 Step decode_memory(Statement& statement) {
   std::string name = statement.opcode;
   if (name.starts_with("s_load_b")) return decode_scalar_load(statement);
+  // `src_shared_base` and its like are refused, so a flat address can only be a global one. Then
+  // its data comes back in order with global loads, whatever it does to the counter of LDS.
+  if (strip_prefix(name, "flat_")) {
+    name = "global_" + name;
+    statement.operands.emplace_back();  // no scalar base
+  }
   if (strip_prefix(name, "global_atomic_")) return decode_atomic(statement, name);
   if (strip_prefix(name, "global_")) return decode_vector_access(statement, Space::kGlobal, name);
   if (strip_prefix(name, "scratch_")) return decode_vector_access(statement, Space::kScratch, name);
