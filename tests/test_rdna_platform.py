@@ -18,6 +18,7 @@ EXPRESSIONS = {
     "pack_bfloat16_in_range": "pack_bfloat16_in_range(x, y)",
     "multiply_float16x2": "multiply_float16x2(a, b)",
     "nearest_integer": "nearest_integer(x)",
+    "unchanged": "(sync_warp(), end_scheduling_window(), held(unhoisted(a)))",
     "count_bits": "count_bits(a)",
     "lowest_bit": "lowest_bit(a)",
     "low_bits": "low_bits(a - 70)",
@@ -198,6 +199,7 @@ def test_lanes_and_blocks(target):
     i = torch.arange(3 * THREADS, dtype=torch.int32)
     expected = {
         "any_lane": (i // 32 == 1).int(),
+        "unchanged": i,
         "lanes_where": (1 << i // 32) - 1,
         "from_lane": i // 32 * 32 + i * 7 % 32,
         "count_bits": sum(i >> bit & 1 for bit in range(8)),

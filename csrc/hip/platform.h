@@ -81,6 +81,12 @@ DEVICE void pin(T (&registers)[kCount]) {
 // Keeps whatever is computed from x inside its branch, rather than in registers all through a loop.
 DEVICE uint32_t unhoisted(uint32_t x) { return pin(x), x; }
 
+// x, which the compiler must then keep in a register: it cannot work x out again.
+DEVICE uint32_t held(uint32_t x) {
+  asm("" : "+v"(x));
+  return x;
+}
+
 // Stops the instruction scheduler too, which otherwise hoists loads until it must spill.
 DEVICE void end_scheduling_window() { __builtin_amdgcn_sched_barrier(0); }
 
