@@ -47,7 +47,9 @@ def report(path: str) -> bool:
         q, k, v = (saved[f"{case}.{name}"].bfloat16() for name in "qkv")
         causal = case.endswith("causal")
         out, _ = sageattn(q, k, v, "HND", causal, None, True, precision="accurate", qk_dtype="fp8")
-        print(f"{case:14}{measure.error(out, reference.exact(q.float(), k, v, causal)[0]).relative_l1:8.2%}")
+        print(
+            f"{case:14}{measure.error(out, reference.exact(q.float(), k, v, causal)[0]).relative_l1:8.2%}"
+        )
     return leads
 
 

@@ -209,7 +209,9 @@ def assert_one_hot(recipe, q, k, v, sm_scale, is_causal):
     out, lse = attend(q, k, v, recipe, sm_scale=sm_scale, is_causal=is_causal)
     assert out.isfinite().all() and not lse.isnan().any()
     expected, _ = reference_of(q, recipe)(q, k, v, is_causal, sm_scale)
-    assert (relative_l1(out, expected, -1) > 0.02).float().mean() <= (0.03 if recipe == "fp8" else 0.01)
+    assert (relative_l1(out, expected, -1) > 0.02).float().mean() <= (
+        0.03 if recipe == "fp8" else 0.01
+    )
     # Rounding may pick another key among near ties, but not often.
     true, _ = exact(q, k, v, is_causal, sm_scale)
     assert relative_l1(out, true, -1).median() <= RELATIVE_L1[recipe]

@@ -5,27 +5,6 @@
 #include "common/rows.h"
 #include "common/softmax.h"
 
-#ifndef WIN
-#define WIN 4
-#endif
-#ifndef WQ
-#define WQ 4
-#endif
-#ifndef AHEAD
-#define AHEAD 0
-#endif
-#ifndef DEP
-#define DEP 3
-#endif
-#ifndef AT
-#define AT 0
-#endif
-#ifndef LAG
-#define LAG 32
-#endif
-#ifndef FENCE
-#define FENCE end_scheduling_window()
-#endif
 namespace sageattn {
 
 constexpr int kStepColumns = kStepKeys / kRowLanes;  // of one of a lane's rows
@@ -39,21 +18,19 @@ struct alignas(16) Zeros {
   int of[4];
 };
 
-// Calls visit(first row, byte, b) for each 8 rows by 64 bytes of an operand, rows first. Each
-// window of them is loaded while the last is multiplied.
-template <int kRows, int kWindow, template <int, int> class Reader, int kRowBytes, class Meanwhile, class Visit>
+// Calls visit(first row, byte, b) for each 8 rows by 64 bytes of an operand, rows first, and
+// meanwhile() once, early, while loads are in flight.
+constexpr int kWindow = 4;  // loads at a time
+template <int kRows, template <int, int> class Reader, int kRowBytes, class Meanwhile, class Visit>
 DEVICE void for_each_b(Reader<kRowBytes, 8> operand, Meanwhile meanwhile, Visit visit) {
-  constexpr int kGroups = kRows / 8, kCount = kGroups * kRowBytes / 64;
-  uint32_t b[kCount][4];
-  UNROLL for (int first = AHEAD ? -kWindow : 0; first < kCount; first += kWindow) {
-    if (first > 0) FENCE;
-    UNROLL for (int i = first + AHEAD * kWindow; i < first + (1 + AHEAD) * kWindow && i < kCount; ++i) {
-      operand.load(b[i], i % kGroups * 8 * kRowBytes, i / kGroups * 64);
-    }
-    if (first == AT * kWindow) meanwhile();
-    UNROLL for (int i = first; i >= 0 && i < first + kWindow; ++i) {
-      visit(i % kGroups * 8, i / kGroups * 64, b[i]);
-    }
+  constexpr int kGroups = kRows / 8;
+  UNROLL for (int first = 0; first < kGroups * kRowBytes / 64; first += kWindow) {
+    const int row = first % kGroups * 8, byte = first / kGroups * 64;
+    if (first > 0) end_scheduling_window();
+    uint32_t b[kWindow][4];
+    UNROLL for (int i = 0; i < kWindow; ++i) operand.load(b[i], (row + 8 * i) * kRowBytes, byte);
+    if (first == kWindow) meanwhile();
+    UNROLL for (int i = 0; i < kWindow; ++i) visit(row + 8 * i, byte, b[i]);
   }
 }
 
@@ -71,16 +48,19 @@ class WarpAccumulator : public WeightedSums<kDim> {
   static DEVICE void exponentiate(WarpAccumulator (&slabs)[kSlabs], const Costs (&costs)[kSlabs],
                                   const ScoreMap (&maps)[kSlabs], const KeyScales&) {
     UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
-      const Exponentials<Format, kStepColumns> weight(costs[slab], maps[slab], kLog2Gain, slabs[slab]);
+      const Exponentials<Format, kStepColumns> weight(costs[slab], maps[slab], kLog2Gain,
+                                                      slabs[slab]);
       UNROLL for (int i = 0; i < kStepColumns; ++i) {
-        slabs[slab].p_[i] = pack_pair<kType>(weight(i % 2, i / 2 * 2), weight(i % 2, i / 2 * 2 + 1));
+        slabs[slab].p_[i] =
+            pack_pair<kType>(weight(i % 2, i / 2 * 2), weight(i % 2, i / 2 * 2 + 1));
       }
       pin(slabs[slab].p_);
     }
   }
 
   template <int kSlabs, class Reader, class Meanwhile>
-  static DEVICE void add_values(WarpAccumulator (&slabs)[kSlabs], Reader values, const Zeros&, Meanwhile meanwhile) {
+  static DEVICE void add_values(WarpAccumulator (&slabs)[kSlabs], Reader values, const Zeros&,
+                                Meanwhile meanwhile) {
     const auto add = [&](int channel, int byte, const uint32_t* b) {
       UNROLL for (int i = 0; i < 2 * kSlabs; ++i) {
         const int step = i / kSlabs;
@@ -91,7 +71,7 @@ class WarpAccumulator : public WeightedSums<kDim> {
     };
     uint32_t ones[4];
     fill(ones, ones_of(kType));
-    for_each_b<kDim, WIN>(values, meanwhile, [&](int channel, int byte, const uint32_t* b) {
+    for_each_b<kDim>(values, meanwhile, [&](int channel, int byte, const uint32_t* b) {
       if (channel == 0) add(kDim, byte, ones);
       add(channel, byte, b);
     });
@@ -117,10 +97,11 @@ class WarpAccumulator<kDim, WarpFast, Mma> : public WeightedSums<kDim> {
                                   const ScoreMap (&maps)[kSlabs], const KeyScales& scales) {
     float top[kSlabs][kLaneRows], total[kSlabs][kLaneRows];
     bool is_in_range = true;
-    uint32_t earlier[DEP + 1] = {};
+    Pacer pacer;
     UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
       UNROLL for (int row = 0; row < kLaneRows; ++row) {
-        slabs[slab].encode(costs[slab], maps[slab], scales, row, top[slab][row], total[slab][row], earlier);
+        slabs[slab].encode(costs[slab], maps[slab], scales, row, top[slab][row], total[slab][row],
+                           pacer);
       }
       pin(slabs[slab].p_), pin(total[slab]);
       is_in_range &= slabs[slab].is_in_range(top[slab], 16);
@@ -134,13 +115,14 @@ class WarpAccumulator<kDim, WarpFast, Mma> : public WeightedSums<kDim> {
   // These products start from 1.5 as costs do. The sums take that in too, as a debt, and pay it
   // back before it can cost them a bit that matters.
   template <int kSlabs, class Reader, class Meanwhile>
-  static DEVICE void add_values(WarpAccumulator (&slabs)[kSlabs], Reader values, Zeros zeros, Meanwhile meanwhile) {
-    constexpr int kLag = LAG;  // channels, between a product and its sum
+  static DEVICE void add_values(WarpAccumulator (&slabs)[kSlabs], Reader values, Zeros zeros,
+                                Meanwhile meanwhile) {
+    constexpr int kLag = 8 * kWindow;  // channels, between a product and its sum
     int products[kDim / 8][kSlabs][4];
     const auto collect = [&](int channel) {
       UNROLL for (int i = 0; i < kSlabs; ++i) slabs[i].add(channel, products[channel / 8][i]);
     };
-    for_each_b<kDim, WIN>(values, meanwhile, [&](int channel, int, const uint32_t* b) {
+    for_each_b<kDim>(values, meanwhile, [&](int channel, int, const uint32_t* b) {
       UNROLL for (int i = 0; i < 2 * kSlabs; ++i) {
         const int step = i / kSlabs;
         int* d = products[channel / 8][i % kSlabs];
@@ -164,36 +146,46 @@ class WarpAccumulator<kDim, WarpFast, Mma> : public WeightedSums<kDim> {
  private:
   static constexpr int kStepsOnCredit = 8;
 
+  // Makes each four exponentials wait for the last four but one, so that ptxas hides the other
+  // arithmetic among them. Left alone, it runs them all together. Results have a sign bit of 0.
+  struct Pacer {
+    uint32_t older = 0, newer = 0;
+    DEVICE float delay(float x) const { return as_float(as_bits(x) + (older >> 31)); }
+    DEVICE void note(uint32_t result) { older = newer, newer = result; }
+  };
+
   DEVICE float& denominator_of(int row) { return this->sum[this->denominator(row)]; }
   DEVICE float& debt(int row) { return this->sum[this->denominator(row) + 1]; }
 
   // Makes a row of P, relative to its `top` score. `total` is the lane's part of its denominator.
   DEVICE void encode(const int (&costs)[kLaneRows * kStepColumns], const ScoreMap& map,
-                     const KeyScales& scales, int row, float& top, float& total, uint32_t (&earlier)[DEP + 1]) {
+                     const KeyScales& scales, int row, float& top, float& total, Pacer& pacer) {
     const float step = map.step[row] > kHuge ? kHuge : map.step[row];
     const float slope = maximum(step, 0x1p-60f) * 0x1p23f;  // the floor keeps hidden keys out
     float scores[kStepColumns];
     int lowest_bits = 0;  // scores are negative; as integers, three may share an instruction
     UNROLL for (int n = 0; n < kStepColumns; ++n) {
-      scores[n] = multiply_add(as_float(costs[element(row, n)]), -slope, of_lane(scales.octaves, n));
+      scores[n] =
+          multiply_add(as_float(costs[element(row, n)]), -slope, of_lane(scales.octaves, n));
       lowest_bits = minimum(lowest_bits, int(as_bits(scores[n])));
     }
-    const float highest = as_float(across_row(lowest_bits, [](int a, int b) { return minimum(a, b); }));
-    top = highest == minus_infinity() ? highest : multiply_add(step, 0x1.8p23f, highest) + map.base[row];
+    const float highest =
+        as_float(across_row(lowest_bits, [](int a, int b) { return minimum(a, b); }));
+    top = highest == minus_infinity() ? highest
+                                      : multiply_add(step, 0x1.8p23f, highest) + map.base[row];
 
     float origin = maximum(highest, kLowestFloat);
     total = 0;
     UNROLL for (int i = 0; i < kStepColumns / 4; ++i) {
-      if (DEP) origin = as_float(as_bits(origin) + (earlier[DEP] >> 31));
+      origin = pacer.delay(origin);
       float p[4];
       UNROLL for (int j = 0; j < 4; ++j) {
         p[j] = power_of_two(scores[4 * i + j] - origin);
         total = multiply_add(p[j], of_lane(scales.inverse, 4 * i + j), total);
       }
-      const uint32_t last = in_255ths(p[2], p[3]);
-      p_[2 * i + row] = select_bytes(in_255ths(p[0], p[1]), last, 0x6240);
-      earlier[0] = last;
-      UNROLL for (int j = DEP; j > 0; --j) earlier[j] = earlier[j - 1];
+      const uint32_t low = in_255ths(p[0], p[1]), high = in_255ths(p[2], p[3]);
+      p_[2 * i + row] = select_bytes(low, high, 0x6240);  // Tile's order of keys
+      pacer.note(high);
     }
   }
 

@@ -64,7 +64,8 @@ class WarpAttention {
       await_operand();
       // After the last step this copies tile 0 for nothing, which costs less than a branch in each.
       Sums::add_values(sums, values, shared.zeros, [&] { load_keys(copier, step); });
-    } while (any_lane(step.block.exists()));
+    }
+    while (any_lane(step.block.exists()));
     Mma::await_copies();
 
     UNROLL for (int i = 0; i < kSlabs; ++i) {
@@ -86,7 +87,8 @@ class WarpAttention {
   using KeyReader = typename Mma::template Reader<Layout::kKeyRowBytes, 8>;
   static constexpr int kKeyBytes = kStepKeys * Layout::kKeyRowBytes;  // of a step
   static constexpr int kValueBytes = kDim * Layout::kValueRowBytes;
-  using Copier = typename Mma::template Copier<Tiling::kWarps, kKeyBytes / Tiling::kWarps < 2048 ? 1024 : 2048>;
+  using Copier = typename Mma::template Copier < Tiling::kWarps,
+        kKeyBytes / Tiling::kWarps<2048 ? 1024 : 2048>;
 
   struct Shared {
     uint8_t keys[kKeyBytes], values[kValueBytes];
@@ -131,7 +133,7 @@ class WarpAttention {
     typename Sums::Format::Type zero[4] = {};
     if (Sums::Format::kZero != 0) UNROLL for (int i = 0; i < 4; ++i) zero[i] = zeros.of[i];
     await_operand();
-    for_each_b<kStepKeys, WQ>(keys, meanwhile, [&](int key, int byte, const uint32_t* b) {
+    for_each_b<kStepKeys>(keys, meanwhile, [&](int key, int byte, const uint32_t* b) {
       if (key == 0 && byte > 0) load_queries(byte);
       UNROLL for (int i = 0; i < 2 * kSlabs; ++i) {
         const int step = i / kSlabs;
@@ -149,10 +151,13 @@ class WarpAttention {
 
   static DEVICE void load_keys(const Copier& copier, Step step) {
     copier.template start<kKeyBytes>(offsetof(Shared, keys), step.at(0, kKeyBytes));
-    copier.template start<Layout::kScaleBytes>(offsetof(Shared, key_scales), step.at(Layout::kKeyBytes + kValueBytes, Layout::kValuePartBytes));
+    copier.template start<Layout::kScaleBytes>(
+        offsetof(Shared, key_scales),
+        step.at(Layout::kKeyBytes + kValueBytes, Layout::kValuePartBytes));
   }
   static DEVICE void load_values(const Copier& copier, Step step) {
-    copier.template start<kValueBytes>(offsetof(Shared, values), step.at(Layout::kKeyBytes, Layout::kValuePartBytes));
+    copier.template start<kValueBytes>(offsetof(Shared, values),
+                                       step.at(Layout::kKeyBytes, Layout::kValuePartBytes));
   }
 };
 

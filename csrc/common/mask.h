@@ -50,7 +50,8 @@ class Masker {
     UNROLL for (int row = 0; row < kLaneRows; ++row) {
       const KeyBits* bits = visible_ + int64_t(block.tile()) * mask.rows + row_in_mask(mask, row);
       fill(words[row].of, ~0u);
-      if (block.has(kHides)) words[row] = reinterpret_cast<const Words*>(bits)[first_key % kTileKeys / kKeys];
+      if (block.has(kHides))
+        words[row] = reinterpret_cast<const Words*>(bits)[first_key % kTileKeys / kKeys];
     }
     UNROLL for (int row = 0; row < kLaneRows; ++row) {
       const int query = first_query_ + lane_row(row);
@@ -70,7 +71,8 @@ class Masker {
   DEVICE void prefetch_bias(const Mask& mask, int first_key) const {
     const int row = mask_row(mask, first_query_ + lane_index() / 2);
     const int key = minimum(first_key + int(lane_index() % 2) * kKeys / 2, band_.last_key());
-    prefetch_to_l2(static_cast<const uint8_t*>(entries_) + (row * mask.row_stride + key) * mask.entry_bytes);
+    prefetch_to_l2(static_cast<const uint8_t*>(entries_) +
+                   (row * mask.row_stride + key) * mask.entry_bytes);
   }
 
   DEVICE void add_bias(Costs& costs, const ScoreMap& map, const Mask& mask, int first_key) const {

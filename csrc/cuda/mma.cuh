@@ -69,17 +69,23 @@ struct Mma {
       asm volatile("" : "+l"(first));
       UNROLL for (int own = 0; own < kBytes / kWarps; own += kWarpBytes) {
         const int byte = own / kRunBytes * kWarps * kRunBytes + own % kRunBytes;
-        start_piece(to_ + to + byte, first + byte, kBytes > kWarpBytes || thread_index() < kWarpLanes);
+        start_piece(to_ + to + byte, first + byte,
+                    kBytes > kWarpBytes || thread_index() < kWarpLanes);
       }
     }
 
    private:
     static constexpr int kWarpBytes = 16 * kWarpLanes;
 
-    static DEVICE uint32_t own() { return thread_index() / kWarpLanes * kRunBytes + 16 * lane_index(); }
+    static DEVICE uint32_t own() {
+      return thread_index() / kWarpLanes * kRunBytes + 16 * lane_index();
+    }
     static DEVICE void start_piece(uint32_t to, const uint8_t* from, bool is_wanted) {
-      asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16;}" ::"r"(to), "l"(from), "r"(int(is_wanted))
-                   : "memory");
+      asm volatile(
+          "{.reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16;}" ::
+              "r"(to),
+          "l"(from), "r"(int(is_wanted))
+          : "memory");
     }
 
     uint32_t to_;

@@ -32,10 +32,11 @@ const Kernels& kernels_for(Gpu& gpu, Variant variant, const Format& format) {
     return gpu.load(file, "sageattn_" + name, shared_bytes);
   };
   const int attend_bytes = format.shared_bytes ? format.shared_bytes : gpu.most_shared_bytes();
-  return loaded[key] = {load("find_sequences"),    load("clear_live_keys"),
-                        load("find_mask_peaks"),   load("classify_mask"),
-                        load("statistics"),        load("pack_" + recipe),
-                        load("queries_" + recipe), load("attend_" + recipe, attend_bytes)};
+  const Kernels kernels = {load("find_sequences"),    load("clear_live_keys"),
+                           load("find_mask_peaks"),   load("classify_mask"),
+                           load("statistics"),        load("pack_" + recipe),
+                           load("queries_" + recipe), load("attend_" + recipe, attend_bytes)};
+  return loaded[key] = kernels;
 }
 
 void point_into(uint8_t* scratch, const ScratchLayout& layout, const Sizes& sizes, Params& params) {

@@ -63,6 +63,5 @@ class DriverChecks:
         assert call["launches"] == [] and call["pushed contexts"] == 0
         assert set(call["references"]) == {1}
 
-    @pytest.mark.xfail(reason="kernels_for keeps an empty entry when a load fails", strict=True)
     def test_a_failed_load_fails_alike_the_next_time(self, report, capability):
         assert report["old driver, again"][capability] == report["old driver"][capability]
