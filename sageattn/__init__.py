@@ -1,6 +1,6 @@
 """Quantized attention for PyTorch: call `sageattn(q, k, v)` where SDPA was."""
 
-from . import reference
+from . import _library, reference  # noqa: F401  (first, so that an old torch is an ImportError)
 from ._api import explain, sageattn
 from ._drop_in import patch_sdpa, scaled_dot_product_attention
 from ._two_calls import attend, quantize

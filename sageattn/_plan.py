@@ -10,7 +10,7 @@ from ._cost import Workload
 from ._options import NO_WINDOW, Request
 
 _MAX_HEAD_DIM = 256
-_MAX_COUNT = 2**30  # kMaxCount in csrc/host/attention.h
+_MAX_COUNT = 2**30  # kMaxCount in csrc/host/scratch.h
 
 
 class Hardware(NamedTuple):

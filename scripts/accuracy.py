@@ -3,10 +3,11 @@
 import argparse
 import sys
 from statistics import geometric_mean
+from typing import Any
 
 from safetensors.torch import load_file
 
-from sageattn import reference, sageattn
+from sageattn import explain, reference, sageattn
 from sageattn._cli import measure
 
 # Relative L1 in percent of SageAttention 2.2 on these cases, measured on an H100: its default
@@ -21,6 +22,12 @@ SAGEATTENTION = {
     "text9_causal": {"fast": 2.17, "accurate": 1.20},
 }
 
+CALLS: dict[str, dict[str, Any]] = {
+    "fast": {"precision": "fast"},
+    "accurate": {"precision": "accurate"},
+    "fp8 QK": {"precision": "accurate", "qk_dtype": "fp8"},
+}
+
 
 def report(path: str) -> bool:
     """Whether the errors keep their lead: 0.95 of the peer's on average, 1.1 at worst."""
@@ -28,28 +35,26 @@ def report(path: str) -> bool:
     saved = load_file(path, device=device)
     print(machine)
     leads = True
-    for precision in ("fast", "accurate"):
-        print(f"\n{precision:14} rel. L1  x SageAttention  worst LSE error")
+    for name, keywords in CALLS.items():
+        q = saved["image0.q"].bfloat16()
+        try:
+            explain(q, q, q, **keywords)
+        except NotImplementedError:
+            continue
+        print(f"\n{name:14} rel. L1  x SageAttention  worst LSE error")
         ratios = []
         for case, peer in SAGEATTENTION.items():
-            q, k, v = (saved[f"{case}.{name}"].bfloat16() for name in "qkv")
+            q, k, v = (saved[f"{case}.{tensor}"].bfloat16() for tensor in "qkv")
             causal = case.endswith("causal")
             exact, exact_lse = reference.exact(q.float(), k, v, causal)
-            out, lse = sageattn(q, k, v, is_causal=causal, return_lse=True, precision=precision)
+            out, lse = sageattn(q, k, v, is_causal=causal, return_lse=True, **keywords)
             error = measure.error(out, exact).relative_l1
-            ratios.append(100 * error / peer[precision])
+            ratios.append(100 * error / peer[keywords["precision"]])
             print(f"{case:14}{error:8.2%}{ratios[-1]:17.3f}{(lse - exact_lse).abs().max():17.3f}")
         print(f"{'geometric mean':22}{geometric_mean(ratios):17.3f}")
-        leads &= geometric_mean(ratios) <= 0.95 and max(ratios) <= 1.1
+        if "qk_dtype" not in keywords:
+            leads &= geometric_mean(ratios) <= 0.95 and max(ratios) <= 1.1
 
-    print(f"\n{'qk_dtype=fp8':14} rel. L1")
-    for case in SAGEATTENTION:
-        q, k, v = (saved[f"{case}.{name}"].bfloat16() for name in "qkv")
-        causal = case.endswith("causal")
-        out, _ = sageattn(q, k, v, "HND", causal, None, True, precision="accurate", qk_dtype="fp8")
-        print(
-            f"{case:14}{measure.error(out, reference.exact(q.float(), k, v, causal)[0]).relative_l1:8.2%}"
-        )
     return leads
 
 

@@ -180,7 +180,7 @@ def test_the_kernels_that_run(precision, length, recipe):
     ran = [event.name for event in trace.events() if event.device_type.name == "CUDA"]
     if recipe:
         assert ran == [
-            f"sageattn_statistics_{recipe}",
+            "sageattn_statistics",
             f"sageattn_pack_{recipe}",
             f"sageattn_attend_{recipe}",
         ]

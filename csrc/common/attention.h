@@ -16,8 +16,12 @@ template <int kDim, class Recipe, class Mma>
 class WarpAttention {
   using Tiling = WarpTiling<kDim, Recipe>;
 
+  // Products that are made of several others take the registers of a slab.
+  static constexpr int kSlabs = kDim > 64 && !Mma::is_native(Recipe::kKeyType) ? 1 : Tiling::kSlabs;
+  static constexpr int kWarps = Tiling::kQueries / kWarpRows / kSlabs;
+
  public:
-  static constexpr int kThreads = Tiling::kWarps * kWarpLanes;
+  static constexpr int kThreads = kWarps * kWarpLanes;
   static constexpr int kResidentBlocks = 256 / kThreads;  // each thread takes all its registers
 
   static DEVICE void run(const Params& params) {
@@ -76,7 +80,6 @@ class WarpAttention {
   }
 
  private:
-  static constexpr int kSlabs = Tiling::kSlabs;
   using Layout = Tile<kDim, Recipe>;
   using Slab = QuerySlab<kDim, Recipe>;
   using Blocks = KeyBlocks<Tiling::kQueries>;
@@ -87,8 +90,7 @@ class WarpAttention {
   using KeyReader = typename Mma::template Reader<Layout::kKeyRowBytes, 8>;
   static constexpr int kKeyBytes = kStepKeys * Layout::kKeyRowBytes;  // of a step
   static constexpr int kValueBytes = kDim * Layout::kValueRowBytes;
-  using Copier = typename Mma::template Copier < Tiling::kWarps,
-        kKeyBytes / Tiling::kWarps<2048 ? 1024 : 2048>;
+  using Copier = typename Mma::template Copier < kWarps, kKeyBytes / kWarps<2048 ? 1024 : 2048>;
 
   struct Shared {
     uint8_t keys[kKeyBytes], values[kValueBytes];

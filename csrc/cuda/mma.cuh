@@ -23,6 +23,11 @@ struct Mma {
   SAGEATTN_MMA(e4m3, float, "f", "m16n8k32.row.col.f32.e4m3.e4m3.f32")  // sm89 and later
 #undef SAGEATTN_MMA
 
+  // sm100 converts E4M3 to float16 first.
+  static constexpr bool is_native(Number type) {
+    return type != Number::kE4m3 || __CUDA_ARCH__ != 1000;
+  }
+
   template <Number kType, class Sum>
   static DEVICE void multiply(Sum* d, const uint32_t* a, const uint32_t* b, const Sum* c) {
     if constexpr (kType == Number::kInt8) int8(d, a, b, c);
