@@ -86,6 +86,8 @@ def _attend_chunk(
             # In SDPA's own sum, a bias this large rounds the scores away.
             absorbing = 8 / torch.finfo(torch.promote_types(q.dtype, torch.float32)).eps
             q, bias = q * (size < absorbing), torch.threshold(bias, -absorbing, -math.inf)
+    if bias.requires_grad and not q.requires_grad:
+        q = q + bias[..., :0].sum()  # or the efficient kernel saves no LSE, and its backward fails
 
     out, lse = kernel(q, k, v, bias.masked_fill(is_empty, 0).contiguous())
     if lse is not None:

@@ -34,5 +34,7 @@ def assert_exact(result, expected):
     (out, lse), (expected_out, expected_lse) = result, expected
     tolerance = max(4 * torch.finfo(out.dtype).eps, 2e-5)
     torch.testing.assert_close(out.double(), expected_out, atol=tolerance, rtol=tolerance)
-    torch.testing.assert_close(lse.double(), expected_lse.expand_as(lse), atol=1e-3, rtol=1e-6)
+    # Our kernels sum the P that they rounded.
+    tolerance = 4e-3 if out.is_cuda and out.dtype == torch.bfloat16 else 1e-3
+    torch.testing.assert_close(lse.double(), expected_lse.expand_as(lse), atol=tolerance, rtol=1e-6)
     assert not out[lse.isneginf()].any()

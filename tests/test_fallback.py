@@ -1,6 +1,7 @@
 """The calls that go to torch's SDPA."""
 
 import contextlib
+import warnings
 
 import pytest
 import torch
@@ -79,10 +80,10 @@ def test_when_a_host_has_replaced_sdpa(device, precision, monkeypatch):
     assert relative_l1(sageattn(q, k, v, return_lse=True, precision=precision)[0], expected) < 0.01
 
 
-@pytest.mark.filterwarnings("ignore:sageattn leaves")
 @pytest.mark.parametrize("return_lse", [False, True])
 @pytest.mark.parametrize("which", range(3), ids=list("qkv"))
 def test_auto_keeps_gradients(device, which, return_lse):
+    warnings.filterwarnings("ignore", "sageattn leaves")
     length, heads = (4096, 24) if device == "cuda" else (70, 2)
     tensors = gaussian(device, length, length, heads=heads)
     assert explain(*tensors).precision == ("fast" if device == "cuda" else "exact")
