@@ -94,10 +94,10 @@ def _attend(
 ) -> tuple[Tensor, Tensor | None]:
     out, lse = torch.empty_like(q), empty_lse(q) if with_lse else None
     if q.numel() > 0:
-        mask = _compact(mask, q.shape[2], k.shape[2], options)
-        scratch = _scratch(variant, q, k, mask, 0 if offsets[0] is None else offsets[0].numel())
-        scalars = *variant, *_scalars(q, options)
-        _native._attend.default(q, k, v, mask, *offsets, out, lse, scratch, *scalars)
+        mask = compact(mask, q.shape[2], k.shape[2], options)
+        scratch = scratch_for(variant, q, k, mask, 0 if offsets[0] is None else offsets[0].numel())
+        numbers = *variant, *scalars(q, options)
+        _native._attend.default(q, k, v, mask, *offsets, out, lse, scratch, *numbers)
     return out, lse
 
 
@@ -119,9 +119,9 @@ def quantize(
         options = Options()
     if 0 in q.shape[:2] or (keeps_queries and q.numel() == 0):
         return q.new_empty(0, dtype=torch.uint8)
-    mask = _compact(mask, q.shape[2], k.shape[2], options)
-    packed = _scratch(variant, q, k, mask, keeps_queries=keeps_queries)
-    _native._quantize.default(q, k, v, mask, packed, keeps_queries, *variant, *_scalars(q, options))
+    mask = compact(mask, q.shape[2], k.shape[2], options)
+    packed = scratch_for(variant, q, k, mask, keeps_queries=keeps_queries)
+    _native._quantize.default(q, k, v, mask, packed, keeps_queries, *variant, *scalars(q, options))
     return packed
 
 
@@ -140,15 +140,15 @@ def attend_quantized(
     lse = empty_lse(out) if with_lse else None
     if out.numel() == 0:
         return lse
-    mask = _compact(mask, out.shape[2], keys, options)
+    mask = compact(mask, out.shape[2], keys, options)
     counter = out.new_zeros(1, dtype=torch.int32)  # its own, since streams may share `packed`
     _native._attend_quantized.default(
-        q, packed, kv_heads, keys, mask, out, lse, counter, *variant, *_scalars(out, options)
+        q, packed, kv_heads, keys, mask, out, lse, counter, *variant, *scalars(out, options)
     )
     return lse
 
 
-def _scalars(q: Tensor, options: Options) -> tuple[bool, int, int, float]:
+def scalars(q: Tensor, options: Options) -> tuple[bool, int, int, float]:
     is_causal, (left, right), scale = options
     return (
         is_causal,
@@ -158,7 +158,7 @@ def _scalars(q: Tensor, options: Options) -> tuple[bool, int, int, float]:
     )
 
 
-def _compact(mask: Tensor | None, queries: int, keys: int, options: Options) -> Tensor | None:
+def compact(mask: Tensor | None, queries: int, keys: int, options: Options) -> Tensor | None:
     """Four dimensions, of size 1 wherever the mask repeats itself, but for contiguous keys."""
     if mask is None:
         return None
@@ -175,7 +175,7 @@ def _compact(mask: Tensor | None, queries: int, keys: int, options: Options) -> 
     return mask.expand(-1, -1, queries if differs_by_query else -1, -1)
 
 
-def _scratch(
+def scratch_for(
     variant: Variant,
     q: Tensor,
     k: Tensor,

@@ -1,0 +1,94 @@
+"""The native ops of sparse attention. Tensors are 4-D, HND and not empty."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import _ops
+from ._options import Options
+
+_native = torch.ops.sageattn
+
+
+class Grouping(NamedTuple):
+    """What regrouping needs of q or of k. All but `rows` are contiguous."""
+
+    rows: Tensor
+    centre: Tensor  # float32 (batch, heads, head_dim)
+    gain: Tensor  # likewise; a row's sketch is round((row - centre) * gain), within +-127
+    order: Tensor  # int32 (batch, heads, length): the row at each place
+    spans: Tensor  # int32 (batch, heads, 2): the first place that may move, and how many
+
+
+class Selection(NamedTuple):
+    """How to choose key blocks. All are contiguous."""
+
+    rule: Tensor  # float32 (heads, 3): topk, cdf and floor
+    query_order: Tensor | None  # as in Grouping
+    key_order: Tensor | None
+    pinned_queries: Tensor | None  # bool (batch, heads, query blocks), after ordering
+    pinned_keys: Tensor | None  # bool (batch, KV heads, key blocks)
+
+
+def block_queries(variant: _ops.Variant, head_dim: int) -> int:
+    """The queries that share one choice of key blocks: 64, 128 or 192. A key block has 128."""
+    return int(_native._block_queries(*variant, head_dim))
+
+
+def regroup(variant: _ops.Variant, queries: Grouping, keys: Grouping) -> None:
+    """Reorder both spans in place, so that similar rows share a block."""
+    size = _native._regroup_bytes(queries.rows, keys.rows)
+    scratch = keys.rows.new_empty(size, dtype=torch.uint8)
+    _native._regroup.default(*queries, *keys, scratch, *variant)
+
+
+def attend_selected(
+    variant: _ops.Variant,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    options: Options,
+    with_lse: bool,
+    selection: Selection,
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    """Output and log-sum-exp in the caller's order, and which blocks were computed.
+
+    That is uint8 (batch, heads, query blocks, key blocks): 0 where hidden, 1 where estimated and 2
+    where computed. `mask` and the band apply to places, so with orders the mask is already ordered.
+    """
+    mask = _ops.compact(mask, q.shape[2], k.shape[2], options)
+    out, lse = torch.empty_like(q), _ops.empty_lse(q) if with_lse else None
+    blocks = -(-q.shape[2] // block_queries(variant, q.shape[3])), max(1, -(-k.shape[2] // 128))
+    chosen = q.new_empty((*q.shape[:2], *blocks), dtype=torch.uint8)
+    scratch = _ops.scratch_for(variant, q, k, mask)
+    more = q.new_empty(_native._selection_bytes(q, k, *variant), dtype=torch.uint8)
+    scalars = *variant, *_ops.scalars(q, options)
+    _native._attend_selected.default(
+        q, k, v, mask, *selection, out, lse, chosen, scratch, more, *scalars
+    )
+    return out, lse, chosen
+
+
+def attend_blocks(
+    variant: _ops.Variant,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    blocks: Tensor,
+    block_keys: int,
+    options: Options,
+    with_lse: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """Attention under bool `blocks`: (batch or 1, heads or 1, ceil(queries / 64), columns).
+
+    A column stands for `block_keys` keys, 64 or 1.
+    """
+    out, lse = torch.empty_like(q), _ops.empty_lse(q) if with_lse else None
+    scratch = _ops.scratch_for(variant, q, k, blocks)
+    scalars = *variant, *_ops.scalars(q, options)
+    _native._attend_blocks.default(
+        q, k, v, blocks.contiguous(), block_keys, out, lse, scratch, *scalars
+    )
+    return out, lse
