@@ -31,7 +31,7 @@ const Kernels& kernels_for(Gpu& gpu, Variant variant, const Format& format) {
   const auto load = [&](const std::string& name, int shared_bytes = 0) {
     return gpu.load(file, "sageattn_" + name, shared_bytes);
   };
-  const int attend_bytes = format.shared_bytes ? format.shared_bytes : gpu.most_shared_bytes();
+  const int attend_bytes = format.block_queries ? format.shared_bytes : gpu.most_shared_bytes();
   const Kernels kernels = {load("find_sequences"),    load("clear_live_keys"),
                            load("find_mask_peaks"),   load("classify_mask"),
                            load("statistics"),        load("pack_" + recipe),
@@ -93,7 +93,7 @@ void launch_attention(int gpu_index, Variant variant, const Sizes& sizes, int st
   point_into(scratch, ScratchLayout(format, sizes), sizes, params);
   derive_scalars(format, sizes, scale, params);
 
-  Gpu& gpu = Gpu::at(gpu_index);
+  Gpu& gpu = Gpu::at(variant.vendor(), gpu_index);
   const Kernels& kernels = kernels_for(gpu, variant, format);
   if (steps & kPackKeys) {
     if (params.sequences) gpu.launch(kernels.find_sequences, 1, &params);

@@ -1,9 +1,14 @@
 // Loading code objects and launching their kernels, through the GPU driver that torch has loaded.
 #pragma once
 #include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
 #include <string>
 
 namespace sageattn {
+
+enum class Vendor { kNvidia, kAmd };
 
 struct Kernel {
   void* function;
@@ -14,23 +19,31 @@ struct Kernel {
 // One GPU. Thread-safe; failures throw std::runtime_error.
 class Gpu {
  public:
-  static Gpu& at(int index);
+  static Gpu& at(Vendor vendor, int index);
+  virtual ~Gpu() = default;
 
   int multiprocessors() const { return multiprocessors_; }
   int most_shared_bytes() const { return shared_bytes_; }  // of one thread block
 
   // Finds a kernel in a file beside this library.
-  Kernel load(const std::string& file, const std::string& name, int shared_bytes);
+  virtual Kernel load(const std::string& file, const std::string& name, int shared_bytes) = 0;
 
   // Queues the kernel on torch's current stream for this GPU.
-  void launch(const Kernel& kernel, int blocks, const void* params) const;
+  virtual void launch(const Kernel& kernel, int blocks, const void* params) const = 0;
+
+ protected:
+  void* module(const std::string& file);  // loaded once
+
+  int multiprocessors_, shared_bytes_;
 
  private:
-  explicit Gpu(int index);
-  void* module(const std::string& file);
+  virtual void* load_module(const std::string& file, std::string image) = 0;
 
-  int index_, multiprocessors_, shared_bytes_;
-  void* context_;
+  std::mutex mutex_;
+  std::map<std::string, void*> modules_;
 };
+
+std::unique_ptr<Gpu> open_nvidia_gpu(int index);
+std::unique_ptr<Gpu> open_amd_gpu(int index);
 
 }  // namespace sageattn

@@ -12,6 +12,7 @@ namespace sageattn::os {
 
 const char* const kCudaDriver = "nvcuda.dll";
 const char* const kTorchCuda = "torch_cuda.dll";
+const char* const kTorchHip = "torch_hip.dll";
 
 void* open_library(const char* name) {
   return LoadLibraryExA(name, nullptr, LOAD_LIBRARY_SEARCH_DEFAULT_DIRS);
@@ -19,8 +20,35 @@ void* open_library(const char* name) {
 
 void* loaded_library(const char* name) { return GetModuleHandleA(name); }
 
-void* find_symbol(void* library, const char* name) {
+namespace {
+
+template <class T>
+const T* in_image(void* library, size_t offset) {
+  return reinterpret_cast<const T*>(static_cast<const char*>(library) + offset);
+}
+
+void* find_export(void* library, const char* name) {
   return reinterpret_cast<void*>(GetProcAddress(static_cast<HMODULE>(library), name));
+}
+
+}  // namespace
+
+// Each import is known by an address that the loader bound, since two DLLs may share a name.
+void* find_symbol(void* library, const char* name) {
+  if (void* own = find_export(library, name)) return own;
+  const auto* headers =
+      in_image<IMAGE_NT_HEADERS>(library, in_image<IMAGE_DOS_HEADER>(library, 0)->e_lfanew);
+  const DWORD table =
+      headers->OptionalHeader.DataDirectory[IMAGE_DIRECTORY_ENTRY_IMPORT].VirtualAddress;
+  if (!table) return nullptr;
+  for (auto* entry = in_image<IMAGE_IMPORT_DESCRIPTOR>(library, table); entry->Name; ++entry) {
+    const LPCWSTR bound = *in_image<LPCWSTR>(library, entry->FirstThunk);
+    HMODULE linked;
+    if (bound && GetModuleHandleExW(GET_MODULE_HANDLE_EX_FLAG_FROM_ADDRESS, bound, &linked)) {
+      if (void* address = find_export(linked, name)) return address;
+    }
+  }
+  return nullptr;
 }
 
 // In wide characters, because a user's folder may be named outside the ANSI code page.
@@ -37,6 +65,7 @@ std::filesystem::path own_path() {
 
 const char* const kCudaDriver = "libcuda.so.1";
 const char* const kTorchCuda = "libtorch_cuda.so";
+const char* const kTorchHip = "libtorch_hip.so";
 
 void* open_library(const char* name) { return dlopen(name, RTLD_LAZY); }
 

@@ -50,9 +50,10 @@ Format format_of(Variant variant, int head_dim) {
 
 std::string code_object_of(Variant variant, const Format& format) {
   const std::string suffix = "_d" + std::to_string(format.dim);
-  return variant.target == Variant::kPtx
-             ? "ptx" + suffix + ".ptx"
-             : "sm" + std::to_string(variant.target) + suffix + ".cubin";
+  const std::string number = std::to_string(variant.target);
+  if (variant.vendor() == Vendor::kAmd) return "gfx" + number + suffix + ".co";
+  if (variant.target == Variant::kPtx) return "ptx" + suffix + ".ptx";
+  return "sm" + number + suffix + ".cubin";
 }
 
 }  // namespace sageattn

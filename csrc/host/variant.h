@@ -3,15 +3,19 @@
 #include <cstdint>
 #include <string>
 
+#include "host/driver.h"
+
 namespace sageattn {
 
 // As numbered in sageattn/_ops.py.
 enum class RecipeId : int64_t { kFast, kAccurate, kFp8, kExactFloat16, kExactBfloat16, kCount };
 
 struct Variant {
-  static constexpr int kPtx = 0, kHopper = 90;
-  int target;  // 80 for the code objects named sm80, and so on
+  static constexpr int kPtx = 0, kHopper = 90, kFirstAmd = 1000;
+  int target;  // 80 for the code objects named sm80, 1100 for gfx1100, and so on
   RecipeId recipe;
+
+  Vendor vendor() const { return target >= kFirstAmd ? Vendor::kAmd : Vendor::kNvidia; }
 };
 
 constexpr int kMaxHeadDim = 256;
@@ -22,7 +26,7 @@ struct Format {
   bool is_exact, has_int8_values;
   int64_t statistics_bytes, tile_bytes, slab_bytes;
   // Of a thread block of the warp-level loop. Hopper's loop has 0 here: it takes a multiprocessor.
-  int block_queries, shared_bytes;
+  int block_queries, shared_bytes;  // the dynamic ones
 };
 
 Format format_of(Variant variant, int head_dim);

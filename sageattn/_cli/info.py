@@ -10,9 +10,10 @@ from .. import __version__, _library, _ops
 
 def facts() -> dict[str, str]:
     build = json.loads((_library.NATIVE / "build.json").read_text())
+    compilers = [f"{name} {build[name]}" for name in ("nvcc", "clang") if build.get(name)]
     found = {
         "sageattn": f"{__version__} in {_library.NATIVE.parent}",
-        "built with": f"nvcc {build['nvcc']}, {build['cxx']}",
+        "built with": ", ".join([*compilers, build["cxx"]]),
         "kernels": ", ".join(path.stem for path in _library.CODE_OBJECTS),
         "torch": f"{torch.__version__} (CUDA {torch.version.cuda}, HIP {torch.version.hip})",
         "python": f"{platform.python_version()} on {platform.platform()}",

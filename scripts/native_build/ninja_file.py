@@ -21,6 +21,7 @@ _CLANG_FLAGS = (
     "-x hip -std=c++17 -O3 -Icsrc -Icsrc/hip -ffp-contract=off -mcode-object-version=5"
     " -nogpuinc -nogpulib --cuda-device-only --no-gpu-bundle-output"
     " -fuse-cuid=none"  # Or two builds would differ.
+    " -Rpass-analysis=kernel-resource-usage -fno-caret-diagnostics"
 )
 
 # A command that ends in its compiler's version reruns when that compiler is upgraded in place.

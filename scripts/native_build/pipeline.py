@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from . import ninja_file, ptxas_report
+from . import clang_report, ninja_file, ptxas_report
 from .errors import BuildError
 from .ninja_file import Job
 from .systems import LINUX
@@ -94,9 +94,10 @@ def _check_kernels(code_objects: list[Path], strict: bool, accepted: tuple[str, 
     defects = []
     for code_object in code_objects:
         report = ninja_file.report_of(code_object).read_text()
-        if diagnostics := ptxas_report.other_diagnostics(report):
+        reader = clang_report if code_object.suffix == ".co" else ptxas_report
+        if diagnostics := reader.other_diagnostics(report):
             print(f"{code_object.name}:\n{diagnostics}", file=sys.stderr)
-        for defect in ptxas_report.performance_defects(report):
+        for defect in reader.performance_defects(report):
             defects.append(f"{code_object.name}: {defect}")
     if not defects:
         return

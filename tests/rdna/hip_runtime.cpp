@@ -2,6 +2,7 @@
 // in the interpreter, on the host's memory. hipGetErrorString says what the interpreter refused.
 #include <list>
 #include <mutex>
+#include <utility>
 
 #include "interpreter/kernel.h"
 
@@ -49,6 +50,7 @@ std::list<Module> modules;
 GlobalMemory memory;
 thread_local int current_device = 0;
 thread_local std::string last_error;
+thread_local Status last_status = kSuccess;
 
 struct Refusal {
   Status status;
@@ -78,10 +80,10 @@ int call(Body body, Status of_fault = kInvalidValue) {
     return kSuccess;
   } catch (const Refusal& refusal) {
     last_error = refusal.why;
-    return refusal.status;
+    return last_status = refusal.status;
   } catch (const std::exception& fault) {
     last_error = fault.what();
-    return of_fault;
+    return last_status = of_fault;
   }
 }
 
@@ -91,6 +93,8 @@ int call(Body body, Status of_fault = kInvalidValue) {
 extern "C" {
 
 const char* hipGetErrorString(int status) { return status ? last_error.c_str() : "no error"; }
+
+int hipGetLastError() { return std::exchange(last_status, kSuccess); }
 
 int hipGetDeviceCount(int* count) {
   return call([&] { *count = devices.size(); });
