@@ -12,25 +12,27 @@ constexpr int kStepColumns = kStepKeys / kRowLanes;  // of one of a lane's rows
 // A cost that starts from the bits of 1.5 reads as the float 1.5 + cost * 2^-23.
 using FloatingIntegers = IntegerCosts<0x3fc00000, 0x7f800000>;
 
-// The C of a first product. Read from memory it stays in four registers; as a constant, ptxas would
+// The C of a first product. Read from memory it stays in its registers; as a constant, ptxas would
 // copy it into every D.
 struct alignas(16) Zeros {
-  int of[4];
+  int of[kProductResults];
 };
 
-// Calls visit(first row, byte, b) for each 8 rows by 64 bytes of an operand, rows first, and
-// meanwhile() once, early, while loads are in flight.
-constexpr int kWindow = 4;  // loads at a time
-template <int kRows, template <int, int> class Reader, int kRowBytes, class Meanwhile, class Visit>
-DEVICE void for_each_b(Reader<kRowBytes, 8> operand, Meanwhile meanwhile, Visit visit) {
-  constexpr int kGroups = kRows / 8;
+// Calls visit(first row, byte, b) for each product's rows by 64 bytes of an operand, rows first,
+// and meanwhile() once, early, while loads are in flight.
+template <class Mma, int kRows, template <int, bool> class Reader, int kRowBytes, class Meanwhile,
+          class Visit>
+DEVICE void for_each_b(Reader<kRowBytes, false> operand, Meanwhile meanwhile, Visit visit) {
+  constexpr int kGroups = kRows / kProductColumns, kWindow = Mma::kWindow;
   UNROLL for (int first = 0; first < kGroups * kRowBytes / 64; first += kWindow) {
-    const int row = first % kGroups * 8, byte = first / kGroups * 64;
+    const int row = first % kGroups * kProductColumns, byte = first / kGroups * 64;
     if (first > 0) end_scheduling_window();
-    uint32_t b[kWindow][4];
-    UNROLL for (int i = 0; i < kWindow; ++i) operand.load(b[i], (row + 8 * i) * kRowBytes, byte);
+    uint32_t b[kWindow][2 * Mma::kBRegisters];
+    UNROLL for (int i = 0; i < kWindow; ++i) {
+      operand.load(b[i], (row + kProductColumns * i) * kRowBytes, byte);
+    }
     if (first == kWindow) meanwhile();
-    UNROLL for (int i = 0; i < kWindow; ++i) visit(row + 8 * i, byte, b[i]);
+    UNROLL for (int i = 0; i < kWindow; ++i) visit(row + kProductColumns * i, byte, b[i]);
   }
 }
 
@@ -50,9 +52,9 @@ class WarpAccumulator : public WeightedSums<kDim> {
     UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
       const Exponentials<Format, kStepColumns> weight(costs[slab], maps[slab], kLog2Gain,
                                                       slabs[slab]);
-      UNROLL for (int i = 0; i < kStepColumns; ++i) {
-        slabs[slab].p_[i] =
-            pack_pair<kType>(weight(i % 2, i / 2 * 2), weight(i % 2, i / 2 * 2 + 1));
+      UNROLL for (int i = 0; i < kPairs; ++i) {
+        const int row = i % kLaneRows, n = i / kLaneRows * 2;
+        slabs[slab].p_[i] = pack_pair<kType>(weight(row, n), weight(row, n + 1));
       }
       pin(slabs[slab].p_);
     }
@@ -61,26 +63,32 @@ class WarpAccumulator : public WeightedSums<kDim> {
   template <int kSlabs, class Reader, class Meanwhile>
   static DEVICE void add_values(WarpAccumulator (&slabs)[kSlabs], Reader values, const Zeros&,
                                 Meanwhile meanwhile) {
-    const auto add = [&](int channel, int byte, const uint32_t* b) {
-      UNROLL for (int i = 0; i < 2 * kSlabs; ++i) {
-        const int step = i / kSlabs;
-        float* sum = slabs[i % kSlabs].sum + channel / 2;
-        const uint32_t* p = slabs[i % kSlabs].p_ + byte / 8 + 4 * step;
-        Mma::template multiply<kType>(sum, p, b + 2 * step, sum);
+    uint32_t a[2 * kSlabs][Mma::kARegisters];
+    for_each_b<Mma, kDim>(values, meanwhile, [&](int channel, int byte, const uint32_t* b) {
+      if (channel == 0) {
+        UNROLL for (int i = 0; i < 2 * kSlabs; ++i) {
+          const uint32_t* p = slabs[i % kSlabs].p_ + byte / 8 + 4 * (i / kSlabs);
+          Mma::template from_results<2>(a[i], p);
+          Mma::template add_to_row_totals<kType>(slabs[i % kSlabs].sum + kDim / 2, p);
+        }
       }
-    };
-    uint32_t ones[4];
-    fill(ones, ones_of(kType));
-    for_each_b<kDim>(values, meanwhile, [&](int channel, int byte, const uint32_t* b) {
-      if (channel == 0) add(kDim, byte, ones);
-      add(channel, byte, b);
+      UNROLL for (int i = 0; i < 2 * kSlabs; ++i) {
+        float* sum = slabs[i % kSlabs].sum + channel / 2;
+        Mma::template multiply<kType>(sum, a[i], b + i / kSlabs * Mma::kBRegisters, sum);
+      }
     });
   }
 
-  DEVICE void finish() {}
+  DEVICE void finish() {
+    UNROLL for (int row = 0; row < kLaneRows; ++row) {
+      float& total = this->sum[this->denominator(row)];
+      total = Mma::whole_row_total(total);
+    }
+  }
 
  private:
-  uint32_t p_[kStepColumns];
+  static constexpr int kPairs = kLaneRows * kStepColumns / 2;
+  uint32_t p_[kPairs];
 };
 
 // Unsigned 8-bit P and int8 V. Each key's V has its own scale, whose logarithm joins the score
@@ -117,20 +125,28 @@ class WarpAccumulator<kDim, WarpFast, Mma> : public WeightedSums<kDim> {
   template <int kSlabs, class Reader, class Meanwhile>
   static DEVICE void add_values(WarpAccumulator (&slabs)[kSlabs], Reader values, Zeros zeros,
                                 Meanwhile meanwhile) {
-    constexpr int kLag = 8 * kWindow;  // channels, between a product and its sum
-    int products[kDim / 8][kSlabs][4];
+    constexpr int kLag = kProductColumns * Mma::kWindow;  // channels, from a product to its sum
+    uint32_t a[2 * kSlabs][Mma::kARegisters];
+    UNROLL for (int i = 0; i < 2 * kSlabs; ++i) {
+      Mma::template from_results<1>(a[i], slabs[i % kSlabs].p_ + 4 * (i / kSlabs));
+    }
+    int products[kDim / kProductColumns][kSlabs][kProductResults];
     const auto collect = [&](int channel) {
-      UNROLL for (int i = 0; i < kSlabs; ++i) slabs[i].add(channel, products[channel / 8][i]);
+      UNROLL for (int i = 0; i < kSlabs; ++i) {
+        slabs[i].add(channel, products[channel / kProductColumns][i]);
+      }
     };
-    for_each_b<kDim>(values, meanwhile, [&](int channel, int, const uint32_t* b) {
+    for_each_b<Mma, kDim>(values, meanwhile, [&](int channel, int, const uint32_t* b) {
       UNROLL for (int i = 0; i < 2 * kSlabs; ++i) {
         const int step = i / kSlabs;
-        int* d = products[channel / 8][i % kSlabs];
-        Mma::uint8_by_int8(d, slabs[i % kSlabs].p_ + 4 * step, b + 2 * step, step ? d : zeros.of);
+        int* d = products[channel / kProductColumns][i % kSlabs];
+        Mma::uint8_by_int8(d, a[i], b + step * Mma::kBRegisters, step ? d : zeros.of);
       }
       if (channel >= kLag) collect(channel - kLag);
     });
-    UNROLL for (int channel = kDim - kLag; channel < kDim; channel += 8) collect(channel);
+    UNROLL for (int channel = kDim - kLag; channel < kDim; channel += kProductColumns) {
+      collect(channel);
+    }
     if (++slabs[0].steps_ % kStepsOnCredit == 0) {
       UNROLL for (int slab = 0; slab < kSlabs; ++slab) slabs[slab].settle();
     }
@@ -177,14 +193,14 @@ class WarpAccumulator<kDim, WarpFast, Mma> : public WeightedSums<kDim> {
     float origin = maximum(highest, kLowestFloat);
     total = 0;
     UNROLL for (int i = 0; i < kStepColumns / 4; ++i) {
-      origin = pacer.delay(origin);
+      if (Mma::kPacesExponentials) origin = pacer.delay(origin);
       float p[4];
       UNROLL for (int j = 0; j < 4; ++j) {
         p[j] = power_of_two(scores[4 * i + j] - origin);
         total = multiply_add(p[j], of_lane(scales.inverse, 4 * i + j), total);
       }
       const uint32_t low = in_255ths(p[0], p[1]), high = in_255ths(p[2], p[3]);
-      p_[2 * i + row] = select_bytes(low, high, 0x6240);  // Tile's order of keys
+      p_[kLaneRows * i + row] = select_bytes(low, high, 0x6240);  // as key_in_byte_column() says
       pacer.note(high);
     }
   }
@@ -206,8 +222,8 @@ class WarpAccumulator<kDim, WarpFast, Mma> : public WeightedSums<kDim> {
     return multiply_float16x2(pack_float16_in_range(low, high), 0x00ff00ff);
   }
 
-  DEVICE void add(int channel, const int (&product)[4]) {
-    UNROLL for (int i = 0; i < 4; ++i) {
+  DEVICE void add(int channel, const int (&product)[kProductResults]) {
+    UNROLL for (int i = 0; i < kProductResults; ++i) {
       float& sum = this->sum[channel / 2 + i];
       sum = multiply_add(as_float(product[i]), unit_[row_of_element(i)], sum);
       pin(sum);
@@ -219,7 +235,7 @@ class WarpAccumulator<kDim, WarpFast, Mma> : public WeightedSums<kDim> {
     UNROLL for (int row = 0; row < kLaneRows; ++row) debt(row) = 0;
   }
 
-  uint32_t p_[kStepColumns / 2];
+  uint32_t p_[kLaneRows * kStepColumns / 4];
   float unit_[kLaneRows];
   uint32_t steps_ = 0;
 };

@@ -1,7 +1,8 @@
 // The warp-level mainloop: every recipe of every GPU but Hopper, and Hopper's exact one. A thread
 // block keeps its queries in shared memory, and takes 64 keys a step: it copies V while it
 // multiplies by K, and the next K while it multiplies by V. That is small enough for two blocks on
-// a consumer card to hide each other's waits.
+// a consumer card to hide each other's waits. The policy `Mma` supplies the products and the
+// copies.
 #pragma once
 #include <cstddef>
 
@@ -14,7 +15,7 @@ namespace sageattn {
 
 template <int kDim, class Recipe, class Mma>
 class WarpAttention {
-  using Tiling = WarpTiling<kDim, Recipe>;
+  using Tiling = typename Mma::template Tiling<kDim, Recipe>;
 
   // Products that are made of several others take the registers of a slab.
   static constexpr int kSlabs = kDim > 64 && !Mma::is_native(Recipe::kKeyType) ? 1 : Tiling::kSlabs;
@@ -25,14 +26,15 @@ class WarpAttention {
   static constexpr int kResidentBlocks = 256 / kThreads;  // each thread takes all its registers
 
   static DEVICE void run(const Params& params) {
-    Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared_memory());
+    Shared& shared = *reinterpret_cast<Shared*>(shared_memory<sizeof(Shared)>());
     const Work work = work_at<Tiling::kQueries>(params, block_index());
     if (any_lane(is_idle(params, work))) return;
     const Blocks blocks(params, work);
     KeyBlockWalk walk;
     Step step = {walk.first(params, blocks), 0};
     const int first_tile = from_first_lane(first_tile_of(params, work.batch, work.kv_head));
-    const Copier copier(&shared, params.tiles + int64_t(first_tile) * Layout::kBytes);
+    const uint8_t* tiles = params.tiles + int64_t(first_tile) * Layout::kBytes;
+    Copier copier(&shared, tiles);
     load_keys(copier, step);
 
     if (thread_index() == 0) shared.blocks = blocks, fill(shared.zeros.of, Sums::Format::kZero);
@@ -42,15 +44,15 @@ class WarpAttention {
     const Masking* maskers = shared.maskers + first_slab;
 
     const QueryReader queries(slabs->operand);
-    const KeyReader keys(shared.keys);
-    const typename Mma::template Reader<Layout::kValueRowBytes, 8> values(shared.values);
+    const Operands copies = {KeyReader(shared.keys), ValueReader(shared.values), shared.key_scales};
 
     sync_block();
     Sums sums[kSlabs];
     NO_UNROLL do {
       const float key_step = params.key_steps[first_tile + step.block.tile()];
+      const Operands operands = operands_of(step, copies, tiles);
       Costs costs[kSlabs];
-      multiply(costs, queries, keys, shared.zeros, [&] { load_values(copier, step); });
+      multiply(costs, queries, operands.keys, shared.zeros, copier, step);
       ScoreMap maps[kSlabs];
       UNROLL for (int i = 0; i < kSlabs * kLaneRows; ++i) {
         const int slab = i / kLaneRows, row = i % kLaneRows;
@@ -61,16 +63,16 @@ class WarpAttention {
           maskers[i].apply(costs[i], maps[i], params.mask, step.block, step.first_key());
         }
       }
-      Sums::exponentiate(sums, costs, maps, shared.key_scales);
+      Sums::exponentiate(sums, costs, maps, operands.key_scales);
 
       step.part = (step.part + 1) % (kTileKeys / kStepKeys);
       if (step.part == 0) step.block = walk.next(params, shared.blocks);
-      await_operand();
+      await_operand(copier);
       // After the last step this copies tile 0 for nothing, which costs less than a branch in each.
-      Sums::add_values(sums, values, shared.zeros, [&] { load_keys(copier, step); });
+      Sums::add_values(sums, operands.values, shared.zeros, [&] { load_keys(copier, step); });
     }
     while (any_lane(step.block.exists()));
-    Mma::await_copies();
+    copier.abandon();
 
     UNROLL for (int i = 0; i < kSlabs; ++i) {
       sums[i].finish();
@@ -86,14 +88,16 @@ class WarpAttention {
   using Sums = WarpAccumulator<kDim, Recipe, Mma>;
   using Masking = Masker<typename Sums::Format, kStepKeys, 8>;
   using Costs = typename Masking::Costs;
-  using QueryReader = typename Mma::template Reader<Layout::kKeyRowBytes, kWarpRows>;
-  using KeyReader = typename Mma::template Reader<Layout::kKeyRowBytes, 8>;
+  using QueryReader = typename Mma::template Reader<Layout::kKeyRowBytes, true>;
+  using KeyReader = typename Mma::template Reader<Layout::kKeyRowBytes, false>;
+  using ValueReader = typename Mma::template Reader<Layout::kValueRowBytes, false>;
   static constexpr int kKeyBytes = kStepKeys * Layout::kKeyRowBytes;  // of a step
   static constexpr int kValueBytes = kDim * Layout::kValueRowBytes;
-  using Copier = typename Mma::template Copier < kWarps, kKeyBytes / kWarps<2048 ? 1024 : 2048>;
+  using Copier = typename Mma::template Copier<kWarps, kKeyBytes>;
+  static constexpr bool kCopies = Tiling::kCopiesTiles;
 
   struct Shared {
-    uint8_t keys[kKeyBytes], values[kValueBytes];
+    uint8_t keys[kCopies ? kKeyBytes : 1], values[kCopies ? kValueBytes : 1];
     Slab slabs[Tiling::kQueries / kWarpRows];
     KeyScales key_scales;  // of int8 V
     Zeros zeros;
@@ -110,10 +114,30 @@ class WarpAttention {
     uint32_t part;
 
     DEVICE int first_key() const { return block.tile() * kTileKeys + part * kStepKeys; }
+    DEVICE int64_t keys() const { return at(0, kKeyBytes); }
+    DEVICE int64_t values() const { return at(Layout::kKeyBytes, Layout::kValuePartBytes); }
+    DEVICE int64_t key_scales() const {
+      return at(Layout::kKeyBytes + kValueBytes, Layout::kValuePartBytes);
+    }
     DEVICE int64_t at(int first_byte, int part_bytes) const {
       return int64_t(block.tile()) * Layout::kBytes + (first_byte + part * part_bytes);
     }
   };
+
+  struct Operands {
+    KeyReader keys;
+    ValueReader values;
+    const KeyScales& key_scales;
+  };
+
+  static DEVICE Operands operands_of(Step step, const Operands& copies, const uint8_t* tiles) {
+    if constexpr (kCopies) {
+      return copies;
+    } else {
+      return {KeyReader(tiles + step.keys()), ValueReader(tiles + step.values()),
+              *reinterpret_cast<const KeyScales*>(tiles + step.key_scales())};
+    }
+  }
 
   static DEVICE void prepare(Shared& shared, const Params& params, Work work, int index) {
     work.first_query += index * kWarpRows;
@@ -122,44 +146,46 @@ class WarpAttention {
     Queries<kDim, Recipe>::load(params, work, slab.operand, slab.scales);
   }
 
-  template <class Meanwhile>
   static DEVICE void multiply(Costs (&costs)[kSlabs], QueryReader queries, KeyReader keys,
-                              const Zeros& zeros, Meanwhile meanwhile) {
-    uint32_t a[2 * kSlabs][4];
+                              const Zeros& zeros, Copier& copier, Step step) {
+    uint32_t a[2 * kSlabs][Mma::kARegisters];
     const auto load_queries = [&](int byte) {
       UNROLL for (int i = 0; i < 2 * kSlabs; ++i) {
         queries.load(a[i], i % kSlabs * sizeof(Slab), byte + i / kSlabs * 32);
       }
     };
     load_queries(0);
-    typename Sums::Format::Type zero[4] = {};
-    if (Sums::Format::kZero != 0) UNROLL for (int i = 0; i < 4; ++i) zero[i] = zeros.of[i];
-    await_operand();
-    for_each_b<kStepKeys>(keys, meanwhile, [&](int key, int byte, const uint32_t* b) {
+    typename Sums::Format::Type zero[kProductResults] = {};
+    if (Sums::Format::kZero != 0) {
+      UNROLL for (int i = 0; i < kProductResults; ++i) zero[i] = zeros.of[i];
+    }
+    await_operand(copier);
+    const auto meanwhile = [&] { load_values(copier, step); };
+    for_each_b<Mma, kStepKeys>(keys, meanwhile, [&](int key, int byte, const uint32_t* b) {
       if (key == 0 && byte > 0) load_queries(byte);
       UNROLL for (int i = 0; i < 2 * kSlabs; ++i) {
-        const int step = i / kSlabs;
+        const int half = i / kSlabs;
         auto* d = costs[i % kSlabs] + key / 2;
-        Mma::template multiply<Recipe::kKeyType>(d, a[i], b + 2 * step, byte || step ? d : zero);
+        Mma::template multiply<Recipe::kKeyType>(d, a[i], b + half * Mma::kBRegisters,
+                                                 byte || half ? d : zero);
       }
     });
   }
 
   // After this one operand is whole, and no warp reads the other.
-  static DEVICE void await_operand() {
-    Mma::await_copies();
-    sync_block();
+  static DEVICE void await_operand(Copier& copier) {
+    if constexpr (kCopies) copier.finish(), sync_block();
   }
 
-  static DEVICE void load_keys(const Copier& copier, Step step) {
-    copier.template start<kKeyBytes>(offsetof(Shared, keys), step.at(0, kKeyBytes));
-    copier.template start<Layout::kScaleBytes>(
-        offsetof(Shared, key_scales),
-        step.at(Layout::kKeyBytes + kValueBytes, Layout::kValuePartBytes));
+  static DEVICE void load_keys(Copier& copier, Step step) {
+    if constexpr (kCopies) {
+      copier.template start<kKeyBytes>(offsetof(Shared, keys), step.keys());
+      copier.template start<Layout::kScaleBytes>(offsetof(Shared, key_scales), step.key_scales());
+    }
   }
-  static DEVICE void load_values(const Copier& copier, Step step) {
-    copier.template start<kValueBytes>(offsetof(Shared, values),
-                                       step.at(Layout::kKeyBytes, Layout::kValuePartBytes));
+  static DEVICE void load_values(Copier& copier, Step step) {
+    if constexpr (kCopies)
+      copier.template start<kValueBytes>(offsetof(Shared, values), step.values());
   }
 };
 

@@ -40,6 +40,7 @@ DEVICE void store_results(const Params& params, Work work, const WeightedSums<kD
         const float mean = sums.sum[element(row, chunk * kChunkChannels + c)] * normaliser[row];
         results[row * kChunks + chunk][c] = kIsExact<Recipe> ? mean : mean * step.of[c];
       }
+      pin_if_eager(results[row * kChunks + chunk]);
     }
   });
   query_rows(params, params.out, work.batch, work.head).store(results, [&](int i) {

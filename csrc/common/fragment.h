@@ -1,24 +1,15 @@
-// How a warp holds 16 rows of a matrix: four lanes share a row, and a lane has two rows, 8 apart.
+// Working on 16 rows of a matrix, which a warp holds as the platform's layout.h says: kRowLanes
+// lanes share a row, and a lane has kLaneRows rows.
 #pragma once
 #include "common/tiles.h"
-#include "platform.h"
+#include "layout.h"
 
 namespace sageattn {
 
-constexpr int kRowLanes = 4;
-constexpr int kLaneRows = 2;
-
-DEVICE int lane_row(int row) { return lane_index() / kRowLanes + 8 * row; }
-DEVICE int lane_in_row() { return lane_index() % kRowLanes; }
+constexpr int kProductResults = kProductColumns * kLaneRows / kRowLanes;  // of a lane
 
 // In the caller's tensors, the lanes of a row take turns with runs of 8 channels.
 DEVICE int lane_channel(int chunk) { return (chunk * kRowLanes + lane_in_row()) * 8; }
-
-// In a product, they take turns with pairs of columns. `n` counts the lane's columns of one row.
-constexpr int element(int row, int n) { return n / 2 * 4 + row * 2 + n % 2; }
-constexpr int row_of_element(int index) { return index / 2 % 2; }
-constexpr int column_after_first(int n) { return n / 2 * 8 + n % 2; }
-DEVICE int first_column() { return 2 * lane_in_row(); }
 
 // A braced initialiser of this size may become a copy loop, which moves the array to memory.
 template <class T, int kCount, class Value>
@@ -61,7 +52,9 @@ DEVICE To same_bits(From x) {
 
 template <class T, class Combine>
 DEVICE T across_row(T x, Combine combine) {
-  UNROLL for (int bit = 1; bit < kRowLanes; bit *= 2) x = combine(x, shuffle_xor(x, bit));
+  UNROLL for (int bit = 1; bit < kRowLanes; bit *= 2) {
+    x = combine(x, shuffle_xor(x, bit * kRowLaneStride));
+  }
   return x;
 }
 DEVICE float row_sum(float x) {

@@ -24,7 +24,7 @@ class Packer {
     typename Slices::Raw raw_keys;
     for_each_square([&](int i, Square square) {
       values.load(raw_values[i], [&](int column) {
-        const int key = start.row + Layout::key_in_value_column(square.column + column);
+        const int key = start.row + key_in_value_column(square.column + column);
         return Position{live.row(key), square.channel};
       });
     });
@@ -44,7 +44,8 @@ class Packer {
     if constexpr (kIsExact<Recipe>) {
       Slices::store_raw(raw_keys, 0, operand);
     } else {
-      const bool is_live[] = {live.has(first_key + lane_row(0)), live.has(first_key + lane_row(1))};
+      bool is_live[kLaneRows];
+      UNROLL for (int i = 0; i < kLaneRows; ++i) is_live[i] = live.has(first_key + lane_row(i));
       step = pack_keys(Slices(raw_keys, keys), is_live, gains, operand);
     }
     if (thread_index() == 0) params.key_steps[block_index()] = step;
@@ -56,6 +57,9 @@ class Packer {
   static_assert(kQuantizerWarps * kWarpRows == kTileKeys);
 
   static DEVICE int warp_first_row() { return thread_index() / kWarpLanes * kWarpRows; }
+  static constexpr int key_in_value_column(int column) {
+    return Layout::kElementBytes == 1 ? key_in_byte_column(column) : column;
+  }
 
   struct alignas(16) Gains {
     float centre[kDim], key[kDim], value[kDim];
@@ -90,7 +94,9 @@ class Packer {
     });
     slices.multiply(LaneConstants<kDim>(gains.key));
     slices.rotate();
-    const Extent extent = across_tile(slices.extent(0).joined(slices.extent(1)));
+    Extent extent = slices.extent(0);
+    UNROLL for (int row = 1; row < kLaneRows; ++row) extent = extent.joined(slices.extent(row));
+    extent = across_tile(extent);
     const float level = extent.level<Recipe>();
     UNROLL for (int row = 0; row < kLaneRows; ++row) {
       slices.template store<Recipe::kKeyType>(row, level * reciprocal(extent.peak), operand);
@@ -99,7 +105,8 @@ class Packer {
   }
 
   static DEVICE Extent across_tile(Extent extent) {
-    UNROLL for (int bit = kRowLanes; bit < kWarpLanes; bit *= 2) {
+    UNROLL for (int bit = 1; bit < kWarpLanes; bit *= 2) {
+      if (bit & (kRowLanes - 1) * kRowLaneStride) continue;  // a row's lanes agree already
       extent = extent.joined({shuffle_xor(extent.peak, bit), shuffle_xor(extent.norm, bit)});
     }
     SHARED Extent of_warp[kQuantizerWarps];
@@ -142,7 +149,7 @@ class Packer {
       UNROLL for (int key = 0; key < 8; ++key) {
         const float multiplier = scale_key(x[key]);
         if (square.channel != 0) continue;
-        const int at = KeyScales::position(Layout::key_in_value_column(column + key));
+        const int at = key_scale_position(key_in_value_column(column + key));
         scales.octaves[at] = KeyScales::kOffset - binary_logarithm(multiplier);
         scales.inverse[at] = multiplier;
       }
@@ -150,7 +157,7 @@ class Packer {
     UNROLL for (int c = 0; c < kChunkChannels; ++c) {
       float of_channel[8];
       UNROLL for (int key = 0; key < 8; ++key) of_channel[key] = x[key][c];
-      const int row = Layout::value_row(square.channel + c);
+      const int row = value_row(square.channel + c);
       const int byte = column * Layout::kElementBytes;
       store_values(of_channel, part + operand_offset(Layout::kValueRowBytes, row, byte));
     }

@@ -27,14 +27,14 @@ struct Extent {
 template <int kDim>
 constexpr int kLaneChunks = kDim / (kRowLanes * kChunkChannels);
 
-// Where the i-th of a lane's chunks lies, counting through its first row and then its second.
+// Where the i-th of a lane's chunks lies, counting through one row after another.
 template <int kDim>
 DEVICE Position lane_position(int first_row, int i) {
   return {first_row + lane_row(i / kLaneChunks<kDim>), lane_channel(i % kLaneChunks<kDim>)};
 }
 
-// The per-channel constants of a lane's channels. Loading them early hides their latency, but at
-// head dim 256 the registers hold only half of them at a time.
+// The per-channel constants of a lane's channels. Loading them early hides their latency, but the
+// registers hold only four chunks of them at a time.
 template <int kDim>
 class LaneConstants {
  public:
@@ -52,7 +52,7 @@ class LaneConstants {
   }
 
  private:
-  static constexpr int kHeld = kLaneChunks < kDim <= 128 ? kDim : 128 > ;
+  static constexpr int kHeld = kLaneChunks<kDim> < 4 ? kLaneChunks<kDim> : 4;
 
   DEVICE void load(int first) {
     UNROLL for (int i = 0; i < kHeld; ++i) held_[i] = constants_at(array_, lane_channel(first + i));
@@ -62,7 +62,7 @@ class LaneConstants {
   ChannelConstants held_[kHeld];
 };
 
-// A lane's quarter of each of its two rows.
+// A lane's share of each of its rows.
 template <int kDim>
 class RowSlices {
  public:
@@ -72,7 +72,8 @@ class RowSlices {
   // row_of() maps 0 to 15 to the rows to load.
   template <class RowOf>
   static DEVICE void load(Raw& raw, const Rows& rows, RowOf row_of) {
-    const int own[kLaneRows] = {row_of(lane_row(0)), row_of(lane_row(1))};
+    static_assert(kLaneRows <= 2);
+    const int own[] = {row_of(lane_row(0)), row_of(lane_row(kLaneRows - 1))};
     rows.load(raw, [&](int i) { return Position{own[i / kChunks], lane_channel(i % kChunks)}; });
   }
 
@@ -110,7 +111,7 @@ class RowSlices {
   DEVICE void rotate() {
     UNROLL for (auto& x : x_) {
       UNROLL for (int bit = 1; bit < kChunkChannels; bit *= 2) butterflies(x, bit);
-      UNROLL for (int bit = 1; bit < kRowLanes; bit *= 2) {
+      UNROLL for (int bit = kRowLaneStride; bit < kRowLanes * kRowLaneStride; bit *= 2) {
         const float sign = lane_index() & bit ? -1 : 1;
         UNROLL for (float& own : x) own = multiply_add(own, sign, shuffle_xor(own, bit));
       }

@@ -1,4 +1,4 @@
-// The running state of a softmax over tiles of keys, for a lane's two rows.
+// The running state of a softmax over tiles of keys, for a lane's rows.
 #pragma once
 #include "common/costs.h"
 

@@ -108,7 +108,9 @@ class Statistics {
     float sum[kChunkChannels] = {};
     UNROLL for (int i = 0; i < kHeld; ++i) {
       float x[kChunkChannels];
-      rows.unpack({sample[i]}, x);
+      Chunk chunk = sample[i];
+      pin_if_eager(chunk.pair), pin_if_eager(sum);
+      rows.unpack({chunk}, x);
       UNROLL for (int c = 0; c < kChunkChannels; ++c) {
         sum[c] = multiply_add(term(is_finite(x[c]) ? x[c] : 0, c), 1.0f / kSampleRows, sum[c]);
       }

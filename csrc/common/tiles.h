@@ -60,30 +60,16 @@ constexpr HeadStatistics<kDim>& statistics_of(const Params& params, int kv_head)
   return static_cast<HeadStatistics<kDim>*>(params.statistics)[kv_head];
 }
 
-// A matrix operand is stored in the tensor cores' swizzled order. Each group of 8 rows is cut into
-// strips up to 128 bytes wide, and a strip's 16-byte pieces trade places according to their line,
-// so that a column of 8 pieces meets no bank twice.
-constexpr int strip_bytes(int row_bytes) { return row_bytes < 128 ? row_bytes : 128; }
-constexpr uint32_t operand_offset(int row_bytes, uint32_t row, uint32_t byte) {
-  const uint32_t width = strip_bytes(row_bytes);
-  const uint32_t in_strip = row % 8 * width + byte % width;
-  return row / 8 * 8 * row_bytes + byte / width * 8 * width + (in_strip ^ in_strip / 128 * 16);
-}
-
-// What one integer of each key's int8 V is worth, in an order that gives a lane runs of four.
+// What one integer of each key's int8 V is worth, in the order of key_scale_position().
 struct alignas(16) KeyScales {
   static constexpr float kOffset = -128;  // makes every entry negative
   float octaves[kStepKeys];               // log2(scale) + kOffset
   float inverse[kStepKeys];
-
-  static constexpr int position(int key) {
-    return key / 16 * 16 + key % 8 / 2 * 4 + key % 16 / 8 * 2 + key % 2;
-  }
 };
 
 // 128 keys of one head, padded with zeros, exactly as the mainloop wants them in shared memory:
 // an operand with one row per key, then V in one or two parts. A part is an operand with one row
-// per channel, followed for int8 by its KeyScales.
+// per channel, followed for int8 by its KeyScales. The platform's layout.h orders their bytes.
 template <int kDim, class Recipe>
 struct Tile {
   static constexpr int kKeyRowBytes = kDim * bytes_of(Recipe::kKeyType);
@@ -94,16 +80,6 @@ struct Tile {
   static constexpr int kValuePartBytes = kDim * kValueRowBytes + kScaleBytes;
   static constexpr int kValueBytes = kTileKeys / Recipe::kValueKeys * kValuePartBytes;
   static constexpr int kBytes = kKeyBytes + kValueBytes;
-
-  // A lane's output columns come in pairs, 8 apart. This order makes them 8 adjacent channels.
-  static constexpr int value_row(int channel) {
-    return channel / 32 * 32 + channel % 8 / 2 * 8 + channel % 32 / 8 * 2 + channel % 2;
-  }
-  // 8-bit P holds four keys a register: those of the lane's columns of costs, with no shuffle.
-  static constexpr int key_in_value_column(int column) {
-    if (kElementBytes == 2) return column;
-    return column / 16 * 16 + column % 2 * 8 + column % 16 / 2;
-  }
 };
 
 struct alignas(16) QueryScales {
@@ -118,8 +94,8 @@ struct alignas(128) QuerySlab {
   QueryScales scales;
 };
 
-// A thread block of the warp-level loop. A warp's slabs fill its registers, and the block fits the
-// 99 KB of a consumer card.
+// A thread block of the warp-level loop on NVIDIA. A warp's slabs fill its registers, and the block
+// fits the 99 KB of a consumer card.
 template <int kDim, class Recipe>
 struct WarpTiling {
   static constexpr int kSlabs = kDim > 128 ? 1 : 2;
@@ -128,6 +104,18 @@ struct WarpTiling {
   static constexpr int kSharedBytes = Tile<kDim, Recipe>::kBytes * kStepKeys / kTileKeys +
                                       kWarps * kSlabs * sizeof(QuerySlab<kDim, Recipe>) + 1280;
   static_assert(kSharedBytes <= 99 * 1024);
+  static constexpr bool kCopiesTiles = true;  // to shared memory
+};
+
+// The same on RDNA, which gives a block 64 KiB. At head dim 256 that holds only the queries, and
+// warps read the tiles where they lie.
+template <int kDim, class Recipe>
+struct WaveTiling {
+  static constexpr int kSlabs = 1;
+  static constexpr int kWarps = kDim > 64 && kIsExact<Recipe> ? 4 : 8;
+  static constexpr int kQueries = kWarps * kSlabs * kWarpRows;
+  static constexpr int kSharedBytes = 64 * 1024;  // at most
+  static constexpr bool kCopiesTiles = kDim <= 128;
 };
 
 }  // namespace sageattn

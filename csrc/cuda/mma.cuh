@@ -1,13 +1,19 @@
 // Warp-level matrix products and the copies that feed them, for sm80 and later.
 #pragma once
-#include "common/tiles.h"
-#include "platform.h"
+#include "common/fragment.h"
 
 namespace sageattn {
 
 // D (16 x 8, 4 registers) = C + A (16 rows, 4 registers) * B^T (8 rows, 2 registers), over 32 bytes
-// of each row. Lanes hold C and D as common/fragment.h describes.
+// of each row. Lanes hold C and D as layout.h describes.
 struct Mma {
+  template <int kDim, class Recipe>
+  using Tiling = WarpTiling<kDim, Recipe>;
+
+  static constexpr int kARegisters = 4, kBRegisters = 2;
+  static constexpr int kWindow = 4;  // loads of B at a time
+  static constexpr bool kPacesExponentials = true;
+
 #define SAGEATTN_MMA(name, Sum, as, shape)                                                     \
   static DEVICE void name(Sum* d, const uint32_t* a, const uint32_t* b, const Sum* c) {        \
     asm volatile("mma.sync.aligned." shape                                                     \
@@ -36,10 +42,26 @@ struct Mma {
     if constexpr (kType == Number::kBfloat16) bfloat16(d, a, b, c);
   }
 
+  // Four registers of the lane's own results, packed in order, are an A as they are.
+  template <int kElementBytes>
+  static DEVICE void from_results(uint32_t* a, const uint32_t* packed) {
+    UNROLL for (int i = 0; i < kARegisters; ++i) a[i] = packed[i];
+  }
+
+  // A product with ones gives every lane the totals of its whole rows.
+  template <Number kType>
+  static DEVICE void add_to_row_totals(float* totals, const uint32_t* packed) {
+    const uint32_t ones[] = {ones_of(kType), ones_of(kType)};
+    multiply<kType>(totals, packed, ones, totals);
+  }
+  static DEVICE float whole_row_total(float total) { return total; }
+
   // Reads an operand in shared memory, which starts at a multiple of 128 bytes, four registers at a
   // time: 16 rows of 32 bytes as A, or 8 rows of 64 bytes as B for two products.
-  template <int kRowBytes, int kRows>
+  template <int kRowBytes, bool kIsA>
   class Reader {
+    static constexpr int kRows = kIsA ? 16 : 8;
+
    public:
     DEVICE explicit Reader(const uint8_t* operand)
         : address_(held(shared_address(operand) + operand_offset(kRowBytes, lane_index() % kRows,
@@ -59,7 +81,7 @@ struct Mma {
 
   // A thread's share of copies from global to shared memory. The warps take turns with runs of
   // kRunBytes, so that most of a thread's pieces differ by offsets that fit an instruction.
-  template <int kWarps, int kRunBytes>
+  template <int kWarps, int kLeastBytes>
   class Copier {
    public:
     DEVICE Copier(const void* shared, const uint8_t* global)
@@ -79,8 +101,12 @@ struct Mma {
       }
     }
 
+    DEVICE void finish() const { asm volatile("cp.async.wait_all;" ::: "memory"); }
+    DEVICE void abandon() const { finish(); }  // a copy must not outlive its thread block
+
    private:
     static constexpr int kWarpBytes = 16 * kWarpLanes;
+    static constexpr int kRunBytes = kLeastBytes / kWarps < 2048 ? 1024 : 2048;
 
     static DEVICE uint32_t own() {
       return thread_index() / kWarpLanes * kRunBytes + 16 * lane_index();
@@ -96,7 +122,6 @@ struct Mma {
     uint32_t to_;
     const uint8_t* from_;
   };
-  static DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 };
 
 }  // namespace sageattn

@@ -6,6 +6,9 @@
 #define SHARED __shared__
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
+#define KERNEL_ENTRY(threads, resident_blocks) \
+  extern "C" __global__ void __launch_bounds__(threads, resident_blocks)
+#define KERNEL_ARGUMENT const __grid_constant__
 
 namespace sageattn {
 
@@ -27,6 +30,11 @@ DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_s
 DEVICE uint8_t* dynamic_shared_memory() {
   extern __shared__ __align__(1024) uint8_t bytes[];
   return bytes;
+}
+// The launch must ask for the bytes.
+template <int kBytes>
+DEVICE uint8_t* shared_memory() {
+  return dynamic_shared_memory();
 }
 DEVICE bool any_lane(bool condition) { return __any_sync(~0u, condition); }
 DEVICE uint32_t lanes_where(bool condition) { return __ballot_sync(~0u, condition); }
@@ -50,6 +58,10 @@ template <class T, int kCount>
 DEVICE void pin(T (&registers)[kCount]) {
   UNROLL for (int i = 0; i < kCount; ++i) pin(registers[i]);
 }
+
+// For code that ptxas keeps in order without help.
+template <class T>
+DEVICE void pin_if_eager(T&) {}
 
 // x, which ptxas must then keep in a register: left alone, it works x out again at each use.
 DEVICE uint32_t held(uint32_t x) { return from_lane(x, lane_index()); }

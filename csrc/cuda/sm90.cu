@@ -1,6 +1,8 @@
 // Hopper's kernels for one head dim.
 #include "attention_sm90.cuh"
-#include "kernels.cuh"
+#include "mma.cuh"
+// After Mma.
+#include "common/kernels.h"
 
 namespace sageattn {
 

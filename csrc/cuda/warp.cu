@@ -1,5 +1,7 @@
 // The kernels of every other NVIDIA GPU, for one head dim.
-#include "kernels.cuh"
+#include "mma.cuh"
+// After Mma.
+#include "common/kernels.h"
 
 namespace sageattn {
 

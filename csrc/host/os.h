@@ -10,7 +10,7 @@ extern const char* const kTorchHip;
 
 // Each of these returns null if there is no such thing. Libraries are never closed.
 void* open_library(const char* name);
-void* loaded_library(const char* name);  // only if the process already has it
+void* loaded_library(const char* name);              // only if the process already has it
 void* find_symbol(void* library, const char* name);  // in it, or in one that it links
 
 std::filesystem::path own_path();

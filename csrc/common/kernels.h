@@ -1,15 +1,14 @@
-// The kernels of one code object, under the names that the host library asks for.
+// The kernels of one code object, under the names that the host library asks for. The
+// platform's `Mma` must be declared first.
 #pragma once
 #include "common/attention.h"
 #include "common/mask_scan.h"
 #include "common/pack.h"
 #include "common/statistics.h"
-#include "mma.cuh"
 
-#define SAGEATTN_KERNEL(name, threads, resident_blocks, ...)             \
-  extern "C" __global__ void __launch_bounds__(threads, resident_blocks) \
-      sageattn_##name(const __grid_constant__ Params params) {           \
-    __VA_ARGS__::run(params);                                            \
+#define SAGEATTN_KERNEL(name, threads, resident_blocks, ...)                              \
+  KERNEL_ENTRY(threads, resident_blocks) sageattn_##name(KERNEL_ARGUMENT Params params) { \
+    __VA_ARGS__::run(params);                                                             \
   }
 #define SAGEATTN_QUANTIZER(name, ...) \
   SAGEATTN_KERNEL(name, kQuantizerThreads, kDim > 128 ? 1 : 2, __VA_ARGS__)
