@@ -18,7 +18,7 @@ EXPRESSIONS = {
     "pack_bfloat16_in_range": "pack_bfloat16_in_range(x, y)",
     "multiply_float16x2": "multiply_float16x2(a, b)",
     "nearest_integer": "nearest_integer(x)",
-    "unchanged": "(sync_warp(), end_scheduling_window(), held(unhoisted(a)))",
+    "unchanged": "(sync_warp(), end_scheduling_window(), held(a))",
     "count_bits": "count_bits(a)",
     "lowest_bit": "lowest_bit(a)",
     "low_bits": "low_bits(a - 70)",
@@ -51,7 +51,7 @@ SOURCE = """
     out[i] = __builtin_bit_cast(uint32_t, __VA_ARGS__);                 \\
   }
 DEVICE uint32_t reversed_in_block(uint32_t a) {
-  auto* words = reinterpret_cast<uint32_t*>(dynamic_shared_memory());
+  auto* words = reinterpret_cast<uint32_t*>(shared_memory<256>());
   words[thread_index()] = a + shared_address(words + 1);
   sync_block();
   return words[63 - thread_index()];
@@ -78,7 +78,7 @@ def evaluate(target, name, first, second=None, dtype=torch.float32):
     out = torch.zeros(len(first), dtype=torch.int32)
     arguments = reads(first), reads(first if second is None else second), writes(out)
     blocks = len(first) // THREADS
-    module(target).launch(f"test_{name}", *arguments, blocks=blocks, lds_bytes=4 * THREADS)
+    module(target).launch(f"test_{name}", *arguments, blocks=blocks)
     return out.view(dtype)
 
 

@@ -11,6 +11,9 @@
 #define SHARED __attribute__((shared))
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("nounroll")
+#define KERNEL_ENTRY(threads, resident_blocks) \
+  extern "C" __attribute__((global, amdgpu_flat_work_group_size(threads, threads))) void
+#define KERNEL_ARGUMENT const
 
 namespace sageattn {
 
@@ -37,8 +40,10 @@ DEVICE void sync_warp() {
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
 }
 DEVICE uint32_t shared_address(const void* pointer) { return uintptr_t(pointer); }
-DEVICE uint8_t* dynamic_shared_memory() {
-  extern SHARED __attribute__((aligned(16))) uint8_t bytes[];
+// Static, so that the compiler knows how many waves fit, and spends registers accordingly.
+template <int kBytes>
+DEVICE uint8_t* shared_memory() {
+  SHARED __attribute__((aligned(128))) uint8_t bytes[kBytes];
   return bytes;
 }
 DEVICE uint32_t lanes_where(bool condition) { return __builtin_amdgcn_ballot_w32(condition); }
@@ -78,8 +83,11 @@ DEVICE void pin(T (&registers)[kCount]) {
   UNROLL for (int i = 0; i < kCount; ++i) pin(registers[i]);
 }
 
-// Keeps whatever is computed from x inside its branch, rather than in registers all through a loop.
-DEVICE uint32_t unhoisted(uint32_t x) { return pin(x), x; }
+// For code that clang would start all at once, and spill.
+template <class T>
+DEVICE void pin_if_eager(T& x) {
+  pin(x);
+}
 
 // x, which the compiler must then keep in a register: it cannot work x out again.
 DEVICE uint32_t held(uint32_t x) {
@@ -128,6 +136,7 @@ DEVICE int nearest_integer(float x) {
   asm("v_cvt_i32_f32 %0, %1" : "=v"(nearest) : "v"(__builtin_rintf(x)));
   return nearest;
 }
+DEVICE float saturate(float x) { return minimum(maximum(x, 0.0f), 1.0f); }  // to [0, 1]
 DEVICE bool is_finite(float x) { return __builtin_isfinite(x); }
 
 // These instructions flush subnormals. The reciprocal of a large bfloat16 is one, and is needed.

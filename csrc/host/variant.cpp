@@ -6,7 +6,7 @@ namespace sageattn {
 namespace {
 
 template <int kDim, class Recipe>
-constexpr Format format_of(const char* name) {
+constexpr Format format_of(const char* name, Vendor vendor) {
   Format format = {name,
                    kDim,
                    kIsExact<Recipe>,
@@ -17,28 +17,37 @@ constexpr Format format_of(const char* name) {
                    0,
                    0};
   if constexpr (Recipe::kValueKeys == kStepKeys) {
-    format.block_queries = WarpTiling<kDim, Recipe>::kQueries;
-    format.shared_bytes = WarpTiling<kDim, Recipe>::kSharedBytes;
+    if (vendor == Vendor::kAmd) {
+      format.block_queries = WaveTiling<kDim, Recipe>::kQueries;
+    } else {
+      format.block_queries = WarpTiling<kDim, Recipe>::kQueries;
+      format.shared_bytes = WarpTiling<kDim, Recipe>::kSharedBytes;
+    }
   }
   return format;
 }
 
+template <int kDim, Vendor kVendor>
+constexpr Format kWarpLoop[] = {
+    format_of<kDim, WarpFast>("fast", kVendor),
+    format_of<kDim, WarpAccurate>("accurate", kVendor),
+    format_of<kDim, WarpFp8>("fp8", kVendor),
+    format_of<kDim, Exact<Number::kFloat16>>("exact_float16", kVendor),
+    format_of<kDim, Exact<Number::kBfloat16>>("exact_bfloat16", kVendor),
+};
+template <int kDim>
+constexpr Format kHopperLoop[] = {
+    format_of<kDim, Fast>("fast", Vendor::kNvidia),
+    format_of<kDim, Accurate>("accurate", Vendor::kNvidia),
+    format_of<kDim, Fp8>("fp8", Vendor::kNvidia),
+};
+
 template <int kDim>
 Format format_of(Variant variant) {
-  static constexpr Format kHopperLoop[] = {
-      format_of<kDim, Fast>("fast"),
-      format_of<kDim, Accurate>("accurate"),
-      format_of<kDim, Fp8>("fp8"),
-  };
-  static constexpr Format kWarpLoop[] = {
-      format_of<kDim, WarpFast>("fast"),
-      format_of<kDim, WarpAccurate>("accurate"),
-      format_of<kDim, WarpFp8>("fp8"),
-      format_of<kDim, Exact<Number::kFloat16>>("exact_float16"),
-      format_of<kDim, Exact<Number::kBfloat16>>("exact_bfloat16"),
-  };
+  const int recipe = int(variant.recipe);
+  if (variant.vendor() == Vendor::kAmd) return kWarpLoop<kDim, Vendor::kAmd>[recipe];
   const bool on_hopper = variant.target == Variant::kHopper && variant.recipe <= RecipeId::kFp8;
-  return (on_hopper ? kHopperLoop : kWarpLoop)[int(variant.recipe)];
+  return (on_hopper ? kHopperLoop<kDim> : kWarpLoop<kDim, Vendor::kNvidia>)[recipe];
 }
 
 }  // namespace

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-_REMARK = re.compile(r"^.*remark: .*\[-Rpass-analysis=kernel-resource-usage\]\n?", re.MULTILINE)
+_REMARK = re.compile(r"(In file included .*\n)*.*remark: .*=kernel-resource-usage\]\n?")
 
 
 class Resources(NamedTuple):

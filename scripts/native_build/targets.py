@@ -31,6 +31,7 @@ class Target:
 
 
 _HEAD_DIMS = (64, 128, 256)
+_RDNA = (1100, 1101, 1102, 1103, 1150, 1151, 1152, 1153, 1200, 1201)
 TARGETS = (
     Target("sm80", "csrc/cuda/warp.cu", "80", _HEAD_DIMS),
     Target("sm89", "csrc/cuda/warp.cu", "89", _HEAD_DIMS),
@@ -38,6 +39,7 @@ TARGETS = (
     Target("sm100", "csrc/cuda/warp.cu", "100", _HEAD_DIMS),
     Target("sm120", "csrc/cuda/warp.cu", "120", _HEAD_DIMS),
     Target("ptx", "csrc/cuda/warp.cu", "89", _HEAD_DIMS, is_ptx=True),
+    *(Target(f"gfx{number}", "csrc/hip/rdna.hip", str(number), _HEAD_DIMS) for number in _RDNA),
 )
 
 

@@ -1,0 +1,155 @@
+// The warp-level loop's matrix products and the copies that feed them, for gfx11 and gfx12.
+#pragma once
+#include "common/fragment.h"
+
+namespace sageattn {
+
+// D (16 x 16) = C + A (16 rows) * B^T (16 rows), over 32 bytes of each row. Lanes hold C and D as
+// layout.h describes. That is the transpose of WMMA's D, so A and B trade places on their way in.
+struct Mma {
+  template <int kDim, class Recipe>
+  using Tiling = WaveTiling<kDim, Recipe>;
+
+  static constexpr int kARegisters = sizeof(Wmma::Operand<2>) / 4, kBRegisters = kARegisters;
+  static constexpr int kWindow = 2;  // loads of B at a time
+  static constexpr bool kPacesExponentials = false;
+  static constexpr bool is_native(Number) { return true; }
+
+  template <Number kType, class Sum>
+  static DEVICE void multiply(Sum* d, const uint32_t* a, const uint32_t* b, const Sum* c) {
+    start(d, c);
+    if constexpr (kType == Number::kFloat16) Wmma::float16(d, operand<2>(b), operand<2>(a));
+    if constexpr (kType == Number::kBfloat16) Wmma::bfloat16(d, operand<2>(b), operand<2>(a));
+    UNROLL for (int half = 0; half < 2; ++half) {
+      if constexpr (kType == Number::kInt8) Wmma::int8(d, operand<1>(b, half), operand<1>(a, half));
+#ifdef __GFX12__
+      if constexpr (kType == Number::kE4m3) Wmma::e4m3(d, operand<1>(b, half), operand<1>(a, half));
+#endif
+    }
+    pin_together(d);
+  }
+
+  static DEVICE void uint8_by_int8(int* d, const uint32_t* a, const uint32_t* b, const int* c) {
+    start(d, c);
+    UNROLL for (int half = 0; half < 2; ++half) {
+      Wmma::int8_by_uint8(d, operand<1>(b, half), operand<1>(a, half));
+    }
+  }
+
+  // Makes an A of four registers of the lane's own results, packed in order.
+  template <int kElementBytes>
+  static DEVICE void from_results(uint32_t* a, const uint32_t* packed) {
+    constexpr int kParts = 2 / kElementBytes, kRegisters = kARegisters / kParts;
+    UNROLL for (int part = 0; part < kParts; ++part) {
+      const auto x = Wmma::from_results<kElementBytes>(packed + 2 * part);
+      UNROLL for (int i = 0; i < kRegisters; ++i) a[part * kRegisters + i] = x[i];
+    }
+  }
+
+  // Adds up such four registers, where a product with ones would take 16 more columns.
+  template <Number kType>
+  static DEVICE void add_to_row_totals(float* total, const uint32_t* packed) {
+    UNROLL for (int i = 0; i < 4; ++i) {
+      if constexpr (kType == Number::kFloat16) {
+        using Pair = Vector<_Float16, 2>;
+        *total = __builtin_amdgcn_fdot2(same_bits<Pair>(packed[i]),
+                                        same_bits<Pair>(held(ones_of(kType))), *total, false);
+      } else {
+        *total += as_float(packed[i] << 16) + as_float(packed[i] & 0xffff0000);
+      }
+    }
+  }
+  static DEVICE float whole_row_total(float total) { return row_sum(total); }
+
+  // Reads an operand in shared or global memory: 32 bytes of each row as A, or 64 as B.
+  template <int kRowBytes, bool kIsA>
+  class Reader {
+   public:
+    DEVICE explicit Reader(const uint8_t* operand)
+        : own_(operand + operand_offset(kRowBytes, kIsA ? Wmma::b_row() : Wmma::a_row(), 0)) {}
+
+    // `offset` is in bytes, to a later group of 16 rows or to a like operand.
+    DEVICE void load(uint32_t* x, int offset, int byte) const {
+      UNROLL for (int part = 0; part < (kIsA ? 1 : 2); ++part) {
+        const uint8_t* first = own_ + offset + operand_offset(kRowBytes, 0, byte + 32 * part);
+        const auto row =
+            Wmma::load<2>([&](int at) { return first + operand_offset(kRowBytes, 0, at); });
+        UNROLL for (int i = 0; i < kARegisters; ++i) x[part * kARegisters + i] = row[i];
+      }
+    }
+
+   private:
+    const uint8_t* own_;
+  };
+
+  // A thread's share of copies from global to shared memory. RDNA has no asynchronous copy, so the
+  // pieces wait in registers. All counts and offsets here fold to constants.
+  template <int kWarps, int>
+  class Copier {
+   public:
+    DEVICE Copier(void* shared, const uint8_t* global)
+        : to_(static_cast<uint8_t*>(shared)), from_(global) {}
+
+    // Either one piece for each lane of a warp, or whole turns of all warps. One copy of each kind
+    // may be under way.
+    template <int kBytes>
+    DEVICE void start(int to, int64_t from) {
+      const auto* first = reinterpret_cast<const Piece*>(from_ + from);
+      if constexpr (kBytes == kWarpLanes * sizeof(Piece)) {
+        small_to_ = to, small_ = first[lane_index()];
+      } else if constexpr (kBytes > 0) {
+        static_assert(kBytes % kTurnBytes == 0 && kBytes / kTurnBytes <= kMostTurns);
+        large_to_ = to, turns_ = kBytes / kTurnBytes;
+        UNROLL for (int i = 0; i < kBytes / kTurnBytes; ++i) large_[i] = first[own_piece(i)];
+      }
+    }
+
+    DEVICE void finish() {
+      UNROLL for (int i = 0; i < kMostTurns; ++i) {
+        if (i < turns_) reinterpret_cast<Piece*>(to_ + large_to_)[own_piece(i)] = large_[i];
+      }
+      if (small_to_ >= 0 && thread_index() < kWarpLanes) {
+        reinterpret_cast<Piece*>(to_ + small_to_)[thread_index()] = small_;
+      }
+      turns_ = 0, small_to_ = -1;
+    }
+    DEVICE void abandon() {}
+
+   private:
+    using Piece = Vector<int, 4>;
+    static constexpr int kThreads = kWarps * kWarpLanes, kTurnBytes = kThreads * sizeof(Piece);
+    static constexpr int kMostTurns = 8;
+
+    static DEVICE uint32_t own_piece(int turn) { return turn * kThreads + thread_index(); }
+
+    uint8_t* to_;
+    const uint8_t* from_;
+    Piece large_[kMostTurns], small_;
+    int large_to_ = 0, turns_ = 0, small_to_ = -1;
+  };
+
+ private:
+  template <int kElementBytes>
+  static DEVICE Wmma::Operand<kElementBytes> operand(const uint32_t* registers, int half = 0) {
+    constexpr int kCount = kARegisters * kElementBytes / 2;
+    Wmma::Operand<kElementBytes> x;
+    UNROLL for (int i = 0; i < kCount; ++i) x[i] = registers[half * kCount + i];
+    return x;
+  }
+
+  template <class Sum>
+  static DEVICE void start(Sum* d, const Sum* c) {
+    UNROLL for (int i = 0; i < Wmma::kResults; ++i) d[i] = c[i];
+  }
+
+  // Or the compiler sinks the products below all their loads, and spills.
+  template <class Sum>
+  static DEVICE void pin_together(Sum* d) {
+    Vector<Sum, Wmma::kResults> all;
+    UNROLL for (int i = 0; i < Wmma::kResults; ++i) all[i] = d[i];
+    pin(all);
+    UNROLL for (int i = 0; i < Wmma::kResults; ++i) d[i] = all[i];
+  }
+};
+
+}  // namespace sageattn
