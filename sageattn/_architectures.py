@@ -1,4 +1,4 @@
-"""What each NVIDIA architecture runs, and when `auto` quantizes on it."""
+"""What each architecture runs, and when `auto` quantizes on it."""
 
 import os
 from collections.abc import Callable
@@ -13,6 +13,8 @@ class Architecture(NamedTuple):
     target: str  # the code objects that serve it
     pays: Callable[[_cost.Workload, int], bool] | None  # None: `auto` never quantizes
     has_fp8: bool = True
+    cheapest: str = "fast"  # the precision that `auto` quantizes to
+    needs_self_check: bool = False
 
 
 # By compute capability. A code object serves later minor versions of its own major one.
@@ -25,6 +27,18 @@ _TABLE = {
 }
 _UNKNOWN = Architecture("ptx", None)
 _STAND_INS = {"sm80": (8, 0), "sm89": (8, 9)}
+
+# By gcnArchName. None has been run on hardware; docs/amd.md gives the counts behind `auto`.
+_RDNA3 = Architecture("", None, has_fp8=False, cheapest="accurate", needs_self_check=True)
+_RDNA4 = Architecture("", _cost.is_long, needs_self_check=True)
+AMD = {
+    f"gfx{number}": family._replace(target=f"gfx{number}")
+    for family, numbers in (
+        (_RDNA3, (1100, 1101, 1102, 1103, 1150, 1151, 1152, 1153)),
+        (_RDNA4, (1200, 1201)),
+    )
+    for number in numbers
+}
 
 
 def of(capability: tuple[int, int]) -> Architecture | None:

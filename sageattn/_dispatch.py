@@ -10,7 +10,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import _architectures, _checks, _memory_order, _ops, _plan, _sdpa, _shapes, reference
+from . import (
+    _architectures,
+    _checks,
+    _memory_order,
+    _ops,
+    _plan,
+    _sdpa,
+    _self_check,
+    _shapes,
+    reference,
+)
 from ._options import Options, Request
 from ._visibility import simplified, without_repeats
 
@@ -30,6 +40,9 @@ def route(
     tensors: _checks.Signature, tensor_layout: str, request: Request, needs_gradients: bool = False
 ) -> Route | None:
     """Check and plan a call; None if its tensors are not yet regular."""
+    if _self_check.postponed:  # a route that skipped its check must not be used again
+        _self_check.postponed.clear()
+        _route.cache_clear()
     return _route(tensors, tensor_layout, request, needs_gradients, _raw_setting())
 
 
@@ -86,6 +99,12 @@ def plan(request: Request, device: torch.device, problem: _plan.Problem) -> _pla
     chosen = _plan.choose(request, hardware, problem)
     if device.type == "cuda" and (message := _plan.notice(request, hardware, problem)):
         _notice(message)
+    architecture = hardware.architecture
+    if not architecture or not architecture.needs_self_check or chosen.backend == "sdpa":
+        return chosen
+    if fault := _self_check.fault_of(chosen, device, problem.dtype, problem.q[3]):
+        chosen = _plan.after_fault(request, chosen, fault)
+        _notice(f"sageattn uses torch's SDPA, because {chosen.reason}")
     return chosen
 
 

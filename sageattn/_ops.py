@@ -12,8 +12,9 @@ from ._options import NO_WINDOW, Options, scale_of
 from ._plan import Hardware
 from ._visibility import narrowed
 
-# Variant in csrc/host/attention.h.
+# Variant in csrc/host/variant.h.
 _TARGETS = {"ptx": 0, "sm80": 80, "sm89": 89, "sm90": 90, "sm100": 100, "sm120": 120}
+_TARGETS |= {name: int(name.removeprefix("gfx")) for name in _architectures.AMD}
 _RECIPES = {"fast": 0, "accurate": 1, "fp8": 2, "exact_float16": 3, "exact_bfloat16": 4}
 _NO_LIMIT = 2**30
 
@@ -38,14 +39,15 @@ def hardware_of(device: torch.device) -> Hardware:
         return Hardware(device.type, None, multiprocessors=0)
     gpu = torch.cuda.get_device_properties(device)
     if torch.version.hip:  # ROCm's torch reports a capability too, and it is not NVIDIA's
-        return Hardware(gpu.gcnArchName.split(":")[0], None, gpu.multi_processor_count)
-    architecture = _architectures.of((gpu.major, gpu.minor))
-    if architecture is not None:
-        if architecture.has_fp8:  # as the PTX needs; the other cards run sm80's kernels anyway
+        name = gpu.gcnArchName.split(":")[0]
+        architecture = _architectures.AMD.get(name)
+    else:
+        name, architecture = f"sm{gpu.major}{gpu.minor}", _architectures.of((gpu.major, gpu.minor))
+        if architecture and architecture.has_fp8:  # as the PTX needs; the rest run sm80's anyway
             architecture = _architectures.stand_in() or architecture
-        if architecture.target not in _library.BUILT_TARGETS:
-            architecture = None
-    return Hardware(f"sm{gpu.major}{gpu.minor}", architecture, gpu.multi_processor_count)
+    if architecture and architecture.target not in _library.BUILT_TARGETS:
+        architecture = None
+    return Hardware(name, architecture, gpu.multi_processor_count)
 
 
 def empty_lse(q: Tensor) -> Tensor:

@@ -82,7 +82,7 @@ def choose(request: Request, hardware: Hardware, problem: Problem) -> Plan:
     if request.auto_precision == "exact":
         return _unquantized(target, request, problem, "'auto' is set to 'exact'")
     is_accurate = request.auto_precision == "accurate" or qk_dtype == "fp8"
-    recipe = "accurate" if is_accurate else "fast"
+    recipe = "accurate" if is_accurate else architecture.cheapest
     if problem.is_two_calls:
         return Plan(recipe, target, "quantizing lets the inputs be freed", qk_dtype)
     if _pays(request, hardware, problem):
@@ -103,6 +103,17 @@ def notice(request: Request, hardware: Hardware, problem: Problem) -> str | None
     if obstacle and _pays(request, hardware, problem):
         return f"sageattn leaves some calls to torch's SDPA: quantizing needs {obstacle.need}"
     return None
+
+
+def after_fault(request: Request, failed: Plan, fault: str) -> Plan:
+    """What takes the place of a plan whose kernels failed their self-check."""
+    reason = (
+        f"the {failed.precision} kernels for {failed.backend} failed their self-check ({fault}); "
+        "please report the output of `python -m sageattn check`"
+    )
+    if request.precision not in ("auto", "exact"):
+        raise RuntimeError(f"{reason}. Meanwhile precision='auto' and precision='exact' use SDPA")
+    return Plan("exact", "sdpa", reason)
 
 
 def _unquantized(target: str | None, request: Request, problem: Problem, reason: str) -> Plan:

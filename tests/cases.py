@@ -28,6 +28,11 @@ def gaussian(device, queries, keys, dim=128, batch=1, heads=2, kv_heads=None, dt
     ]
 
 
+def architecture_of(x):
+    """None unless our kernels serve this tensor: on a GPU, or on the CPU while one is emulated."""
+    return _ops.hardware_of(x.device).architecture
+
+
 def gpu_architecture():
     return (
         _ops.hardware_of(torch.device("cuda")).architecture if torch.cuda.is_available() else None
@@ -47,19 +52,19 @@ def keywords_of(recipe):
 def attend(q, k, v, recipe, **options):
     """(output, LSE) from a call that is known to use the recipe, and on a GPU our kernels."""
     if recipe == "exact":
-        return (exact_kernel if q.is_cuda else reference.exact)(q, k, v, **options)
+        return (exact_kernel if architecture_of(q) else reference.exact)(q, k, v, **options)
     options |= keywords_of(recipe)
     plan = explain(q, k, v, **options)
     assert (plan.precision, plan.qk_dtype) == (
         options["precision"],
         options.get("qk_dtype", "int8"),
     )
-    assert plan.backend.startswith(("sm", "ptx")) if q.is_cuda else plan.backend == "reference"
+    assert plan.backend == (architecture_of(q).target if architecture_of(q) else "reference")
     return sageattn(q, k, v, return_lse=True, **options)
 
 
 def exact_kernel(q, k, v, is_causal=False, sm_scale=None, attn_mask=None, window_size=(-1, -1)):
-    variant = _ops.variant_of(gpu_architecture().target, "exact", "int8", q.dtype)
+    variant = _ops.variant_of(architecture_of(q).target, "exact", "int8", q.dtype)
     return _ops.attend(variant, q, k, v, attn_mask, Options(is_causal, window_size, sm_scale), True)
 
 
@@ -67,7 +72,7 @@ def uses_int8_values(q, precision):
     """Whether this is the `fast` of the warp-level loop, which SAGEATTN_ARCH selects anywhere."""
     if precision != "fast":
         return False
-    if q.is_cuda:
+    if architecture_of(q):
         return explain(q, q, q, precision="fast").backend != "sm90"
     return bool(os.environ.get("SAGEATTN_ARCH"))
 
@@ -133,7 +138,7 @@ def assert_close_to_exact(result, q, k, v, recipe, **options):
 def check(q, k, v, recipe, **options):
     """Run a call, make both comparisons, and return its output."""
     result = attend(q, k, v, recipe, **options)
-    if q.is_cuda:
+    if architecture_of(q):
         assert_matches_reference(result, q, k, v, recipe, **options)
     assert_close_to_exact(result, q, k, v, recipe, **options)
     return result[0]

@@ -1,0 +1,97 @@
+"""Trying kernels on a tiny input before trusting them, on GPUs where they have never been run."""
+
+import functools
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from . import _ops, reference
+from ._options import Options
+from ._plan import Plan
+
+_QUERIES, _KEYS = 150, 200  # two ragged blocks of each
+# Against the reference. Working kernels stay within a fifth of these in emulation.
+_MOST_RELATIVE_L1, _MOST_LSE_ERROR = 0.015, 0.05
+
+_Result = tuple[Tensor, Tensor | None]
+_Trial = tuple[str, _Result, tuple[Tensor, Tensor]]  # its name, result and reference
+
+_verdicts: dict[tuple[torch.device, _ops.Variant, int], str | None] = {}
+postponed: set[torch.device] = set()  # on these, a plan was made without its check
+
+
+def fault_of(plan: Plan, device: torch.device, dtype: torch.dtype, head_dim: int) -> str | None:
+    """What is wrong with the kernels that a plan may launch. A process tries them once."""
+    variant = _ops.variant_of(plan.backend, plan.precision, plan.qk_dtype or "int8", dtype)
+    padded_dim = max(64, 1 << (head_dim - 1).bit_length())
+    kernels = device, variant, padded_dim
+    if kernels not in _verdicts:
+        if _is_recording(device):
+            postponed.add(device)
+            return None
+        _verdicts[kernels] = _first_fault(_trials(plan, variant, device, dtype, padded_dim))
+    return _verdicts[kernels]
+
+
+def _is_recording(device: torch.device) -> bool:
+    """Whether a graph is being traced or captured, which must neither hold the check nor wait."""
+    return bool(
+        torch.compiler.is_compiling()
+        or torch._C._get_tracing_state()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or (device.type == "cuda" and torch.cuda.is_current_stream_capturing())
+    )
+
+
+def _first_fault(trials: Iterator[_Trial]) -> str | None:
+    try:
+        # Whatever the caller's defaults, the reference is computed on the CPU and in float32.
+        with torch.device("cpu"), torch.autocast("cpu", enabled=False), torch.no_grad():
+            for name, result, expected in trials:
+                if difference := _difference(result, expected):
+                    return f"{name} attention has {difference}"
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:  # such as a runtime that cannot load the code object
+        return str(error)
+    return None
+
+
+def _trials(
+    plan: Plan, variant: _ops.Variant, device: torch.device, dtype: torch.dtype, head_dim: int
+) -> Iterator[_Trial]:
+    generator = torch.Generator().manual_seed(0)  # leaves the caller's seed alone
+    shapes = (2, _QUERIES, head_dim), *[(1, _KEYS, head_dim)] * 2, (1, _QUERIES, _KEYS)
+    *inputs, bias = (torch.randn(1, *x, generator=generator, dtype=dtype) for x in shapes)
+    expect = functools.partial(_reference_of(plan), *inputs)
+    q, k, v, mask = (x.to(device) for x in (*inputs, bias))
+    plain, causal = Options(), Options(is_causal=True)
+
+    yield "plain", _ops.attend(variant, q, k, v, None, plain, True), expect()
+
+    of_queries, of_keys = (
+        torch.tensor([0, rows], dtype=torch.int32, device=device) for rows in (_QUERIES, _KEYS)
+    )
+    result = _ops.attend_packed(variant, q, k, v, (of_queries, of_keys), causal, True)
+    yield "packed causal", result, expect(is_causal=True)
+
+    packed, out = _ops.quantize(variant, q, k, v, mask, plain, True), torch.empty_like(q)
+    lse = _ops.attend_quantized(variant, packed, None, out, 1, _KEYS, mask, plain, True)
+    yield "masked", (out, lse), expect(attn_mask=bias)
+
+
+def _reference_of(plan: Plan) -> Callable[..., tuple[Tensor, Tensor]]:
+    if plan.precision == "accurate":
+        return functools.partial(reference.accurate, qk_dtype=plan.qk_dtype or "int8")
+    return reference.fast_int8 if plan.precision == "fast" else reference.exact
+
+
+def _difference(result: _Result, expected: tuple[Tensor, Tensor]) -> str | None:
+    out, lse = (x.cpu().float() for x in result if x is not None)
+    relative_l1 = float((out - expected[0]).abs().sum() / expected[0].float().abs().sum())
+    lse_error = float((lse - expected[1]).abs().max())
+    if relative_l1 <= _MOST_RELATIVE_L1 and lse_error <= _MOST_LSE_ERROR:  # NaN fails
+        return None
+    return f"a relative L1 error of {relative_l1:.2%} and an LSE error of {lse_error:.3f}"
