@@ -29,7 +29,7 @@ class WarpAttention {
     Shared& shared = *reinterpret_cast<Shared*>(shared_memory<sizeof(Shared)>());
     const Work work = work_at<Tiling::kQueries>(params, block_index());
     if (any_lane(is_idle(params, work))) return;
-    const Blocks blocks(params, work);
+    const KeyBlocks blocks(params, work, Tiling::kQueries);
     KeyBlockWalk walk;
     Step step = {walk.first(params, blocks), 0};
     const int first_tile = from_first_lane(first_tile_of(params, work.batch, work.kv_head));
@@ -41,9 +41,8 @@ class WarpAttention {
     const int first_slab = from_first_lane(thread_index() / kWarpLanes) * kSlabs;
     NO_UNROLL for (int i = 0; i < kSlabs; ++i) prepare(shared, params, work, first_slab + i);
     const Slab* slabs = shared.slabs + first_slab;
-    const Masking* maskers = shared.maskers + first_slab;
 
-    const QueryReader queries(slabs->operand);
+    const QueryReader queries(slabs->queries.operand);
     const Operands copies = {KeyReader(shared.keys), ValueReader(shared.values), shared.key_scales};
 
     sync_block();
@@ -56,11 +55,11 @@ class WarpAttention {
       ScoreMap maps[kSlabs];
       UNROLL for (int i = 0; i < kSlabs * kLaneRows; ++i) {
         const int slab = i / kLaneRows, row = i % kLaneRows;
-        maps[slab].step[row] = slabs[slab].scales.step[lane_row(row)] * key_step;
+        maps[slab].step[row] = slabs[slab].queries.scales.step[lane_row(row)] * key_step;
       }
       if (any_lane(step.block.has(kNeedsMask))) {
         UNROLL for (int i = 0; i < kSlabs; ++i) {
-          maskers[i].apply(costs[i], maps[i], params.mask, step.block, step.first_key());
+          slabs[i].masker.apply(costs[i], maps[i], params.mask, step.block, step.first_key());
         }
       }
       Sums::exponentiate(sums, costs, maps, operands.key_scales);
@@ -76,15 +75,13 @@ class WarpAttention {
 
     UNROLL for (int i = 0; i < kSlabs; ++i) {
       sums[i].finish();
-      store_results<Recipe>(params, shared.works[first_slab + i], sums[i], Sums::kLog2Gain,
-                            slabs[i].scales);
+      store_results<Recipe>(params, slabs[i].work, sums[i], Sums::kLog2Gain,
+                            slabs[i].queries.scales);
     }
   }
 
  private:
   using Layout = Tile<kDim, Recipe>;
-  using Slab = QuerySlab<kDim, Recipe>;
-  using Blocks = KeyBlocks<Tiling::kQueries>;
   using Sums = WarpAccumulator<kDim, Recipe, Mma>;
   using Masking = Masker<typename Sums::Format, kStepKeys, 8>;
   using Costs = typename Masking::Costs;
@@ -96,15 +93,18 @@ class WarpAttention {
   using Copier = typename Mma::template Copier<kWarps, kKeyBytes>;
   static constexpr bool kCopies = Tiling::kCopiesTiles;
 
+  // All that is known of 16 queries. The loop has no registers to spare for it.
+  struct Slab {
+    QuerySlab<kDim, Recipe> queries;
+    Work work;
+    Masking masker;
+  };
   struct Shared {
     uint8_t keys[kCopies ? kKeyBytes : 1], values[kCopies ? kValueBytes : 1];
     Slab slabs[Tiling::kQueries / kWarpRows];
     KeyScales key_scales;  // of int8 V
     Zeros zeros;
-    // The loop has no registers to spare for these.
-    Work works[Tiling::kQueries / kWarpRows];
-    Masking maskers[Tiling::kQueries / kWarpRows];
-    Blocks blocks;
+    KeyBlocks blocks;
   };
   static_assert(sizeof(Shared) <= Tiling::kSharedBytes);
 
@@ -141,9 +141,9 @@ class WarpAttention {
 
   static DEVICE void prepare(Shared& shared, const Params& params, Work work, int index) {
     work.first_query += index * kWarpRows;
-    if (lane_index() == 0) shared.works[index] = work, shared.maskers[index] = {params, work};
     Slab& slab = shared.slabs[index];
-    Queries<kDim, Recipe>::load(params, work, slab.operand, slab.scales);
+    if (lane_index() == 0) slab.work = work, slab.masker = {params, work};
+    Queries<kDim, Recipe>::load(params, work, slab.queries.operand, slab.queries.scales);
   }
 
   static DEVICE void multiply(Costs (&costs)[kSlabs], QueryReader queries, KeyReader keys,

@@ -32,6 +32,12 @@ DEVICE bool is_idle(const Params& params, const Work& work) {
   return work.first_query >= sequence_of(params, work.batch).queries.count;
 }
 
+// The "block" index of Selection.
+DEVICE int sparse_block_of(const Params& params, const Work& work, int queries) {
+  const int head = work.batch * params.query_heads + work.head;
+  return head * params.selection.query_blocks + work.first_query / queries;
+}
+
 // A tile of a sample's keys, and its BlockFlags, in one register.
 class KeyBlock {
  public:
@@ -50,29 +56,38 @@ class KeyBlock {
 };
 
 // The tiles that a block of queries visits.
-template <int kQueries>
 class KeyBlocks {
  public:
   KeyBlocks() = default;
-  DEVICE KeyBlocks(const Params& params, const Work& work) {
+  DEVICE KeyBlocks(const Params& params, const Work& work, int queries) {
     const Band band(params, work.batch);
-    const int top = work.first_query, bottom = top + kQueries - 1;
+    const int top = work.first_query, bottom = top + queries - 1;
     first_ = band.first(top) / kTileKeys, end_ = ceil_div(band.end(bottom), kTileKeys);
     first_whole_ = ceil_div(band.first(bottom), kTileKeys), end_whole_ = band.end(top) / kTileKeys;
+    const int64_t block = sparse_block_of(params, work, queries);
+    chosen_ =
+        params.selection.chosen ? params.selection.chosen + block * params.key_tiles : nullptr;
     stripes_ = 0;
     if (params.mask.type == MaskType::kNone) return;
     flags_ = MaskPlane(params, work.batch, work.head).flags(top);
-    stripes_ = maximum(ceil_div(params.mask.rows - top, kMaskRows), 1);
+    stripes_ = count_stripes(params.mask.rows, params.mask.row_shift) - top / kMaskRows;
+    stripes_ = minimum(maximum(stripes_, 1), queries / kMaskRows);
   }
 
   DEVICE int first_tile() const { return first_; }
   DEVICE int end_tile() const { return end_; }
 
-  // None if the queries see nothing of this tile.
+  // None if the tile is not computed.
   DEVICE KeyBlock at(const Params& params, int tile) const {
-    if (tile >= end_) return KeyBlock::none();
+    const bool is_left_out = chosen_ && tile < end_ && Choice(chosen_[tile]) != Choice::kComputed;
+    return is_left_out ? KeyBlock::none() : seen_at(params, tile);
+  }
+
+  // None if the queries see nothing of it.
+  DEVICE KeyBlock seen_at(const Params& params, int tile) const {
+    if (tile < first_ || tile >= end_) return KeyBlock::none();
     uint32_t flags = stripes_ ? 0 : kSeen;
-    UNROLL for (int stripe = 0; stripe < kQueries / kMaskRows; ++stripe) {
+    UNROLL for (int stripe = 0; stripe < kMostStripes; ++stripe) {
       if (stripe < stripes_) flags |= flags_[stripe * params.key_tiles + tile];
     }
     flags &= kSeen | kHides | kBiased;
@@ -84,23 +99,23 @@ class KeyBlocks {
   DEVICE KeyBlock stand_in() const { return {0, stripes_ ? kEdge | kHides : kEdge}; }
 
  private:
-  const uint8_t* flags_;
-  int stripes_;  // of the mask's flags, from the first of these queries on; 0 with no mask
+  static constexpr int kMostStripes = 3;
+
+  const uint8_t *flags_, *chosen_;
+  int stripes_;  // of the mask's flags, that these queries span; 0 with no mask
   int first_, end_, first_whole_, end_whole_;
 };
 
 // A warp's way through KeyBlocks. Its lanes look at 32 tiles at a time.
 class KeyBlockWalk {
  public:
-  template <class Blocks>
-  DEVICE KeyBlock first(const Params& params, const Blocks& blocks) {
+  DEVICE KeyBlock first(const Params& params, const KeyBlocks& blocks) {
     next_tile_ = from_first_lane(blocks.first_tile());
     const KeyBlock block = next(params, blocks);
     return block.exists() ? block : blocks.stand_in();
   }
 
-  template <class Blocks>
-  DEVICE KeyBlock next(const Params& params, const Blocks& blocks) {
+  DEVICE KeyBlock next(const Params& params, const KeyBlocks& blocks) {
     NO_UNROLL for (; pending_ == 0; next_tile_ += kWarpLanes) {
       if (any_lane(next_tile_ >= blocks.end_tile())) return KeyBlock::none();
       own_ = blocks.at(params, next_tile_ + lane_index());

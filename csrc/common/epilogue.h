@@ -6,13 +6,23 @@
 
 namespace sageattn {
 
-DEVICE void store_lse(const Params& params, const Work& work, int row, float lse) {
+// `place` counts the sample's queries in the order that they are computed, and `row` in the
+// caller's.
+DEVICE void store_lse(const Params& params, const Work& work, int place, int row, float lse) {
   const Span queries = sequence_of(params, work.batch).queries;
-  const int query = work.first_query + lane_row(row);
-  if (lane_in_row() != 0 || query >= queries.count) return;
-  if (params.mask.peaks) lse += MaskPlane(params, work.batch, work.head).peak(query);
+  if (lane_in_row() != 0 || row >= queries.count) return;
+  if (params.mask.peaks) lse += MaskPlane(params, work.batch, work.head).peak(place);
   const int64_t head = (params.sequences ? 0 : work.batch) * params.query_heads + work.head;
-  params.lse[head * params.q.rows + queries.first + query] = lse;
+  params.lse[head * params.q.rows + queries.first + row] = lse;
+}
+
+// Null if the block left nothing out.
+template <int kDim>
+DEVICE const Estimate<kDim>* estimate_of(const Params& params, const Work& work) {
+  if (!params.selection.chosen) return nullptr;
+  const auto* estimate =
+      estimates_of<kDim>(params) + sparse_block_of(params, work, params.selection.block_queries);
+  return estimate->log2_weight > minus_infinity() ? estimate : nullptr;
 }
 
 // `work.first_query` is the warp's own. P was scaled by 2^log2_gain to suit its format.
@@ -21,30 +31,53 @@ template <class Recipe, int kDim>
 DEVICE void store_results(const Params& params, Work work, const WeightedSums<kDim>& sums,
                           float log2_gain, const QueryScales& scales) {
   LaneConstants<kDim> value_step(statistics_of<kDim>(params, work.kv_head).value_step);
-  float normaliser[kLaneRows];
+  const Estimate<kDim>* estimate = estimate_of<kDim>(params, work);
+  float normaliser[kLaneRows], estimated[kLaneRows];
+  int rows[kLaneRows];
   UNROLL for (int row = 0; row < kLaneRows; ++row) {
+    const int place = work.first_query + lane_row(row);
+    rows[row] = query_row(params, work.batch, work.head, place);
     const float total = sums.sum[sums.denominator(row)];
+    float log2_sum = sums.reference[row] + (binary_logarithm(total) - log2_gain);
     normaliser[row] = total == 0 ? 0 : reciprocal(total);
+    if (estimate) {
+      const float top = maximum(log2_sum, estimate->log2_weight);
+      const float own = power_of_two(log2_sum - top),
+                  other = power_of_two(estimate->log2_weight - top);
+      normaliser[row] *= own * reciprocal(own + other),
+          estimated[row] = other * reciprocal(own + other);
+      log2_sum = top + binary_logarithm(own + other);
+    }
     if (params.lse) {
-      const float log2_sum = sums.reference[row] + (binary_logarithm(total) - log2_gain);
       const float lse = log2_sum * kLn2 + scales.lse_shift[lane_row(row)];
-      store_lse(params, work, row, total == 0 ? minus_infinity() : lse);
+      store_lse(params, work, place, rows[row], total == 0 ? minus_infinity() : lse);
     }
   }
 
   constexpr int kChunks = kLaneChunks<kDim>;
   float results[kLaneRows * kChunks][kChunkChannels];
-  value_step.for_each([&](int chunk, const ChannelConstants& step) {
-    UNROLL for (int row = 0; row < kLaneRows; ++row) {
-      UNROLL for (int c = 0; c < kChunkChannels; ++c) {
-        const float mean = sums.sum[element(row, chunk * kChunkChannels + c)] * normaliser[row];
-        results[row * kChunks + chunk][c] = kIsExact<Recipe> ? mean : mean * step.of[c];
+  const auto for_each_result = [&](LaneConstants<kDim> constants, auto compute) {
+    constants.for_each([&](int chunk, const ChannelConstants& constant) {
+      UNROLL for (int row = 0; row < kLaneRows; ++row) {
+        auto& result = results[row * kChunks + chunk];
+        UNROLL for (int c = 0; c < kChunkChannels; ++c) {
+          compute(result[c], row, chunk * kChunkChannels + c, constant.of[c]);
+        }
+        pin_if_eager(result);
       }
-      pin_if_eager(results[row * kChunks + chunk]);
-    }
+    });
+  };
+  for_each_result(value_step, [&](float& result, int row, int n, float step) {
+    result = sums.sum[element(row, n)] * normaliser[row] * (kIsExact<Recipe> ? 1 : step);
   });
+  if (estimate) {
+    for_each_result(LaneConstants<kDim>(estimate->value),
+                    [&](float& result, int row, int, float value) {
+                      result = multiply_add(value, estimated[row], result);
+                    });
+  }
   query_rows(params, params.out, work.batch, work.head).store(results, [&](int i) {
-    return lane_position<kDim>(work.first_query, i);
+    return Position{rows[i / kChunks], lane_channel(i % kChunks)};
   });
 }
 

@@ -4,6 +4,10 @@
 #include "common/attention.h"
 #include "common/mask_scan.h"
 #include "common/pack.h"
+#include "common/sparse/pool.h"
+#include "common/sparse/regroup.h"
+#include "common/sparse/score.h"
+#include "common/sparse/select.h"
 #include "common/statistics.h"
 
 #define SAGEATTN_KERNEL(name, threads, resident_blocks, ...)                              \
@@ -17,6 +21,7 @@
 #define SAGEATTN_RECIPE(name, Recipe, Mainloop)                                                 \
   SAGEATTN_QUANTIZER(pack_##name, Packer<kDim, Recipe>)                                         \
   SAGEATTN_QUANTIZER(queries_##name, Queries<kDim, Recipe>)                                     \
+  SAGEATTN_KERNEL(score_##name, kScorerThreads, 2, Scorer<kDim, Recipe, Mma>)                   \
   SAGEATTN_KERNEL(attend_##name, Mainloop<Recipe>::kThreads, Mainloop<Recipe>::kResidentBlocks, \
                   Mainloop<Recipe>)
 
@@ -31,9 +36,13 @@ using WarpLoop = WarpAttention<kDim, Recipe, Mma>;
 SAGEATTN_KERNEL(find_sequences, kWarpLanes, 1, SequenceFinder)
 SAGEATTN_KERNEL(clear_live_keys, kQuantizerThreads, 1, LiveKeyClearer)
 SAGEATTN_KERNEL(find_mask_peaks, kQuantizerThreads, 4, PeakFinder)
-SAGEATTN_KERNEL(classify_mask, kQuantizerThreads, 4, MaskClassifier)
+SAGEATTN_KERNEL(classify_mask, kQuantizerThreads, 2, MaskClassifier)
 SAGEATTN_RECIPE(exact_float16, Exact<Number::kFloat16>, WarpLoop)
 SAGEATTN_RECIPE(exact_bfloat16, Exact<Number::kBfloat16>, WarpLoop)
 SAGEATTN_QUANTIZER(statistics, Statistics<kDim>)
+SAGEATTN_QUANTIZER(sketch, Sketcher<kDim>)
+SAGEATTN_QUANTIZER(split, Splitter<kDim>)
+SAGEATTN_QUANTIZER(pool, Pooler<kDim>)
+SAGEATTN_QUANTIZER(select, Selector<kDim>)
 
 }  // namespace sageattn

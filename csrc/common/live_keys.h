@@ -13,7 +13,8 @@ DEVICE int sampled_rank(int i, int count) {
 class LiveKeys {
  public:
   // `head` counts the sample's KV heads.
-  DEVICE LiveKeys(const Params& params, int batch, int head) {
+  DEVICE LiveKeys(const Params& params, int batch, int head)
+      : params_(params), kv_head_(batch * params.kv_heads + head) {
     const Band band(params, batch);
     first_ = band.first(0), end_ = maximum(first_, band.end(band.last_query()));
     if (params.mask.type == MaskType::kNone) return;
@@ -25,7 +26,9 @@ class LiveKeys {
     return first_ <= key && key < end_ && (!words_ || words_[key / 32] >> key % 32 & 1);
   }
   // The row to load for a key.
-  DEVICE int row(int key) const { return has(key) ? key : kNoRow; }
+  DEVICE int row(int key) const {
+    return has(key) ? row_at(params_.key_order, params_.k.rows, kv_head_, key) : kNoRow;
+  }
 
   // The whole thread block fills `rows` with live keys, spread evenly.
   DEVICE void sample(int (&rows)[kSampleRows]) const {
@@ -36,8 +39,6 @@ class LiveKeys {
   }
 
  private:
-  static constexpr int kNoRow = 0x7fffffff;
-
   // Each thread counts the live keys in a run of words, and then looks for one key by its rank.
   DEVICE int sampled_by_rank(int i) const {
     const int words = ceil_div(end_, 32), run = ceil_div(words, kSampleRows);
@@ -60,7 +61,8 @@ class LiveKeys {
     return word * 32 + lowest_bit(bits);
   }
 
-  int first_, end_;
+  const Params& params_;
+  int kv_head_, first_, end_;
   const uint32_t* words_ = nullptr;
 };
 

@@ -18,7 +18,9 @@ enum BlockFlags : uint32_t {
 DEVICE uint32_t bits_between(int first, int end) { return low_bits(end) & ~low_bits(first); }
 
 // Rows past the last act as the last.
-DEVICE int mask_row(const Mask& mask, int query) { return minimum(query, mask.rows - 1); }
+DEVICE int mask_row(const Mask& mask, int query) {
+  return minimum(query >> mask.row_shift, mask.rows - 1);
+}
 
 // The part of a mask that one head of one sample uses.
 class MaskPlane {
@@ -31,7 +33,8 @@ class MaskPlane {
 
   DEVICE float& peak(int query) const { return mask_.peaks[index() * mask_.rows + row(query)]; }
   DEVICE uint8_t* flags(int query) const {
-    const int64_t block = index() * ceil_div(mask_.rows, kMaskRows) + row(query) / kMaskRows;
+    const int64_t block = index() * count_stripes(mask_.rows, mask_.row_shift) +
+                          (row(query) << mask_.row_shift) / kMaskRows;
     return mask_.flags + block * params_.key_tiles;
   }
   DEVICE KeyBits& visible(int query, int tile) const {

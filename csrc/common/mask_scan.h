@@ -7,10 +7,10 @@
 namespace sageattn {
 
 // A mask of one row stands for every query.
-DEVICE Span band_of_row(const Params& params, int row) {
+DEVICE Span band_of_row(const Params& params, int query) {
   const Band band(params, 0);
-  const int first = band.first(row);
-  return {first, band.end(params.mask.rows == 1 ? band.last_query() : row) - first};
+  const int first = band.first(query), last_query = query + (1 << params.mask.row_shift) - 1;
+  return {first, band.end(params.mask.rows == 1 ? band.last_query() : last_query) - first};
 }
 
 struct LiveKeyClearer {
@@ -59,7 +59,8 @@ class MaskClassifier {
     const int block = block_index() * kQuantizerWarps + thread_index() / kWarpLanes;
     if (block >= count_mask_blocks(params)) return;
     const int tile = block % params.key_tiles, stripe = block / params.key_tiles;
-    const int stripes = ceil_div(params.mask.rows, kMaskRows), plane = stripe / stripes;
+    const int stripes = count_stripes(params.mask.rows, params.mask.row_shift),
+              plane = stripe / stripes;
     const MaskPlane mask(params, plane / params.mask.heads, plane % params.mask.heads);
     const auto classify_as = [&](auto entry) {
       classify<decltype(entry)>(params, mask, stripe % stripes * kMaskRows, tile);
@@ -72,26 +73,28 @@ class MaskClassifier {
   static constexpr int kHeldRows = 4;  // whose loads are in flight together
 
   template <class Entry>
-  static DEVICE void classify(const Params& params, const MaskPlane& mask, int first_row,
+  static DEVICE void classify(const Params& params, const MaskPlane& mask, int first_query,
                               int tile) {
-    const int end_row = minimum(first_row + kMaskRows, params.mask.rows);
+    const int shift = params.mask.row_shift, first_row = first_query >> shift;
+    const int end_row = minimum(first_row + (kMaskRows >> shift), params.mask.rows);
     const int first_key = tile * kTileKeys + lane_index();
     KeyBits live = {};
     bool hides = false, is_biased = false;
     NO_UNROLL for (int rows = first_row; rows < end_row; rows += kHeldRows) {
+      const auto query = [&](int i) { return minimum(rows + i, end_row - 1) << shift; };
       Entry entries[kHeldRows][kWords] = {};
       bool in_band[kHeldRows][kWords];
       UNROLL for (int i = 0; i < kHeldRows; ++i) {
-        const int row = minimum(rows + i, end_row - 1);
-        const Span band = band_of_row(params, row);
+        const Span band = band_of_row(params, query(i));
         UNROLL for (int word = 0; word < kWords; ++word) {
           const int key = first_key + word * kWarpLanes;
           in_band[i][word] = key >= band.first && key - band.first < band.count;
-          if (in_band[i][word]) entries[i][word] = mask.entries<Entry>(row)[key];
+          if (in_band[i][word])
+            entries[i][word] = mask.entries<Entry>(query(i))[key >> params.mask.key_shift];
         }
       }
       UNROLL for (int i = 0; i < kHeldRows; ++i) {
-        const float peak = sizeof(Entry) == 1 ? 0 : mask.peak(rows + i);
+        const float peak = sizeof(Entry) == 1 ? 0 : mask.peak(query(i));
         KeyBits visible;
         UNROLL for (int word = 0; word < kWords; ++word) {
           const float bias = entries[i][word].bias();
@@ -101,7 +104,7 @@ class MaskClassifier {
           is_biased |= is_visible && (bias != peak || absolute(peak) > kLargestPlainPeak);
           live.word[word] |= visible.word[word] = lanes_where(is_visible);
         }
-        if (lane_index() == 0) mask.visible(rows + i, tile) = visible;
+        if (lane_index() == 0) mask.visible(query(i), tile) = visible;
       }
     }
 
@@ -111,7 +114,7 @@ class MaskClassifier {
       flags |= kSeen;
       if (lane_index() == 0) atomic_or(&mask.live()[tile].word[word], live.word[word]);
     }
-    if (lane_index() == 0) mask.flags(first_row)[tile] = flags;
+    if (lane_index() == 0) mask.flags(first_query)[tile] = flags;
   }
 };
 

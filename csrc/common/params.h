@@ -35,7 +35,8 @@ struct Mask {
   int64_t batch_stride, head_stride, row_stride;  // keys are contiguous
   int32_t batch, heads, rows;
   MaskType type;
-  int64_t entry_bytes;
+  int32_t entry_bytes;
+  int16_t row_shift, key_shift;  // an entry stands for 2^row_shift queries and 2^key_shift keys
 
   // What mask_scan.h finds in it.
   float* peaks;      // [plane, row]: the largest bias; null for a bool mask
@@ -44,10 +45,48 @@ struct Mask {
   KeyBits* live;     // [batch, KV head or 1, tile]: visible to any query
 };
 
+// What regroup.h needs of Q or of K.
+struct Grouping {
+  const float *centre, *gain;  // [batch, head, channel]
+  int32_t* order;              // [batch, head, place]
+  const Span* spans;           // [batch, head]: the places that may move
+  uint8_t* sketches;           // [batch, head, row, padded channel]
+  uint32_t* labels;            // [batch, head, place]
+  int64_t block_rows;
+};
+
+// A block of queries computes its heaviest tiles until it has both a `topk` share of their number
+// and a `cdf` share of their weight, and any tile with `floor` times the mean weight.
+struct Rule {
+  float topk, cdf, floor;
+};
+enum class Choice : uint8_t { kHidden, kEstimated, kComputed };
+
+// Sparse attention. A "block" index runs over batch, heads and blocks of queries together.
+struct Selection {
+  const Rule* rules;              // [head]
+  const uint8_t* pinned_queries;  // [block], or null
+  const uint8_t* pinned_keys;     // [KV head, tile], or null
+  uint8_t* chosen;                // [block, tile]: a Choice. Null for dense attention.
+  void* estimates;                // [block]
+  uint16_t* query_means;          // [block, padded channel]
+  void* mean_slabs;               // the same, quantized
+  float* value_means;             // [KV head, tile, padded channel]
+  float* weights;                 // [block of this round of heads, tile]
+  int32_t block_queries, query_blocks, first_head, round_heads;
+};
+
 struct Params {
   Tensor q, k, v, out;
   Mask mask;
   float* lse;  // [batch, head, query], or null
+
+  // [batch, head, place]: the row of q and out, or of k and v, that takes each place. Blocks, bands
+  // and masks are made of places. Null if each row takes its own.
+  const int32_t *query_order, *key_order;
+  Selection selection;
+  Grouping groupings[2];  // of Q and K
+  int64_t level;          // of their trees
 
   // A packed batch has these. Its samples share the rows of tensors whose batch stride is 0.
   const int32_t *query_offsets, *key_offsets;
@@ -71,7 +110,7 @@ struct Params {
   float score_scale;  // |scale| * log2(e), over the gain of the two rotations
 };
 
-static_assert(sizeof(Tensor) == 56 && sizeof(Mask) == 88 && sizeof(Params) == 432,
+static_assert(sizeof(Tensor) == 56 && sizeof(Mask) == 88 && sizeof(Params) == 656,
               "host and device must agree");
 
 }  // namespace sageattn

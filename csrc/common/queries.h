@@ -12,7 +12,12 @@ class Queries {
   // `work.first_query` is the warp's own.
   static DEVICE void load(const Params& params, const Work& work, uint8_t* operand,
                           QueryScales& scales) {
-    if (!params.slabs) return convert(params, work, operand, scales, params.lse);
+    params.slabs ? copy_slab(params, work, operand, scales)
+                 : convert(params, work, operand, scales, params.lse);
+  }
+
+  static DEVICE void copy_slab(const Params& params, const Work& work, uint8_t* operand,
+                               QueryScales& scales) {
     const Slab& slab = slab_of(params, work);
     copy<sizeof(slab.operand)>(operand, slab.operand);
     copy<sizeof(slab.scales)>(&scales, &slab.scales);
@@ -49,9 +54,12 @@ class Queries {
   static DEVICE void convert(const Params& params, const Work& work, uint8_t* operand,
                              QueryScales& scales, bool with_lse) {
     const Rows queries = query_rows(params, params.q, work.batch, work.head);
+    const auto row_of = [&](int row) {
+      return query_row(params, work.batch, work.head, work.first_query + row);
+    };
     typename Slices::Raw raw;
     if constexpr (kIsExact<Recipe>) {
-      Slices::load(raw, queries, [&](int row) { return work.first_query + row; });
+      Slices::load(raw, queries, row_of);
       Slices::store_raw(raw, params.scale < 0 ? 0 : 0x80008000, operand);
       if (lane_index() < kWarpRows) {
         scales.step[lane_index()] = params.score_scale, scales.lse_shift[lane_index()] = 0;
@@ -59,7 +67,7 @@ class Queries {
     } else {
       const auto& statistics = statistics_of<kDim>(params, work.kv_head);
       const LaneConstants<kDim> gains(statistics.query_gain);
-      Slices::load(raw, queries, [&](int row) { return work.first_query + row; });
+      Slices::load(raw, queries, row_of);
       Slices slices(raw, queries);
       slices.multiply(gains);
       if (with_lse) find_shifts(slices, statistics.gained_centre, params.scale, scales);

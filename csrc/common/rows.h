@@ -11,6 +11,8 @@ struct alignas(16) Chunk {
   uint32_t pair[4];
 };
 
+constexpr int kNoRow = 0x7fffffff;
+
 struct Position {
   int row, channel;
   int head = 0;  // counted from the Rows' own
@@ -112,7 +114,7 @@ class Rows {
 
 // A run of a 16-byte aligned array of constants, in wide loads.
 template <int kCount>
-struct alignas(16) Constants {
+struct alignas(kCount < 4 ? 4 * kCount : 16) Constants {
   float of[kCount];
 };
 using ChannelConstants = Constants<kChunkChannels>;

@@ -19,6 +19,14 @@ DEVICE Rows key_rows(const Params& params, const Tensor& tensor, int batch, int 
   return {tensor, batch, head, sequence_of(params, batch).keys};
 }
 
+// An order is the caller's, so it may hold anything: a row out of range reads as zeros.
+DEVICE int row_at(const int32_t* order, int rows, int head, int place) {
+  return order && place < rows ? order[int64_t(head) * rows + place] & kNoRow : place;
+}
+DEVICE int query_row(const Params& params, int batch, int head, int place) {
+  return row_at(params.query_order, params.q.rows, batch * params.query_heads + head, place);
+}
+
 // A packed sample's blocks of rows start at this one of its tensor's. That leaves room for its
 // ragged end with no prefix sum, and at most one block idle.
 constexpr int first_block(Span rows, int sample, int block_rows) {

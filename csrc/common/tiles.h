@@ -11,7 +11,9 @@ constexpr int kWarpRows = 16;
 constexpr int kQuantizerWarps = 8, kQuantizerThreads = 32 * kQuantizerWarps;
 constexpr int kSampleRows = 256;
 constexpr int kMaxScanParts = 16;
-constexpr int kMaskRows = 64;  // that share one byte of a mask's flags for each tile
+constexpr int kMaskRows = 64;     // that share one byte of a mask's flags for each tile
+constexpr int kSketchRows = 128;  // of a thread block
+constexpr int kScoredQueries = 64, kScoredTiles = 4;  // likewise
 
 constexpr int ceil_div(int count, int size) { return (count + size - 1) / size; }
 
@@ -29,9 +31,12 @@ constexpr int live_heads(int mask_heads, int kv_heads) { return mask_heads == 1 
 constexpr int count_live_tiles(const Params& params) {
   return params.mask.batch * live_heads(params.mask.heads, params.kv_heads) * params.key_tiles;
 }
+constexpr int count_stripes(int mask_rows, int row_shift) {  // of kMaskRows queries
+  return ceil_div(mask_rows, kMaskRows >> row_shift);
+}
 constexpr int count_mask_blocks(const Params& params) {
   const Mask& mask = params.mask;
-  return mask.batch * mask.heads * ceil_div(mask.rows, kMaskRows) * params.key_tiles;
+  return mask.batch * mask.heads * count_stripes(mask.rows, mask.row_shift) * params.key_tiles;
 }
 
 // A channel's mean magnitude is share * size. All zeros count as all ones.
@@ -94,6 +99,21 @@ struct alignas(128) QuerySlab {
   QueryScales scales;
 };
 
+// The tiles that a block of queries leaves out, as one partial result for all of its rows.
+template <int kDim>
+struct alignas(16) Estimate {
+  float value[kDim];
+  float log2_weight;
+};
+template <int kDim>
+constexpr Estimate<kDim>* estimates_of(const Params& params) {
+  return static_cast<Estimate<kDim>*>(params.selection.estimates);
+}
+
+// Of a work item of the Hopper loop, which says why.
+template <int kDim, class Recipe>
+constexpr int kHopperQueries = kDim > (Recipe::kValueType == Number::kE4m3 ? 64 : 128) ? 128 : 192;
+
 // A thread block of the warp-level loop on NVIDIA. A warp's slabs fill its registers, and the block
 // fits the 99 KB of a consumer card.
 template <int kDim, class Recipe>
@@ -102,7 +122,8 @@ struct WarpTiling {
   static constexpr int kWarps = kDim > 128 && !kIsExact<Recipe> ? 8 : 4;
   static constexpr int kQueries = kWarps * kSlabs * kWarpRows;
   static constexpr int kSharedBytes = Tile<kDim, Recipe>::kBytes * kStepKeys / kTileKeys +
-                                      kWarps * kSlabs * sizeof(QuerySlab<kDim, Recipe>) + 1280;
+                                      kWarps * kSlabs * (sizeof(QuerySlab<kDim, Recipe>) + 128) +
+                                      640;
   static_assert(kSharedBytes <= 99 * 1024);
   static constexpr bool kCopiesTiles = true;  // to shared memory
 };

@@ -43,6 +43,7 @@ class HopperAttention {
 
  private:
   static constexpr int kQueries = kConsumers * kGroupRows;
+  static_assert(kQueries == kHopperQueries<kDim, Recipe>);
   // A pipelined consumer holds two stages. Wide ones take all the room there is.
   static constexpr int kStages = kIsWide ? 192 * 1024 / Layout::kBytes : Sums::kIsPipelined ? 6 : 4;
   static constexpr int kProducerRegisters = kConsumers == 2 ? 24 : 32;
@@ -71,8 +72,8 @@ class HopperAttention {
     Parked parked[kConsumers * kGroupWarps];
     Barrier filled[kStages], emptied[kStages];
     BlockNote notes[kStages];
-    Work work[kStages];          // written for an item's first stage
-    KeyBlocks<kQueries> blocks;  // the producer's, which has few registers
+    Work work[kStages];  // written for an item's first stage
+    KeyBlocks blocks;    // the producer's, which has few registers
   };
   static_assert(sizeof(Stage) % 1024 == 0 && sizeof(Shared) <= 227 * 1024);
 
@@ -127,7 +128,8 @@ class HopperAttention {
     const Rows queries = query_rows(params, params.q, work.batch, work.head);
     constexpr int kRowLines = kDim / 64;  // of 128 bytes
     NO_UNROLL for (int line = lane_index(); line < kQueries * kRowLines; line += kWarpLanes) {
-      queries.prefetch({work.first_query + line / kRowLines, line % kRowLines * 64});
+      const int row = query_row(params, work.batch, work.head, work.first_query + line / kRowLines);
+      queries.prefetch({row, line % kRowLines * 64});
     }
   }
 
@@ -140,9 +142,9 @@ class HopperAttention {
                                   Cursor& cursor) {
     const int first_stage = await_empty(shared, cursor);
     if (is_elected()) shared.work[first_stage] = work;
-    if (lane_index() == 0) shared.blocks = {params, work};
+    if (lane_index() == 0) shared.blocks = {params, work, kQueries};
     sync_warp();
-    const KeyBlocks<kQueries>& blocks = shared.blocks;
+    const KeyBlocks& blocks = shared.blocks;
     const int first_tile = from_first_lane(first_tile_of(params, work.batch, work.kv_head));
     const auto tile_of = [&](KeyBlock block) {
       return params.tiles + int64_t(first_tile + block.tile()) * Layout::kBytes;

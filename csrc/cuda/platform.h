@@ -82,6 +82,7 @@ DEVICE int lowest_bit(uint32_t bits) { return __ffs(bits) - 1; }
 // `count` may be anything.
 DEVICE uint32_t low_bits(int count) { return __funnelshift_lc(~0u, 0, max(count, 0)); }
 
+DEVICE int dot_int8x4(uint32_t a, uint32_t b, int sum) { return __dp4a(int(a), int(b), sum); }
 DEVICE int minimum(int a, int b) { return min(a, b); }
 DEVICE int maximum(int a, int b) { return max(a, b); }
 DEVICE uint32_t maximum_int16x2(uint32_t a, uint32_t b) { return __vmaxs2(a, b); }

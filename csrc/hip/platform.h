@@ -108,6 +108,9 @@ DEVICE uint32_t select_bytes(uint32_t low, uint32_t high, uint32_t selector) {
   return __builtin_amdgcn_perm(high, low, byte_per_digit);
 }
 
+DEVICE int dot_int8x4(uint32_t a, uint32_t b, int sum) {
+  return __builtin_amdgcn_sudot4(true, a, true, b, sum, false);
+}
 DEVICE int count_bits(uint32_t bits) { return __builtin_popcount(bits); }
 DEVICE int lowest_bit(uint32_t bits) { return __builtin_ctzg(bits, -1); }
 // `count` may be anything.

@@ -3,12 +3,10 @@
 #include <algorithm>
 #include <cfloat>
 #include <cmath>
-#include <map>
-#include <mutex>
-#include <tuple>
 
 #include "common/tiles.h"
-#include "host/driver.h"
+#include "host/kernels.h"
+#include "host/sparse.h"
 
 namespace sageattn {
 namespace {
@@ -16,43 +14,17 @@ namespace {
 // What a round of heads may occupy of L2. A causal kernel rereads all of it for each query block.
 constexpr int64_t kRoundBytes = 16 << 20;
 
-struct Kernels {
-  Kernel find_sequences, clear_live_keys, find_mask_peaks, classify_mask;
-  Kernel statistics, pack, queries, attend;
-};
-
-const Kernels& kernels_for(Gpu& gpu, Variant variant, const Format& format) {
-  static std::mutex mutex;
-  static std::map<std::tuple<Gpu*, int, RecipeId, int>, Kernels> loaded;
-  const std::lock_guard lock(mutex);
-  const std::tuple key(&gpu, variant.target, variant.recipe, format.dim);
-  if (const auto known = loaded.find(key); known != loaded.end()) return known->second;
-  const std::string file = code_object_of(variant, format), recipe = format.recipe_name;
-  const auto load = [&](const std::string& name, int shared_bytes = 0) {
-    return gpu.load(file, "sageattn_" + name, shared_bytes);
-  };
-  const int attend_bytes = format.block_queries ? format.shared_bytes : gpu.most_shared_bytes();
-  const Kernels kernels = {load("find_sequences"),    load("clear_live_keys"),
-                           load("find_mask_peaks"),   load("classify_mask"),
-                           load("statistics"),        load("pack_" + recipe),
-                           load("queries_" + recipe), load("attend_" + recipe, attend_bytes)};
-  return loaded[key] = kernels;
-}
-
 void point_into(uint8_t* scratch, const ScratchLayout& layout, const Sizes& sizes, Params& params) {
-  const auto point = [&](auto*& pointer, int64_t offset) {
-    pointer = static_cast<std::decay_t<decltype(pointer)>>(static_cast<void*>(scratch + offset));
-  };
-  if (!params.items_claimed) point(params.items_claimed, 0);
-  if (sizes.offsets) point(params.sequences, layout.sequences);
-  if (params.mask.type > MaskType::kBool) point(params.mask.peaks, layout.mask_peaks);
-  point(params.mask.flags, layout.mask_flags);
-  point(params.mask.visible, layout.mask_visible);
-  point(params.mask.live, layout.mask_live);
-  point(params.statistics, layout.statistics);
-  point(params.key_steps, layout.key_steps);
-  point(params.tiles, layout.tiles);
-  if (sizes.keeps_queries) point(params.slabs, layout.slabs);
+  if (!params.items_claimed) point(params.items_claimed, scratch, 0);
+  if (sizes.offsets) point(params.sequences, scratch, layout.sequences);
+  if (params.mask.type > MaskType::kBool) point(params.mask.peaks, scratch, layout.mask_peaks);
+  point(params.mask.flags, scratch, layout.mask_flags);
+  point(params.mask.visible, scratch, layout.mask_visible);
+  point(params.mask.live, scratch, layout.mask_live);
+  point(params.statistics, scratch, layout.statistics);
+  point(params.key_steps, scratch, layout.key_steps);
+  point(params.tiles, scratch, layout.tiles);
+  if (sizes.keeps_queries) point(params.slabs, scratch, layout.slabs);
 }
 
 void derive_scalars(const Format& format, const Sizes& sizes, double scale, Params& params) {
@@ -108,10 +80,10 @@ void launch_attention(int gpu_index, Variant variant, const Sizes& sizes, int st
   if (steps & kPackQueries) {
     gpu.launch(kernels.queries, count_work(params, kQuantizerWarps * kWarpRows), &params);
   }
+  if (params.selection.chosen) launch_selection(gpu, kernels, format, params);
   if (steps & kAttend) {
-    const int queries = format.block_queries;
-    gpu.launch(kernels.attend, queries ? count_work(params, queries) : gpu.multiprocessors(),
-               &params);
+    const int items = count_work(params, format.block_queries);
+    gpu.launch(kernels.attend, format.is_persistent ? gpu.multiprocessors() : items, &params);
   }
 }
 

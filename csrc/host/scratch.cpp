@@ -42,25 +42,21 @@ void check_sizes(const Sizes& sizes) {
           "a packed batch has one sample's shape, and no mask");
   if (!mask_batch && !mask_heads && !mask_rows) return;
   require((mask_batch == 1 || mask_batch == batch) && (mask_heads == 1 || mask_heads == heads) &&
-              (mask_rows == 1 || (mask_rows == queries && queries > 0)),
+              (mask_rows == 1 || (queries > 0 && (mask_rows == queries ||
+                                                  mask_rows == ceil_div(queries, kMaskRows)))),
           "the mask's shape does not match");
-  require(
-      is_countable({mask_batch, mask_heads, mask_rows}) &&
-          is_countable({mask_batch, mask_heads, ceil_div(mask_rows, kMaskRows), sizes.key_tiles()}),
-      "the mask is too large");
+  require(is_countable({mask_batch, mask_heads, mask_rows}) &&
+              is_countable({mask_batch, mask_heads,
+                            count_stripes(mask_rows, sizes.mask_row_shift()), sizes.key_tiles()}),
+          "the mask is too large");
 }
 
 ScratchLayout::ScratchLayout(const Format& format, const Sizes& sizes) {
-  end = kScratchAlignment;
-  const auto take = [&](int64_t bytes) {
-    const int64_t start = end;
-    end += bytes + (-bytes & (kScratchAlignment - 1));
-    return start;
-  };
+  take(sizeof(int32_t));
   const int64_t key_tiles = sizes.key_tiles(), planes = sizes.mask_batch * sizes.mask_heads;
   sequences = take(sizes.offsets ? sizes.samples() * sizeof(Sequence) : 0);
   mask_peaks = take(planes * sizes.mask_rows * sizeof(float));
-  mask_flags = take(planes * ceil_div(sizes.mask_rows, kMaskRows) * key_tiles);
+  mask_flags = take(planes * count_stripes(sizes.mask_rows, sizes.mask_row_shift()) * key_tiles);
   mask_visible = take(planes * sizes.mask_rows * key_tiles * sizeof(KeyBits));
   mask_live = take(sizes.mask_batch * live_heads(sizes.mask_heads, sizes.kv_heads) * key_tiles *
                    sizeof(KeyBits));

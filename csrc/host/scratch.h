@@ -17,6 +17,8 @@ struct Sizes {
 
   // Offsets cut the rows into one more piece than there are offsets.
   int64_t samples() const { return offsets ? offsets + 1 : batch; }
+  // A mask has a row for all queries, for each, or for each kMaskRows.
+  int mask_row_shift() const { return mask_rows > 1 && mask_rows != queries ? 6 : 0; }
   int64_t key_tiles() const;  // of one head of k
 };
 
@@ -24,11 +26,25 @@ struct Sizes {
 void check_sizes(const Sizes& sizes);
 void require(bool holds, const char* what);
 
-// In bytes. The work counter comes first. Only `slabs` has a size that depends on the queries.
-struct ScratchLayout {
+// Hands out aligned parts of scratch memory, as offsets in bytes.
+struct Parts {
+  int64_t take(int64_t bytes) {
+    const int64_t start = end;
+    end += bytes + (-bytes & (kScratchAlignment - 1));
+    return start;
+  }
+  int64_t end = 0;
+};
+template <class T>
+void point(T*& pointer, uint8_t* scratch, int64_t offset) {
+  pointer = static_cast<T*>(static_cast<void*>(scratch + offset));
+}
+
+// The work counter comes first. Only `slabs` has a size that depends on the queries.
+struct ScratchLayout : Parts {
   ScratchLayout(const Format& format, const Sizes& sizes);
   int64_t sequences, mask_peaks, mask_flags, mask_visible, mask_live;
-  int64_t statistics, key_steps, tiles, slabs, end;
+  int64_t statistics, key_steps, tiles, slabs;
 };
 
 }  // namespace sageattn

@@ -34,24 +34,28 @@ class Tensors {
             is_chunked};
   }
 
-  Mask mask(const TorchTensor& tensor, const Sizes& sizes) const {
+  Mask mask(const TorchTensor& tensor, const Sizes& sizes, int key_shift) const {
     Mask mask = {};
     mask.data = address(tensor);
-    require(tensor.size(3) == sizes.keys && (sizes.keys <= 1 || tensor.stride(3) == 1),
+    const int64_t columns = (sizes.keys + (1 << key_shift) - 1) >> key_shift;
+    require(tensor.size(3) == columns && (columns <= 1 || tensor.stride(3) == 1),
             "the mask must have an entry for each key, side by side");
     require(tensor.size(0) > 0, "the mask's shape does not match");
     const auto strides = steps_of(tensor);
     mask.batch_stride = strides[0], mask.head_stride = strides[1], mask.row_stride = strides[2];
     mask.batch = sizes.mask_batch, mask.heads = sizes.mask_heads, mask.rows = sizes.mask_rows;
     mask.type = mask_type(tensor.scalar_type());
-    require(mask.type != MaskType::kNone, "unsupported dtype of mask");
+    mask.row_shift = sizes.mask_row_shift(), mask.key_shift = key_shift;
+    require(
+        mask.row_shift || key_shift ? mask.type == MaskType::kBool : mask.type != MaskType::kNone,
+        "unsupported dtype of mask");
     mask.entry_bytes = mask.type == MaskType::kBool ? 1 : mask.type == MaskType::kFloat32 ? 4 : 2;
     return mask;
   }
 
   template <class T>
   T* flat(const TorchTensor& tensor, ScalarType dtype, int64_t elements,
-          int alignment = sizeof(T)) const {
+          int alignment = alignof(T)) const {
     void* data = address(tensor);
     require(tensor.scalar_type() == dtype && tensor.is_contiguous() && tensor.numel() >= elements,
             "a buffer is too small, strided, or of the wrong dtype");

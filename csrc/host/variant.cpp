@@ -14,8 +14,10 @@ constexpr Format format_of(const char* name, Vendor vendor) {
                    kIsExact<Recipe> ? 0 : sizeof(HeadStatistics<kDim>),
                    Tile<kDim, Recipe>::kBytes,
                    sizeof(QuerySlab<kDim, Recipe>),
+                   sizeof(Estimate<kDim>),
+                   kHopperQueries<kDim, Recipe>,
                    0,
-                   0};
+                   Recipe::kValueKeys == kTileKeys};
   if constexpr (Recipe::kValueKeys == kStepKeys) {
     if (vendor == Vendor::kAmd) {
       format.block_queries = WaveTiling<kDim, Recipe>::kQueries;

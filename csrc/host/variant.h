@@ -24,9 +24,10 @@ struct Format {
   const char* recipe_name;  // in its kernels' names
   int dim;                  // padded
   bool is_exact, has_int8_values;
-  int64_t statistics_bytes, tile_bytes, slab_bytes;
-  // Of a thread block of the warp-level loop. Hopper's loop has 0 here: it takes a multiprocessor.
-  int block_queries, shared_bytes;  // the dynamic ones
+  int64_t statistics_bytes, tile_bytes, slab_bytes, estimate_bytes;
+  int block_queries;   // of a work item
+  int shared_bytes;    // dynamic
+  bool is_persistent;  // Hopper's loop is: one thread block takes all of each multiprocessor
 };
 
 Format format_of(Variant variant, int head_dim);

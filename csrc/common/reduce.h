@@ -1,0 +1,49 @@
+// Combining one value from each lane of a warp, or each thread of a block, in a fixed order.
+#pragma once
+#include "common/tiles.h"
+#include "platform.h"
+
+namespace sageattn {
+
+struct Add {
+  template <class T>
+  DEVICE T operator()(T a, T b) const {
+    return a + b;
+  }
+};
+struct Maximum {
+  template <class T>
+  DEVICE T operator()(T a, T b) const {
+    return maximum(a, b);
+  }
+};
+
+// Over the lanes whose indices differ only in the bits from kFirstBit up to kEndBit.
+template <int kFirstBit = 1, int kEndBit = kWarpLanes, class T, class Combine>
+DEVICE T across_warp(T x, Combine combine) {
+  UNROLL for (int bit = kFirstBit; bit < kEndBit; bit *= 2) x = combine(x, shuffle_xor(x, bit));
+  return x;
+}
+
+// For blocks of kQuantizerThreads.
+template <class T, class Combine>
+DEVICE T across_block(T x, Combine combine) {
+  SHARED T of_warp[kQuantizerWarps];
+  x = across_warp(x, combine);
+  if (lane_index() == 0) of_warp[thread_index() / kWarpLanes] = x;
+  sync_block();
+  x = of_warp[0];
+  UNROLL for (int warp = 1; warp < kQuantizerWarps; ++warp) x = combine(x, of_warp[warp]);
+  sync_block();
+  return x;
+}
+
+// How many lanes before this one meet the condition. Adds those of all lanes to `count`.
+DEVICE int count_off(bool condition, int& count) {
+  const uint32_t lanes = lanes_where(condition);
+  const int before = count + count_bits(lanes & low_bits(lane_index()));
+  count += count_bits(lanes);
+  return before;
+}
+
+}  // namespace sageattn

@@ -1,0 +1,298 @@
+// Putting similar queries, and similar keys, into the same blocks. One kernel makes an int8 sketch
+// of every row. Another runs once for each level of a binary tree, and halves every segment of the
+// order at the median along its main direction. It is all integers, so every GPU agrees.
+#pragma once
+#include "common/live_keys.h"
+#include "common/reduce.h"
+
+namespace sageattn {
+
+// A launch takes Q's heads and then K's, with the same number of blocks for each head of a side.
+struct Side {
+  const Grouping& grouping;
+  const Tensor& tensor;
+  int heads, head, block;  // `head` runs over the batch too
+
+  static DEVICE Side of_block(const Params& params, int query_blocks, int key_blocks) {
+    const int block = block_index(),
+              later = block - params.batch * params.query_heads * query_blocks;
+    const Grouping* sides = params.groupings;
+    if (later >= 0)
+      return {sides[1], params.k, params.kv_heads, later / key_blocks, later % key_blocks};
+    return {sides[0], params.q, params.query_heads, block / query_blocks, block % query_blocks};
+  }
+  DEVICE int64_t first_row() const { return int64_t(head) * tensor.rows; }
+};
+
+template <int kDim>
+class Sketcher {
+ public:
+  static DEVICE void run(const Params& params) {
+    const Side side = Side::of_block(params, ceil_div(params.q.rows, kSketchRows),
+                                     ceil_div(params.k.rows, kSketchRows));
+    const Rows rows(side.tensor, side.head / side.heads, side.head % side.heads,
+                    {0, side.tensor.rows});
+    const int channel = thread_index() % kRowThreads * kChunkChannels;
+    const auto row = [&](int i) {
+      return int(side.block * kSketchRows + i * kRowGroups + thread_index() / kRowThreads);
+    };
+    Chunk chunks[kSketchRows / kRowGroups];
+    rows.load(chunks, [&](int i) { return Position{row(i), channel}; });
+
+    float centre[kChunkChannels] = {}, gain[kChunkChannels] = {};
+    UNROLL for (int c = 0; c < kChunkChannels; ++c) {
+      if (channel + c >= side.tensor.channels) continue;
+      const int64_t at = int64_t(side.head) * side.tensor.channels + channel + c;
+      centre[c] = side.grouping.centre[at], gain[c] = side.grouping.gain[at];
+    }
+    UNROLL for (int i = 0; i < kSketchRows / kRowGroups; ++i) {
+      float x[kChunkChannels];
+      rows.unpack({chunks[i]}, x);
+      UNROLL for (int c = 0; c < kChunkChannels; ++c) {
+        x[c] = ((is_finite(x[c]) ? x[c] : 0) - centre[c]) * gain[c];
+        x[c] = minimum(maximum(x[c], -127.0f), 127.0f);
+      }
+      if (row(i) >= rows.count()) continue;
+      uint8_t* sketch = side.grouping.sketches + (side.first_row() + row(i)) * kDim + channel;
+      *reinterpret_cast<uint64_t*>(sketch) =
+          pack_bytes<Number::kInt8>(x, 1) | uint64_t(pack_bytes<Number::kInt8>(x + 4, 1)) << 32;
+    }
+  }
+
+ private:
+  static constexpr int kRowThreads = kDim / kChunkChannels;
+  static constexpr int kRowGroups = kQuantizerThreads / kRowThreads;
+};
+
+// One head's sketches. kPieces adjacent lanes share a row, with 16 bytes each.
+template <int kDim>
+struct Sketches {
+  static constexpr int kPieces = kDim / 16;
+
+  DEVICE Chunk piece(uint32_t row) const {
+    return *reinterpret_cast<const Chunk*>(bytes + int64_t(row) * kDim +
+                                           lane_index() % kPieces * 16);
+  }
+  // The order is the caller's, so it may hold anything.
+  DEVICE uint32_t row_at(int place) const { return minimum(maximum(order[place], 0), rows - 1); }
+
+  static DEVICE int dot(const Chunk& a, const Chunk& b) {
+    int sum = 0;
+    UNROLL for (int i = 0; i < 4; ++i) sum = dot_int8x4(a.pair[i], b.pair[i], sum);
+    return across_warp<1, kPieces>(sum, Add());
+  }
+
+  const uint8_t* bytes;
+  int32_t* order;
+  int rows;
+};
+
+// The direction along which a segment's rows spread most, from a sample of them: a few rounds of
+// cutting the sample at its mean, and joining the means of the two sides.
+template <int kDim>
+class Direction {
+  static constexpr int kPieces = Sketches<kDim>::kPieces, kHeld = kPieces;
+
+ public:
+  static constexpr int kBins = 256;
+
+  DEVICE Direction(const Sketches<kDim>& sketches, Span places) {
+    const auto index = [](int i) {
+      return int(i * kSampleRows / kHeld + thread_index() / kPieces);
+    };
+    Chunk sample[kHeld];
+    uint32_t is_right = 0;  // a bit for each held row
+    UNROLL for (int i = 0; i < kHeld; ++i) {
+      sample[i] =
+          sketches.piece(sketches.row_at(places.first + sampled_rank(index(i), places.count)));
+      is_right |= (index(i) == kSampleRows / 2) << i;
+    }
+
+    const int total = channel_sum(sample, ~0u);
+    int along[kHeld];
+    NO_UNROLL for (int round = 0; round < kRounds; ++round) {
+      const int right_rows = across_block(count_bits(is_right), Add()) / kPieces;
+      point_along(kSampleRows * channel_sum(sample, is_right) - right_rows * total);
+      int sum = 0;
+      UNROLL for (int i = 0; i < kHeld; ++i) sum += along[i] =
+          Sketches<kDim>::dot(sample[i], piece_);
+      sum = across_block(lane_index() % kPieces == 0 ? sum : 0, Add());
+      is_right = 0;
+      UNROLL for (int i = 0; i < kHeld; ++i) is_right |= (kSampleRows * along[i] > sum) << i;
+    }
+
+    lowest_ = highest_ = along[0];
+    UNROLL for (int x : along) lowest_ = minimum(lowest_, x), highest_ = maximum(highest_, x);
+    lowest_ = -across_block(-lowest_, Maximum()), highest_ = across_block(highest_, Maximum());
+    for (shift_ = 0; highest_ - lowest_ >> shift_ >= kBins;) ++shift_;
+  }
+
+  DEVICE int bin_of(const Chunk& piece) const {
+    const int along = Sketches<kDim>::dot(piece, piece_);
+    return minimum(maximum(along, lowest_), highest_) - lowest_ >> shift_;
+  }
+
+ private:
+  static constexpr int kRounds = 5;
+
+  // Thread c gets the sum of channel c, plus 128 a row, over the chosen rows. The sums of 256
+  // unsigned bytes fit 16 bits, so a word adds two channels at once.
+  static DEVICE int channel_sum(const Chunk (&sample)[kHeld], uint32_t chosen) {
+    SHARED uint32_t of_warp[kQuantizerWarps][kDim / 4][2];
+    UNROLL for (int word = 0; word < 4; ++word) {
+      UNROLL for (int odd = 0; odd < 2; ++odd) {
+        uint32_t pair = 0;
+        UNROLL for (int i = 0; i < kHeld; ++i) {
+          const uint32_t bytes = chosen >> i & 1 ? sample[i].pair[word] ^ 0x80808080 : 0;
+          pair += bytes >> 8 * odd & 0x00ff00ff;
+        }
+        pair = across_warp<kPieces>(pair, Add());
+        if (lane_index() < kPieces)
+          of_warp[thread_index() / kWarpLanes][lane_index() * 4 + word][odd] = pair;
+      }
+    }
+    sync_block();
+    const int channel = thread_index() % kDim;
+    uint32_t pair = 0;
+    UNROLL for (const auto& sums : of_warp) pair += sums[channel / 4][channel % 2];
+    return pair >> channel % 4 / 2 * 16 & 0xffff;
+  }
+
+  DEVICE void point_along(int of_channel) {
+    SHARED alignas(16) int8_t direction[kDim];
+    const int largest = across_block(maximum(of_channel, -of_channel), Maximum());
+    if (thread_index() < kDim) direction[thread_index()] = of_channel * 127 / maximum(largest, 1);
+    sync_block();
+    piece_ = reinterpret_cast<const Chunk*>(direction)[lane_index() % kPieces];
+  }
+
+  Chunk piece_;
+  int lowest_, highest_, shift_;  // the sample's range, which the bins cover
+};
+
+// A thread block splits one segment. Each warp takes a run of its places.
+template <int kDim>
+class Splitter {
+ public:
+  static DEVICE void run(const Params& params) {
+    const Side side = Side::of_block(params, 1 << params.level, 1 << params.level);
+    const Span places = segment_of(side, params.level);
+    const int left_rows = cut_of(places, side.grouping.block_rows) - places.first;
+    if (left_rows == places.count) return;
+    const Sketches<kDim> sketches = {side.grouping.sketches + side.first_row() * kDim,
+                                     side.grouping.order + side.first_row(), side.tensor.rows};
+    uint32_t* labels = side.grouping.labels + side.first_row();
+    const int warp = thread_index() / kWarpLanes;
+    const int run = ceil_div(places.count, kQuantizerThreads) * kWarpLanes;
+    const int first = places.first + warp * run;
+    const int end = minimum(first + run, places.first + places.count);
+
+    // Row w + 1 counts warp w's bins, and then those of all warps up to w.
+    SHARED int counts[kQuantizerWarps + 1][kBins];
+    UNROLL for (auto& row : counts) row[thread_index()] = 0;
+    label(sketches, Direction<kDim>(sketches, places), first, end, labels, counts[warp + 1]);
+    sync_block();
+    UNROLL for (int w = 1; w < kQuantizerWarps; ++w) counts[w + 1][thread_index()] +=
+        counts[w][thread_index()];
+    sync_block();
+
+    // Rows of the median's own bin go left in their order, until the left is full.
+    int median = 0;
+    UNROLL for (int bit = kBins / 2; bit > 0; bit /= 2) {
+      if (count_below(counts[kQuantizerWarps], median + bit) < left_rows) median += bit;
+    }
+    const int room = left_rows - count_below(counts[kQuantizerWarps], median);
+    int ties = counts[warp][median],
+        lefts = count_below(counts[warp], median) + minimum(ties, room);
+    for_each_place(
+        first, end, [&](int place) { return labels[place]; },
+        [&](int place, bool is_real, uint32_t label) {
+          const int bin = is_real ? label % kBins : kBins;
+          const int tie = count_off(bin == median, ties);
+          const bool is_left = bin < median || (bin == median && tie < room);
+          const int left = count_off(is_left, lefts);
+          if (is_real)
+            sketches.order[is_left ? places.first + left : left_rows + place - left] =
+                label / kBins;
+        });
+  }
+
+ private:
+  static constexpr int kBins = Direction<kDim>::kBins, kPieces = Sketches<kDim>::kPieces;
+  static_assert(kBins == kQuantizerThreads);
+
+  // The place where a segment's right half starts: a block's edge, or its end if it is one block.
+  static DEVICE int cut_of(Span places, int block_rows) {
+    const int end = places.first + places.count;
+    const int low = places.first / block_rows, high = ceil_div(end, block_rows);
+    return high - low > 1 ? (low + high + 1) / 2 * block_rows : end;
+  }
+
+  // The bits of the block's index are its way down the tree.
+  static DEVICE Span segment_of(const Side& side, int level) {
+    Span places = side.grouping.spans[side.head];
+    places.first = minimum(maximum(places.first, 0), side.tensor.rows);
+    places.count = minimum(maximum(places.count, 0), side.tensor.rows - places.first);
+    while (level-- > 0) {
+      const int left = cut_of(places, side.grouping.block_rows) - places.first;
+      places = side.block >> level & 1 ? Span{places.first + left, places.count - left}
+                                       : Span{places.first, left};
+    }
+    return places;
+  }
+
+  // Calls visit(place, whether it is before `end`, load(place)), 32 places at a time.
+  template <class Load, class Visit>
+  static DEVICE void for_each_place(int first, int end, Load load, Visit visit) {
+    constexpr int kHeld = 8;
+    NO_UNROLL for (; first < end; first += kHeld * kWarpLanes) {
+      uint32_t loaded[kHeld] = {};
+      const auto place = [&](int i) { return int(first + i * kWarpLanes + lane_index()); };
+      UNROLL for (int i = 0; i < kHeld; ++i) {
+        if (place(i) < end) loaded[i] = load(place(i));
+      }
+      UNROLL for (int i = 0; i < kHeld; ++i) {
+        if (first + i * kWarpLanes < end) visit(place(i), place(i) < end, loaded[i]);
+      }
+    }
+  }
+
+  // A place's label is its row and that row's bin.
+  static DEVICE void label(const Sketches<kDim>& sketches, const Direction<kDim>& direction,
+                           int first, int end, uint32_t* labels, int (&counts)[kBins]) {
+    const auto load = [&](int place) {
+      const uint32_t row = sketches.row_at(place);
+      UNROLL for (int byte = 0; byte < kDim; byte += 128) {
+        prefetch_to_l2(sketches.bytes + int64_t(row) * kDim + byte);
+      }
+      return row;
+    };
+    for_each_place(first, end, load, [&](int place, bool is_real, uint32_t row) {
+      const int own = lane_index() % kPieces;
+      Chunk pieces[kPieces];
+      UNROLL for (int i = 0; i < kPieces; ++i) pieces[i] =
+          sketches.piece(from_lane(row, lane_index() - own + i));
+      int bin = 0;
+      UNROLL for (int i = 0; i < kPieces; ++i) {
+        if (const int of_row = direction.bin_of(pieces[i]); i == own) bin = of_row;
+      }
+      if (is_real) labels[place] = row * kBins + bin;
+
+      uint32_t alike = lanes_where(is_real);
+      UNROLL for (int bit = 1; bit < kBins; bit *= 2) alike &=
+          lanes_where(bin & bit) ^ (bin & bit ? 0 : ~0u);
+      if (is_real && lowest_bit(alike) == int(lane_index())) counts[bin] += count_bits(alike);
+      sync_warp();
+    });
+  }
+
+  static DEVICE int count_below(const int (&counts)[kBins], int end) {
+    int sum = 0;
+    UNROLL for (int first = 0; first < kBins; first += kWarpLanes) {
+      if (const int bin = first + lane_index(); bin < end) sum += counts[bin];
+    }
+    return across_warp(sum, Add());
+  }
+};
+
+}  // namespace sageattn

@@ -1,0 +1,111 @@
+// The kernel that runs each block's mean query against every key, for the weight of each tile: the
+// log2 of its sum of exponentials. That sees one strong key in a dull tile, as a mean key cannot.
+//
+// Here the queries are the mean ones, in slabs. A thread block takes some of them by a run of
+// tiles.
+#pragma once
+#include "common/costs.h"
+#include "common/queries.h"
+
+namespace sageattn {
+
+constexpr int kScorerThreads = kScoredQueries / kWarpRows * kWarpLanes;
+
+template <int kDim, class Recipe, class Mma>
+class Scorer {
+  using Layout = Tile<kDim, Recipe>;
+  static constexpr int kRowBytes = Layout::kKeyRowBytes;
+  static constexpr int kWarps = kScoredQueries / kWarpRows;
+
+ public:
+  static DEVICE void run(const Params& params) {
+    const int runs = ceil_div(params.key_tiles, kScoredTiles);
+    const int groups = ceil_div(params.q.rows, kScoredQueries);
+    const int in_round = block_index() / runs / groups,
+              index = params.selection.first_head + in_round;
+    const int warp = thread_index() / kWarpLanes, group = params.query_heads / params.kv_heads;
+    const Work work = {index / params.query_heads, index % params.query_heads, index / group,
+                       int(block_index() % groups) * kScoredQueries + warp * kWarpRows};
+
+    SHARED QuerySlab<kDim, Recipe> slabs[kWarps];
+    Queries<kDim, Recipe>::copy_slab(params, work, slabs[warp].operand, slabs[warp].scales);
+    const int first = block_index() / groups % runs * kScoredTiles;
+    NO_UNROLL for (int tile = first; tile < minimum(first + kScoredTiles, params.key_tiles);
+                   ++tile) {
+      const int64_t at = work.kv_head * params.key_tiles + tile;
+      Weight weights[kLaneRows];
+      weigh(weights, slabs[warp], params.tiles + at * Layout::kBytes, params.key_steps[at]);
+      UNROLL for (int row = 0; row < kLaneRows; ++row) {
+        const float weight = weights[row].of_row();
+        const int block = work.first_query + lane_row(row);
+        if (lane_in_row() != 0 || block >= params.q.rows) continue;
+        params.selection
+            .weights[(int64_t(in_round) * params.q.rows + block) * params.key_tiles + tile] =
+            weight;
+      }
+    }
+  }
+
+ private:
+  using Cost = typename CostsOf<Recipe, IntegerCosts<0, 0>>::Type;
+  static constexpr int kPartBytes = 8192, kPartKeys = kPartBytes / kRowBytes;
+  static constexpr int kColumns = kPartKeys / kRowLanes;
+
+  // A lane's running sum of 2^(score - top).
+  struct Weight {
+    float top = kLowestFloat, sum = 0;
+
+    DEVICE void raise(float to) { sum *= power_of_two(top - to), top = to; }
+    DEVICE float of_row() {
+      raise(row_maximum(top));
+      return top + binary_logarithm(row_sum(sum));
+    }
+  };
+
+  static DEVICE void weigh(Weight (&weights)[kLaneRows], const QuerySlab<kDim, Recipe>& slab,
+                           const uint8_t* tile, float key_step) {
+    SHARED alignas(128) uint8_t keys[kPartBytes];
+    NO_UNROLL for (int part = 0; part < Layout::kKeyBytes; part += kPartBytes) {
+      Chunk held[kPartBytes / 16 / kScorerThreads];
+      UNROLL for (int i = 0; i < kPartBytes / 16 / kScorerThreads; ++i) {
+        held[i] = reinterpret_cast<const Chunk*>(tile + part)[i * kScorerThreads + thread_index()];
+      }
+      sync_block();
+      UNROLL for (int i = 0; i < kPartBytes / 16 / kScorerThreads; ++i) {
+        reinterpret_cast<Chunk*>(keys)[i * kScorerThreads + thread_index()] = held[i];
+      }
+      sync_block();
+
+      Cost costs[kLaneRows * kColumns];
+      multiply(costs, slab.operand, keys);
+      UNROLL for (int row = 0; row < kLaneRows; ++row) {
+        const float step = slab.scales.step[lane_row(row)] * -key_step;
+        const auto score = [&](int n) { return costs[element(row, n)] * step; };
+        float top = weights[row].top;
+        UNROLL for (int n = 0; n < kColumns; ++n) top = maximum(top, score(n));
+        weights[row].raise(top);
+        UNROLL for (int n = 0; n < kColumns; ++n) weights[row].sum += power_of_two(score(n) - top);
+      }
+    }
+  }
+
+  static DEVICE void multiply(Cost (&costs)[kLaneRows * kColumns], const uint8_t* queries,
+                              const uint8_t* keys) {
+    const typename Mma::template Reader<kRowBytes, true> query_reader(queries);
+    const typename Mma::template Reader<kRowBytes, false> key_reader(keys);
+    fill(costs, 0);
+    UNROLL for (int byte = 0; byte < kRowBytes; byte += 64) {
+      uint32_t a[2][Mma::kARegisters], b[2 * Mma::kBRegisters];
+      UNROLL for (int step = 0; step < 2; ++step) query_reader.load(a[step], 0, byte + 32 * step);
+      UNROLL for (int key = 0; key < kPartKeys; key += kProductColumns) {
+        key_reader.load(b, key * kRowBytes, byte);
+        Cost* d = costs + key / 2;
+        UNROLL for (int step = 0; step < 2; ++step) {
+          Mma::template multiply<Recipe::kKeyType>(d, a[step], b + step * Mma::kBRegisters, d);
+        }
+      }
+    }
+  }
+};
+
+}  // namespace sageattn
