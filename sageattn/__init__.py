@@ -3,6 +3,7 @@
 from . import _library, reference  # noqa: F401  (first, so that an old torch is an ImportError)
 from ._api import explain, sageattn
 from ._drop_in import patch_sdpa, scaled_dot_product_attention
+from ._sparse_api import sparse_sageattn
 from ._two_calls import attend, quantize
 from ._varlen import sageattn_varlen
 
@@ -15,5 +16,6 @@ __all__ = [
     "sageattn",
     "sageattn_varlen",
     "scaled_dot_product_attention",
+    "sparse_sageattn",
 ]
 __version__ = "0.1.0"

@@ -168,6 +168,14 @@ def has_gradient(x: Tensor) -> bool:
     )
 
 
+def is_traced(q: Tensor) -> bool:
+    return (
+        torch.compiler.is_compiling()
+        or type(q) is not Tensor
+        or torch._C._are_functorch_transforms_active()
+    )
+
+
 def bad_choice(name: str, value: object, accepted: tuple[str, ...]) -> Exception:
     if isinstance(value, str):
         return ValueError(f"{name} must be one of {accepted}; got {value!r}")

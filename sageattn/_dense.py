@@ -11,7 +11,7 @@ def attend(
 ) -> tuple[Tensor, Tensor | None]:
     needs_gradients = _checks.needs_gradients(q, k, v, mask, request.precision)
     route = None
-    if not (needs_gradients or request.dropout_p or _traceable.is_traced(q)):
+    if not (needs_gradients or request.dropout_p or _checks.is_traced(q)):
         route = _dispatch.route(_checks.signature(q, k, v, mask), tensor_layout, request)
     if route is None:
         return _attend_by_op(q, k, v, mask, tensor_layout, request)
@@ -25,15 +25,15 @@ def attend(
 def plan(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, tensor_layout: str, request: Request
 ) -> _plan.Plan:
-    return _route(*_regular(q, k, v, mask, tensor_layout), mask, request).plan
+    return _route(*regular(q, k, v, mask, tensor_layout), mask, request).plan
 
 
 def _attend_by_op(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, tensor_layout: str, request: Request
 ) -> tuple[Tensor, Tensor | None]:
     has_heads = max(q.dim(), k.dim(), v.dim()) > 2
-    q, k, v = _regular(q, k, v, mask, tensor_layout)
-    if not _traceable.is_traced(q):
+    q, k, v = regular(q, k, v, mask, tensor_layout)
+    if not _checks.is_traced(q):
         is_causal, window, _ = _route(q, k, v, mask, request).options  # it also gives any notice
         request = request._replace(is_causal=is_causal, window=window)
     results = _traceable.attend(q, k, v, mask, request)
@@ -41,7 +41,7 @@ def _attend_by_op(
     return _shapes.swapped(out, tensor_layout), lse[0] if lse else None
 
 
-def _regular(
+def regular(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, tensor_layout: str
 ) -> tuple[Tensor, Tensor, Tensor]:
     _checks.check_signature(_checks.signature(q, k, v, mask), tensor_layout)

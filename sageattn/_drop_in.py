@@ -11,7 +11,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
-from . import _checks, _dense, _dispatch, _sdpa, _traceable
+from . import _checks, _dense, _dispatch, _sdpa
 from ._options import Request
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
@@ -80,7 +80,7 @@ def _attend(
         _checks.flag("enable_gqa", enable_gqa)
     except (TypeError, ValueError, NotImplementedError):
         return None
-    is_traced, tensors = _traceable.is_traced(q), _checks.signature(q, k, v, mask)
+    is_traced, tensors = _checks.is_traced(q), _checks.signature(q, k, v, mask)
     if not (_is_valid if is_traced else _is_known_valid)(tensors, is_causal, enable_gqa):
         return None
 

@@ -18,7 +18,7 @@ def attend(
 ) -> list[Tensor]:
     """The output and, if asked, the log-sum-exp."""
     needs_gradients = _checks.needs_gradients(q, k, v, None, request.precision)
-    if not _traceable.is_traced(q):
+    if not _checks.is_traced(q):
         return _attend_eagerly(q, k, v, q_offsets, k_offsets, request, needs_gradients)
     if request.dropout_p:  # the op must be a pure function
         return _through_a_mask(q, k, v, q_offsets, k_offsets, request)

@@ -1,4 +1,4 @@
-"""How the recipes round Q, K, V and P. `sageattn.reference` puts these steps together."""
+"""How the recipes round Q, K, V and P. `_recipes` puts these steps together."""
 
 import math
 from typing import NamedTuple
@@ -8,35 +8,35 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 TINY = 2.0**-110  # the smallest magnitude that gets a scale of its own
-_SAMPLE = 256  # rows that centres and typical sizes are taken from
+SAMPLE = 256  # rows that centres and typical sizes are taken from
 
 
 def sample_queries(q: Tensor, kv_heads: int) -> Tensor:
     """The query heads that share a KV head take turns in its sample."""
     grouped = torch.unflatten(pad(q, (0, 0, 0, 1)), 1, (kv_heads, -1))  # no rows read as zeros
-    head = torch.arange(_SAMPLE, device=q.device) % grouped.shape[2]
-    return grouped[:, :, head, _sampled_ranks(q.shape[2], q.device)].float().nan_to_num(0, 0, 0)
+    head = torch.arange(SAMPLE, device=q.device) % grouped.shape[2]
+    return grouped[:, :, head, sampled_ranks(q.shape[2], q.device)].float().nan_to_num(0, 0, 0)
 
 
 def sample_keys(x: Tensor, live: Tensor) -> Tensor:
     """Rows of K or V. `live` is (batch, heads, keys), and False where no query sees a key."""
-    ranks = _sampled_ranks(live.sum(-1, keepdim=True), x.device)
+    ranks = sampled_ranks(live.sum(-1, keepdim=True), x.device)
     rows = torch.searchsorted(live.cumsum(-1), ranks + 1).clamp_max(x.shape[2] - 1)
     return x.take_along_dim(rows[..., None], 2).nan_to_num(0, 0, 0)
 
 
-def _sampled_ranks(count: Tensor | int, device: torch.device) -> Tensor:
+def sampled_ranks(count: Tensor | int, device: torch.device) -> Tensor:
     """One from each 256th of `count`, at a jittered place."""
-    index = torch.arange(_SAMPLE, device=device)
+    index = torch.arange(SAMPLE, device=device)
     return (index * 256 + (index * 157 + 128) % 256) * count >> 16
 
 
 def centre_and_balance(queries: Tensor, keys: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
     """Per channel, from samples: what to subtract from K, and to divide K and multiply Q by."""
-    queries, keys = queries / _SAMPLE, keys / _SAMPLE
+    queries, keys = queries / SAMPLE, keys / SAMPLE
     centre = keys.sum(2, keepdim=True)
     q_profile, _ = _profile(queries.abs().sum(2, keepdim=True))
-    k_profile, k_size = _profile((keys - centre / _SAMPLE).abs().sum(2, keepdim=True))
+    k_profile, k_size = _profile((keys - centre / SAMPLE).abs().sum(2, keepdim=True))
     # A sample can miss a channel's only large key, which the balance would then amplify.
     reach = k.abs().amax(2, keepdim=True) - centre.abs()
     k_profile = torch.fmax(k_profile, reach / k_size / 12)

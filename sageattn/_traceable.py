@@ -18,14 +18,6 @@ _Implementation = Callable[..., Any]
 _MASK_ARGUMENT = 7  # its place among those of `_attention`
 
 
-def is_traced(q: Tensor) -> bool:
-    return (
-        torch.compiler.is_compiling()
-        or type(q) is not Tensor
-        or torch._C._are_functorch_transforms_active()
-    )
-
-
 def define(
     name: str,
     tensors: str,

@@ -6,7 +6,7 @@ from typing import NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from . import _checks, _dense, _dispatch, _memory_order, _ops, _plan, _shapes, _traceable
+from . import _checks, _dense, _dispatch, _memory_order, _ops, _plan, _shapes
 from ._architectures import Shape
 from ._options import NO_WINDOW, Request
 from ._visibility import simplified, without_repeats
@@ -180,7 +180,7 @@ def _in_hnd(name: str, x: Tensor, tensor_layout: str) -> Tensor:
     _checks.check_dense(name, x)
     if x.dim() != 4:
         raise ValueError(f"{name} must have 4 dimensions; got {tuple(x.shape)}")
-    if _traceable.is_traced(x.data if type(x) is torch.nn.Parameter else x):
+    if _checks.is_traced(x.data if type(x) is torch.nn.Parameter else x):
         raise NotImplementedError(
             f"{name} must be a plain tensor, outside torch.export and torch.func; "
             "sageattn takes the others"
