@@ -49,8 +49,8 @@ class Sketcher {
       float x[kChunkChannels];
       rows.unpack({chunks[i]}, x);
       UNROLL for (int c = 0; c < kChunkChannels; ++c) {
-        x[c] = ((is_finite(x[c]) ? x[c] : 0) - centre[c]) * gain[c];
-        x[c] = minimum(maximum(x[c], -127.0f), 127.0f);
+        const float scaled = (x[c] - centre[c]) * gain[c];
+        x[c] = is_finite(scaled) ? minimum(maximum(scaled, -127.0f), 127.0f) : 0;
       }
       if (row(i) >= rows.count()) continue;
       uint8_t* sketch = side.grouping.sketches + (side.first_row() + row(i)) * kDim + channel;
