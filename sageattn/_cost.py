@@ -6,6 +6,8 @@ from ._options import NO_WINDOW
 
 _TILE_KEYS = 128
 _MARGIN = 1.08  # covers the model's error, and leaves a tie to the exact result
+_MASKED_SDPA = 1.4  # times as long, under the cheapest of masks
+_MASK_SCAN = 10  # microseconds
 
 
 class Workload(NamedTuple):
@@ -68,6 +70,8 @@ def pays_on_hopper(work: Workload, multiprocessors: int) -> bool:
         return kernel.per_call + packing + waves * wave
 
     ours, sdpa = next(kernels for widest, *kernels in _KERNELS if head_dim <= widest)
+    if work.is_masked:
+        return (microseconds(ours) + _MASK_SCAN) * _MARGIN < microseconds(sdpa) * _MASKED_SDPA
     return microseconds(ours) * _MARGIN < microseconds(sdpa)
 
 

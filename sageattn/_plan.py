@@ -98,7 +98,10 @@ def notice(request: Request, hardware: Hardware, problem: Problem) -> str | None
     if request.precision != "auto" or request.auto_precision == "exact":
         return None
     if hardware.architecture is None:
-        return f"sageattn has no kernels for {hardware.name} in this build, and uses torch's SDPA"
+        return (
+            f"sageattn has no kernels for {hardware.name} in this build, and uses torch's SDPA; "
+            "a release wheel has them for NVIDIA sm80 and later, and for AMD RDNA3 and RDNA4"
+        )
     obstacle = _obstacle(request, problem)
     if obstacle and _pays(request, hardware, problem):
         return f"sageattn leaves some calls to torch's SDPA: quantizing needs {obstacle.need}"

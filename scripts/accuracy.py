@@ -6,8 +6,9 @@ from statistics import geometric_mean
 from typing import Any
 
 from safetensors.torch import load_file
+from torch import Tensor
 
-from sageattn import explain, reference, sageattn
+from sageattn import attend, explain, quantize, reference, sageattn
 from sageattn._cli import measure
 
 # Relative L1 in percent of SageAttention 2.2 on these cases, measured on an H100: its default
@@ -44,7 +45,7 @@ def report(path: str) -> bool:
         print(f"\n{name:14} rel. L1  x SageAttention  worst LSE error")
         ratios = []
         for case, peer in SAGEATTENTION.items():
-            q, k, v = (saved[f"{case}.{tensor}"].bfloat16() for tensor in "qkv")
+            q, k, v = tensors_of(saved, case)
             causal = case.endswith("causal")
             exact, exact_lse = reference.exact(q.float(), k, v, causal)
             out, lse = sageattn(q, k, v, is_causal=causal, return_lse=True, **keywords)
@@ -55,7 +56,25 @@ def report(path: str) -> bool:
         if "qk_dtype" not in keywords:
             leads &= geometric_mean(ratios) <= 0.95 and max(ratios) <= 1.1
 
+    report_without_a_sample(saved)
     return leads
+
+
+def report_without_a_sample(saved: dict[str, Tensor]) -> None:
+    print(f"\n{'no query_sample':16}{'fast':>7}{'accurate':>10}")
+    for case in SAGEATTENTION:
+        (q, k, v), causal = tensors_of(saved, case), case.endswith("causal")
+        exact, _ = reference.exact(q.float(), k, v, causal)
+        errors = []
+        for precision in ("fast", "accurate"):
+            quantized = quantize(None, k, v, is_causal=causal, precision=precision)
+            out, _ = attend(quantized, q, return_lse=True)
+            errors.append(measure.error(out, exact).relative_l1)
+        print(f"{case:16}{errors[0]:7.2%}{errors[1]:10.2%}")
+
+
+def tensors_of(saved: dict[str, Tensor], case: str) -> list[Tensor]:
+    return [saved[f"{case}.{name}"].bfloat16() for name in "qkv"]
 
 
 if __name__ == "__main__":

@@ -99,13 +99,14 @@ def test_shards_merge_by_their_lse(device, precision):
 
 @pytest.mark.parametrize("dim", [64, 128, 256])
 @pytest.mark.parametrize("sharpness", [0.01, 1, 8, 100])
-def test_lse_is_within_its_stated_tolerance(device, precision, sharpness, dim):
+def test_lse_is_within_its_stated_tolerance(device, recipe, sharpness, dim):
     q, k, v = gaussian(device, 512, 512, dim)
     scale = sharpness * dim**-0.5
     options = {"is_causal": True, "sm_scale": scale}
-    error = attend(q, k, v, precision, **options)[1] - exact(q, k, v, **options)[1]
+    error = attend(q, k, v, recipe, **options)[1] - exact(q, k, v, **options)[1]
     reach = scale * q.float().norm(dim=-1) * k.float().norm(dim=-1).amax(-1, keepdim=True)
-    assert (error.abs() <= 0.05 + 0.01 * reach).all()
+    quantized = (0.05 + 0.01 * reach) * (3 if recipe == "fp8" else 1)
+    assert (error.abs() <= (0.004 + 1e-6 * reach if recipe == "exact" else quantized)).all()
 
 
 def test_lse_has_no_bias(device, precision):
