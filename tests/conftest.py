@@ -1,5 +1,7 @@
 """The devices and precisions that tests run on. A GPU test skips, or fails, where there is none."""
 
+from collections import Counter, defaultdict
+
 import pytest
 import torch
 
@@ -15,10 +17,42 @@ def pytest_addoption(parser):
         action="store_true",
         help="fail the tests that would skip for lack of a GPU",
     )
+    parser.addoption(
+        "--all-cpu-variants",
+        action="store_true",
+        help="run the tests marked thinned_on_cpu in full, which takes many minutes",
+    )
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU that this build has kernels for")
+    config.addinivalue_line(
+        "markers",
+        "thinned_on_cpu: the CPU runs each value of each parameter; a GPU runs every combination",
+    )
+
+
+@pytest.hookimpl(trylast=True)  # after -k and -m
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--all-cpu-variants"):
+        return
+    variants = defaultdict(list)
+    for item in items:
+        on_cpu = hasattr(item, "callspec") and item.callspec.params.get("device") == "cpu"
+        if on_cpu and item.get_closest_marker("thinned_on_cpu"):
+            variants[item.function].append(item)
+    spare = {item for each in variants.values() for item in spare_variants(each)}
+    config.hook.pytest_deselected(items=[item for item in items if item in spare])
+    items[:] = [item for item in items if item not in spare]
+
+
+def spare_variants(items):
+    """Those left once every value has been used, taking the least used values first."""
+    left = {item: [(n, repr(x)) for n, x in item.callspec.params.items()] for item in items}
+    uses = Counter()
+    while needed := [item for item in left if not all(uses[value] for value in left[item])]:
+        uses.update(left.pop(min(needed, key=lambda item: sum(uses[x] for x in left[item]))))
+    return left
 
 
 def pytest_runtest_setup(item):

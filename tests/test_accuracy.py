@@ -16,6 +16,8 @@ from cases import (
 )
 from sageattn import sageattn
 
+pytestmark = pytest.mark.thinned_on_cpu
+
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
 @pytest.mark.parametrize("is_causal", [False, True], ids=["full", "causal"])

@@ -15,6 +15,8 @@ from cases import (
     uses_int8_values,
 )
 
+pytestmark = pytest.mark.thinned_on_cpu
+
 
 def unchanged(q, k, v):
     pass

@@ -16,6 +16,8 @@ from cases import (
     relative_l1,
 )
 
+pytestmark = pytest.mark.thinned_on_cpu
+
 HIDDEN = {"-inf": -torch.inf, "-10000": -10000, "-max": torch.finfo(torch.bfloat16).min}
 SPELLINGS = ["bool", *HIDDEN]
 

@@ -7,6 +7,8 @@ import torch
 
 from cases import assert_close_to_exact, assert_same_bits, attend, check, exact, gaussian
 
+pytestmark = pytest.mark.thinned_on_cpu
+
 
 @pytest.mark.parametrize("is_causal", [False, True], ids=["full", "causal"])
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf, -torch.inf])

@@ -16,6 +16,8 @@ from cases import (
 )
 from sageattn._cli import shapes
 
+pytestmark = pytest.mark.thinned_on_cpu
+
 
 @pytest.mark.parametrize("masking", ["none", "causal", "bias"])
 @pytest.mark.parametrize(("queries", "dim"), [(1, 128), (333, 40), (333, 128), (200, 256)])

@@ -8,6 +8,8 @@ import torch
 from cases import assert_close_to_exact, assert_same_bits, attend, gaussian, keywords_of
 from sageattn import sageattn_varlen
 
+pytestmark = pytest.mark.thinned_on_cpu
+
 QUERY_OFFSETS, KEY_OFFSETS = [0, 300, 300, 600, 600], [0, 40, 512, 589, 1024]
 
 

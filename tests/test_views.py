@@ -8,6 +8,8 @@ import torch
 from cases import assert_same_bits, attend, exact, gaussian, relative_l1
 from sageattn import sageattn
 
+pytestmark = pytest.mark.thinned_on_cpu
+
 
 def nhd_memory(x):
     return x.transpose(1, 2).contiguous().transpose(1, 2)

@@ -5,6 +5,8 @@ import torch
 
 from cases import assert_same_bits, attend, check, gaussian
 
+pytestmark = pytest.mark.thinned_on_cpu
+
 
 @pytest.mark.parametrize("window", [(0, 0), (1, 0), (127, 128), (200, -1), (-1, 70), (2**40, 5)])
 @pytest.mark.parametrize(("queries", "keys"), [(700, 700), (130, 901), (901, 130)])
