@@ -89,6 +89,8 @@ def inputs(
     check_dense("v", v)
     if mask is not None:
         check_dense("attn_mask", mask)
+        if type(mask).__name__ == "CausalBias":  # torch's; its own entries are uninitialized
+            mask = mask._materialize(q.device)  # type: ignore[attr-defined]
     if torch.is_autocast_enabled("cuda" if q.is_cuda else "cpu"):
         return autocast(q), autocast(k), autocast(v), None if mask is None else autocast(mask)
     return q, k, v, mask

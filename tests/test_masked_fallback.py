@@ -6,6 +6,7 @@ import itertools
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 from cases import gaussian, relative_l1
 from oracle import assert_exact, masked, random_mask
@@ -143,3 +144,16 @@ def test_nothing_to_attend(device, queries, keys):
     q, k, v = gaussian(device, queries, keys, 64)
     mask = torch.ones(queries, keys, dtype=torch.bool, device=device)
     check(q, k, v, attn_mask=mask, window_size=(1, 1))
+
+
+@pytest.mark.parametrize("precision", ["auto", "accurate"])
+@pytest.mark.parametrize(
+    ("make", "options"),
+    [(causal_upper_left, {"is_causal": True}), (causal_lower_right, {"window_size": (-1, 0)})],
+)
+def test_torch_s_causal_bias_objects(device, make, options, precision):
+    """They are tensors whose storage is never written."""
+    tensors = gaussian(device, 20, 30, 64)
+    out = sageattn(*tensors, attn_mask=make(20, 30), precision=precision)
+    assert type(out) is torch.Tensor
+    assert relative_l1(out, masked(*tensors, **options)[0]) <= 0.02
