@@ -216,7 +216,7 @@ def _mask_for_any_queries(mask: Tensor, request: Request) -> Tensor:
 
 def _no_queries(k: Tensor, mask: Tensor | None) -> Tensor:
     mask_shape: Shape = () if mask is None else mask.shape
-    heads = max(k.shape[1], _shapes.heads_of(mask_shape))
+    heads = k.shape[1] and max(k.shape[1], _shapes.heads_of(mask_shape))
     return k.new_empty(k.shape[0], heads, 0, k.shape[3])
 
 

@@ -40,6 +40,11 @@ def test_copies_serve_any_queries(device):
         assert_exact(attend(held, q, return_lse=True), masked(q, k, v, **options))
 
 
+def test_no_heads(device):
+    q, k, v = gaussian(device, 5, 9, heads=0)
+    assert attend(quantize(None, k, v), q).shape == q.shape
+
+
 def zeros(*shape, dtype=torch.bfloat16):
     return torch.zeros(shape, dtype=dtype)
 
