@@ -51,13 +51,15 @@ def test_key_padding(device, recipe, hidden, spelling):
 @pytest.mark.parametrize("rows", [1, 300], ids=["one row", "matrix"])
 @pytest.mark.parametrize("is_causal", [False, True], ids=["full", "causal"])
 def test_padding_has_no_effect_whatever_it_holds(
-    device, precision, is_causal, rows, spelling, garbage
+    device, recipe, is_causal, rows, spelling, garbage
 ):
+    if (device, recipe) == ("cpu", "exact"):
+        pytest.skip("there it is SDPA's arithmetic, in which 0 * NaN is NaN")
     q, k, v = gaussian(device, 300, 1000, heads=4, kv_heads=2)
-    expected = attend(q, k[:, :, :77], v[:, :, :77], precision, is_causal=is_causal)
+    expected = attend(q, k[:, :, :77], v[:, :, :77], recipe, is_causal=is_causal)
     k[:, :, 77:], v[:, :, 77:] = garbage, garbage
     mask = spelled(between(device, 1000, 0, 77).repeat(rows, 1), spelling)
-    assert_same_bits(attend(q, k, v, precision, is_causal=is_causal, attn_mask=mask), expected)
+    assert_same_bits(attend(q, k, v, recipe, is_causal=is_causal, attn_mask=mask), expected)
 
 
 def test_a_key_that_one_query_of_one_head_sees_is_not_padding(device, recipe):

@@ -83,7 +83,8 @@ def test_nan_stays_in_its_sequence(device, recipe):
 def test_tails_of_malformed_offsets(device, recipe, side, given, meant):
     tensors, sound = gaussian(device, 300, 300, 64), [10, 90, 200, 290]
     order = slice(None, None, 1 - 2 * side)
-    result = packed(*tensors, *[given, sound][order], recipe, torch.int64)
+    dtype = torch.int32 if max(given) < 2**31 else torch.int64  # only int32 reaches a kernel as is
+    result = packed(*tensors, *[given, sound][order], recipe, dtype)
     assert_same_bits(result, packed(*tensors, *[meant, sound][order], recipe))
     first, *_, end = [meant, sound][side]
     for outside in (slice(first), slice(end, None)):
