@@ -1,7 +1,8 @@
 """SageAttention 2.2's six functions, with its parameters in its order.
 
 A name only chooses between 8-bit and float16 PV. Its hints have no effect, and other keywords are
-sageattn's. Hosts inspect these signatures for `attn_mask`, so they must stay plain functions.
+sageattn's, though the fp16 names take no `precision` or `qk_dtype`. Hosts inspect these signatures
+for `attn_mask`, so they must stay plain functions.
 """
 
 from typing import Any
