@@ -8,6 +8,8 @@ import torch
 from cases import assert_close_to_exact, assert_same_bits, attend, gaussian, keywords_of
 from sageattn import sageattn_varlen
 
+pytestmark = pytest.mark.thinned_on_cpu
+
 QUERY_OFFSETS, KEY_OFFSETS = [0, 300, 300, 600, 600], [0, 40, 512, 589, 1024]
 
 
@@ -81,7 +83,8 @@ def test_nan_stays_in_its_sequence(device, recipe):
 def test_tails_of_malformed_offsets(device, recipe, side, given, meant):
     tensors, sound = gaussian(device, 300, 300, 64), [10, 90, 200, 290]
     order = slice(None, None, 1 - 2 * side)
-    result = packed(*tensors, *[given, sound][order], recipe, torch.int64)
+    dtype = torch.int32 if max(given) < 2**31 else torch.int64  # only int32 reaches a kernel as is
+    result = packed(*tensors, *[given, sound][order], recipe, dtype)
     assert_same_bits(result, packed(*tensors, *[meant, sound][order], recipe))
     first, *_, end = [meant, sound][side]
     for outside in (slice(first), slice(end, None)):
