@@ -68,7 +68,9 @@ DEVICE void store_results(const Params& params, Work work, const WeightedSums<kD
     });
   };
   for_each_result(value_step, [&](float& result, int row, int n, float step) {
-    result = sums.sum[element(row, n)] * normaliser[row] * (kIsExact<Recipe> ? 1 : step);
+    // An infinite V must show as NaN, as it does through `step`: the store would make it finite.
+    const float mean = sums.sum[element(row, n)] * normaliser[row];
+    result = kIsExact<Recipe> ? multiply_add(mean, 0, mean) : mean * step;
   });
   if (estimate) {
     for_each_result(LaneConstants<kDim>(estimate->value),

@@ -43,6 +43,6 @@ SAGEATTN_QUANTIZER(statistics, Statistics<kDim>)
 SAGEATTN_QUANTIZER(sketch, Sketcher<kDim>)
 SAGEATTN_QUANTIZER(split, Splitter<kDim>)
 SAGEATTN_QUANTIZER(pool, Pooler<kDim>)
-SAGEATTN_QUANTIZER(select, Selector<kDim>)
+SAGEATTN_KERNEL(select, kQuantizerThreads, kDim > 128 ? 2 : 3, Selector<kDim>)
 
 }  // namespace sageattn

@@ -30,6 +30,10 @@ class LiveKeys {
     return has(key) ? row_at(params_.key_order, params_.k.rows, kv_head_, key) : kNoRow;
   }
 
+  // The same, for a pass over all keys in any order. With no mask that is memory's, which is
+  // faster.
+  DEVICE int any_row(int key) const { return words_ || !has(key) ? row(key) : key; }
+
   // The whole thread block fills `rows` with live keys, spread evenly.
   DEVICE void sample(int (&rows)[kSampleRows]) const {
     static_assert(kSampleRows == kQuantizerThreads);

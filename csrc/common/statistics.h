@@ -21,9 +21,7 @@ class Statistics {
     if (job == 0) {
       sample_keys(key_rows(params, params.k, batch, head), live, params.k.channels, result);
     } else if (job == 1) {
-      const int group = params.query_heads / params.kv_heads;
-      sample_queries(query_rows(params, params.q, batch, head * group), group, params.q.channels,
-                     result.queries);
+      sample_queries(params, batch, head, result.queries);
     } else if (job == 2) {
       if (params.has_int8_values) {
         sample_values(key_rows(params, params.v, batch, head), live, result.value_size);
@@ -60,14 +58,19 @@ class Statistics {
   }
 
   // The query heads that share a KV head take turns in its sample.
-  static DEVICE void sample_queries(const Rows& queries, int group, int channels,
+  static DEVICE void sample_queries(const Params& params, int batch, int kv_head,
                                     Profile<kDim>& result) {
+    const int group = params.query_heads / params.kv_heads;
+    const Rows queries = query_rows(params, params.q, batch, kv_head * group);
+    SHARED int rows[kSampleRows];
+    rows[thread_index()] = query_row(params, batch, kv_head * group + thread_index() % group,
+                                     sampled_rank(thread_index(), queries.count()));
+    sync_block();
     Chunk sample[kHeld];
     queries.load(sample, [&](int i) {
-      const int row = sampled_rank(held_row(i), queries.count());
-      return Position{row, held_channel(), held_row(i) % group};
+      return Position{rows[held_row(i)], held_channel(), held_row(i) % group};
     });
-    profile(queries, sample, {}, channels, result);
+    profile(queries, sample, {}, params.q.channels, result);
   }
 
   // A geometric mean of the entries that are not zero: an outlier row cannot tilt it.
@@ -124,7 +127,7 @@ class Statistics {
     for (int first = part * kSampleRows; first < rows.count(); first += parts * kSampleRows) {
       Chunk chunks[kHeld];
       rows.load(chunks,
-                [&](int i) { return Position{live.row(first + held_row(i)), held_channel()}; });
+                [&](int i) { return Position{live.any_row(first + held_row(i)), held_channel()}; });
       UNROLL for (int i = 0; i < 4 * kHeld; ++i) {
         uint32_t& pair = peak.pair[i % 4];
         pair = maximum_int16x2(pair, chunks[i / 4].pair[i % 4] & 0x7fff7fff);

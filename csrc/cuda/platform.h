@@ -45,6 +45,7 @@ DEVICE T shuffle_xor(T x, int lanes) {
 }
 // Also tells the compiler that the value is uniform, and may live in a uniform register.
 DEVICE int from_first_lane(int x) { return __shfl_sync(~0u, x, 0); }
+DEVICE void atomic_increment(int* count) { atomicAdd(count, 1); }
 DEVICE void atomic_or(uint32_t* word, uint32_t bits) { atomicOr(word, bits); }
 DEVICE void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));

@@ -68,6 +68,9 @@ DEVICE T shuffle_xor(T x, int lanes) {
 }
 // Also tells the compiler that the value is uniform, and may live in a scalar register.
 DEVICE int from_first_lane(int x) { return __builtin_amdgcn_readfirstlane(x); }
+DEVICE void atomic_increment(int* count) {
+  __hip_atomic_fetch_add(count, 1, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP);
+}
 DEVICE void atomic_or(uint32_t* word, uint32_t bits) {
   __scoped_atomic_fetch_or(word, bits, __ATOMIC_RELAXED, __MEMORY_SCOPE_DEVICE);
 }

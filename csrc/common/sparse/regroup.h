@@ -2,8 +2,7 @@
 // of every row. Another runs once for each level of a binary tree, and halves every segment of the
 // order at the median along its main direction. It is all integers, so every GPU agrees.
 #pragma once
-#include "common/live_keys.h"
-#include "common/reduce.h"
+#include "common/sparse/direction.h"
 
 namespace sageattn {
 
@@ -64,112 +63,6 @@ class Sketcher {
   static constexpr int kRowGroups = kQuantizerThreads / kRowThreads;
 };
 
-// One head's sketches. kPieces adjacent lanes share a row, with 16 bytes each.
-template <int kDim>
-struct Sketches {
-  static constexpr int kPieces = kDim / 16;
-
-  DEVICE Chunk piece(uint32_t row) const {
-    return *reinterpret_cast<const Chunk*>(bytes + int64_t(row) * kDim +
-                                           lane_index() % kPieces * 16);
-  }
-  // The order is the caller's, so it may hold anything.
-  DEVICE uint32_t row_at(int place) const { return minimum(maximum(order[place], 0), rows - 1); }
-
-  static DEVICE int dot(const Chunk& a, const Chunk& b) {
-    int sum = 0;
-    UNROLL for (int i = 0; i < 4; ++i) sum = dot_int8x4(a.pair[i], b.pair[i], sum);
-    return across_warp<1, kPieces>(sum, Add());
-  }
-
-  const uint8_t* bytes;
-  int32_t* order;
-  int rows;
-};
-
-// The direction along which a segment's rows spread most, from a sample of them: a few rounds of
-// cutting the sample at its mean, and joining the means of the two sides.
-template <int kDim>
-class Direction {
-  static constexpr int kPieces = Sketches<kDim>::kPieces, kHeld = kPieces;
-
- public:
-  static constexpr int kBins = 256;
-
-  DEVICE Direction(const Sketches<kDim>& sketches, Span places) {
-    const auto index = [](int i) {
-      return int(i * kSampleRows / kHeld + thread_index() / kPieces);
-    };
-    Chunk sample[kHeld];
-    uint32_t is_right = 0;  // a bit for each held row
-    UNROLL for (int i = 0; i < kHeld; ++i) {
-      sample[i] =
-          sketches.piece(sketches.row_at(places.first + sampled_rank(index(i), places.count)));
-      is_right |= (index(i) == kSampleRows / 2) << i;
-    }
-
-    const int total = channel_sum(sample, ~0u);
-    int along[kHeld];
-    NO_UNROLL for (int round = 0; round < kRounds; ++round) {
-      const int right_rows = across_block(count_bits(is_right), Add()) / kPieces;
-      point_along(kSampleRows * channel_sum(sample, is_right) - right_rows * total);
-      int sum = 0;
-      UNROLL for (int i = 0; i < kHeld; ++i) sum += along[i] =
-          Sketches<kDim>::dot(sample[i], piece_);
-      sum = across_block(lane_index() % kPieces == 0 ? sum : 0, Add());
-      is_right = 0;
-      UNROLL for (int i = 0; i < kHeld; ++i) is_right |= (kSampleRows * along[i] > sum) << i;
-    }
-
-    lowest_ = highest_ = along[0];
-    UNROLL for (int x : along) lowest_ = minimum(lowest_, x), highest_ = maximum(highest_, x);
-    lowest_ = -across_block(-lowest_, Maximum()), highest_ = across_block(highest_, Maximum());
-    for (shift_ = 0; highest_ - lowest_ >> shift_ >= kBins;) ++shift_;
-  }
-
-  DEVICE int bin_of(const Chunk& piece) const {
-    const int along = Sketches<kDim>::dot(piece, piece_);
-    return minimum(maximum(along, lowest_), highest_) - lowest_ >> shift_;
-  }
-
- private:
-  static constexpr int kRounds = 5;
-
-  // Thread c gets the sum of channel c, plus 128 a row, over the chosen rows. The sums of 256
-  // unsigned bytes fit 16 bits, so a word adds two channels at once.
-  static DEVICE int channel_sum(const Chunk (&sample)[kHeld], uint32_t chosen) {
-    SHARED uint32_t of_warp[kQuantizerWarps][kDim / 4][2];
-    UNROLL for (int word = 0; word < 4; ++word) {
-      UNROLL for (int odd = 0; odd < 2; ++odd) {
-        uint32_t pair = 0;
-        UNROLL for (int i = 0; i < kHeld; ++i) {
-          const uint32_t bytes = chosen >> i & 1 ? sample[i].pair[word] ^ 0x80808080 : 0;
-          pair += bytes >> 8 * odd & 0x00ff00ff;
-        }
-        pair = across_warp<kPieces>(pair, Add());
-        if (lane_index() < kPieces)
-          of_warp[thread_index() / kWarpLanes][lane_index() * 4 + word][odd] = pair;
-      }
-    }
-    sync_block();
-    const int channel = thread_index() % kDim;
-    uint32_t pair = 0;
-    UNROLL for (const auto& sums : of_warp) pair += sums[channel / 4][channel % 2];
-    return pair >> channel % 4 / 2 * 16 & 0xffff;
-  }
-
-  DEVICE void point_along(int of_channel) {
-    SHARED alignas(16) int8_t direction[kDim];
-    const int largest = across_block(maximum(of_channel, -of_channel), Maximum());
-    if (thread_index() < kDim) direction[thread_index()] = of_channel * 127 / maximum(largest, 1);
-    sync_block();
-    piece_ = reinterpret_cast<const Chunk*>(direction)[lane_index() % kPieces];
-  }
-
-  Chunk piece_;
-  int lowest_, highest_, shift_;  // the sample's range, which the bins cover
-};
-
 // A thread block splits one segment. Each warp takes a run of its places.
 template <int kDim>
 class Splitter {
@@ -190,6 +83,7 @@ class Splitter {
     // Row w + 1 counts warp w's bins, and then those of all warps up to w.
     SHARED int counts[kQuantizerWarps + 1][kBins];
     UNROLL for (auto& row : counts) row[thread_index()] = 0;
+    sync_block();
     label(sketches, Direction<kDim>(sketches, places), first, end, labels, counts[warp + 1]);
     sync_block();
     UNROLL for (int w = 1; w < kQuantizerWarps; ++w) counts[w + 1][thread_index()] +=
@@ -218,7 +112,7 @@ class Splitter {
   }
 
  private:
-  static constexpr int kBins = Direction<kDim>::kBins, kPieces = Sketches<kDim>::kPieces;
+  static constexpr int kBins = Direction<kDim>::kBins;
   static_assert(kBins == kQuantizerThreads);
 
   // The place where a segment's right half starts: a block's edge, or its end if it is one block.
@@ -252,7 +146,8 @@ class Splitter {
         if (place(i) < end) loaded[i] = load(place(i));
       }
       UNROLL for (int i = 0; i < kHeld; ++i) {
-        if (first + i * kWarpLanes < end) visit(place(i), place(i) < end, loaded[i]);
+        if (i % 2 == 0 && first + i * kWarpLanes >= end) break;
+        visit(place(i), place(i) < end, loaded[i]);
       }
     }
   }
@@ -268,21 +163,10 @@ class Splitter {
       return row;
     };
     for_each_place(first, end, load, [&](int place, bool is_real, uint32_t row) {
-      const int own = lane_index() % kPieces;
-      Chunk pieces[kPieces];
-      UNROLL for (int i = 0; i < kPieces; ++i) pieces[i] =
-          sketches.piece(from_lane(row, lane_index() - own + i));
-      int bin = 0;
-      UNROLL for (int i = 0; i < kPieces; ++i) {
-        if (const int of_row = direction.bin_of(pieces[i]); i == own) bin = of_row;
-      }
-      if (is_real) labels[place] = row * kBins + bin;
-
-      uint32_t alike = lanes_where(is_real);
-      UNROLL for (int bit = 1; bit < kBins; bit *= 2) alike &=
-          lanes_where(bin & bit) ^ (bin & bit ? 0 : ~0u);
-      if (is_real && lowest_bit(alike) == int(lane_index())) counts[bin] += count_bits(alike);
-      sync_warp();
+      typename Sketches<kDim>::Pieces pieces;
+      sketches.load(pieces, row);
+      const int bin = direction.bin_of(pieces);
+      if (is_real) labels[place] = row * kBins + bin, atomic_increment(&counts[bin]);
     });
   }
 

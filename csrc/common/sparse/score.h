@@ -30,11 +30,20 @@ class Scorer {
     SHARED QuerySlab<kDim, Recipe> slabs[kWarps];
     Queries<kDim, Recipe>::copy_slab(params, work, slabs[warp].operand, slabs[warp].scales);
     const int first = block_index() / groups % runs * kScoredTiles;
-    NO_UNROLL for (int tile = first; tile < minimum(first + kScoredTiles, params.key_tiles);
-                   ++tile) {
-      const int64_t at = work.kv_head * params.key_tiles + tile;
+    const int end = minimum(first + kScoredTiles, params.key_tiles);
+    const auto keys_of = [&](int tile) {
+      return params.tiles + int64_t(work.kv_head * params.key_tiles + tile) * Layout::kBytes;
+    };
+    Part next(keys_of(first));
+    NO_UNROLL for (int tile = first; tile < end; ++tile) {
+      const float key_step = params.key_steps[work.kv_head * params.key_tiles + tile];
       Weight weights[kLaneRows];
-      weigh(weights, slabs[warp], params.tiles + at * Layout::kBytes, params.key_steps[at]);
+      NO_UNROLL for (int byte = kPartBytes; byte <= Layout::kKeyBytes; byte += kPartBytes) {
+        const uint8_t* keys = next.share();
+        next = Part(byte < Layout::kKeyBytes ? keys_of(tile) + byte
+                                             : keys_of(minimum(tile + 1, end - 1)));
+        weigh(weights, slabs[warp], keys, key_step);
+      }
       UNROLL for (int row = 0; row < kLaneRows; ++row) {
         const float weight = weights[row].of_row();
         const int block = work.first_query + lane_row(row);
@@ -62,30 +71,37 @@ class Scorer {
     }
   };
 
-  static DEVICE void weigh(Weight (&weights)[kLaneRows], const QuerySlab<kDim, Recipe>& slab,
-                           const uint8_t* tile, float key_step) {
-    SHARED alignas(128) uint8_t keys[kPartBytes];
-    NO_UNROLL for (int part = 0; part < Layout::kKeyBytes; part += kPartBytes) {
-      Chunk held[kPartBytes / 16 / kScorerThreads];
-      UNROLL for (int i = 0; i < kPartBytes / 16 / kScorerThreads; ++i) {
-        held[i] = reinterpret_cast<const Chunk*>(tile + part)[i * kScorerThreads + thread_index()];
-      }
-      sync_block();
-      UNROLL for (int i = 0; i < kPartBytes / 16 / kScorerThreads; ++i) {
-        reinterpret_cast<Chunk*>(keys)[i * kScorerThreads + thread_index()] = held[i];
-      }
-      sync_block();
+  // A thread's share of some keys, on their way to shared memory.
+  struct Part {
+    static constexpr int kChunks = kPartBytes / 16 / kScorerThreads;
 
-      Cost costs[kLaneRows * kColumns];
-      multiply(costs, slab.operand, keys);
-      UNROLL for (int row = 0; row < kLaneRows; ++row) {
-        const float step = slab.scales.step[lane_row(row)] * -key_step;
-        const auto score = [&](int n) { return costs[element(row, n)] * step; };
-        float top = weights[row].top;
-        UNROLL for (int n = 0; n < kColumns; ++n) top = maximum(top, score(n));
-        weights[row].raise(top);
-        UNROLL for (int n = 0; n < kColumns; ++n) weights[row].sum += power_of_two(score(n) - top);
+    DEVICE explicit Part(const uint8_t* keys) {
+      UNROLL for (int i = 0; i < kChunks; ++i) {
+        held[i] = reinterpret_cast<const Chunk*>(keys)[i * kScorerThreads + thread_index()];
       }
+    }
+    DEVICE const uint8_t* share() const {
+      SHARED alignas(128) Chunk keys[kPartBytes / 16];
+      sync_block();
+      UNROLL for (int i = 0; i < kChunks; ++i) keys[i * kScorerThreads + thread_index()] = held[i];
+      sync_block();
+      return reinterpret_cast<const uint8_t*>(keys);
+    }
+
+    Chunk held[kChunks];
+  };
+
+  static DEVICE void weigh(Weight (&weights)[kLaneRows], const QuerySlab<kDim, Recipe>& slab,
+                           const uint8_t* keys, float key_step) {
+    Cost costs[kLaneRows * kColumns];
+    multiply(costs, slab.operand, keys);
+    UNROLL for (int row = 0; row < kLaneRows; ++row) {
+      const float step = slab.scales.step[lane_row(row)] * -key_step;
+      const auto score = [&](int n) { return costs[element(row, n)] * step; };
+      float top = weights[row].top;
+      UNROLL for (int n = 0; n < kColumns; ++n) top = maximum(top, score(n));
+      weights[row].raise(top);
+      UNROLL for (int n = 0; n < kColumns; ++n) weights[row].sum += power_of_two(score(n) - top);
     }
   }
 

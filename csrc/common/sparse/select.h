@@ -124,6 +124,7 @@ class Selector {
       left_out += own;
       const uint32_t estimated = lanes_where(choice == Choice::kEstimated);
       UNROLL for (int lane = 0; lane < kWarpLanes; ++lane) {
+        if (lane % 8 == 0) end_scheduling_window();
         Constants<kChannels> mean = {};
         if (estimated >> lane & 1) mean = means[int64_t(first + lane) * kWarpLanes + lane_index()];
         const float weight = as_float(from_lane(as_bits(own), lane)) * unit;
