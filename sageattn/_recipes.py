@@ -92,7 +92,7 @@ class Operands:
         self._v_step, self._key_step = repeat_heads(values.channel_step, q), values.key_step
 
     def scores(self, q: Tensor) -> tuple[Tensor, Tensor]:
-        """(batch, heads, rows, tiles, TILE) for these rows, and the log2 units that one is worth."""
+        """(batch, heads, rows, tiles, TILE) for these rows, and the log2 units of each."""
         rotated = _rounding.rotate(q.float() * self._balance * math.copysign(1, self._scale))
         rounded, step = self._recipe.scores(rotated, (3,))
         score_scale = min(abs(self._scale) * math.log2(math.e) / rounded.shape[-1], _HUGE)

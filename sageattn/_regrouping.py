@@ -75,8 +75,8 @@ def arranged(
 def regrouped(grouping: Grouping, block: int) -> Tensor:
     """The order after halving each span again and again, down to blocks."""
     rows, centre, gain, order, spans = grouping
-    scaled = (rows.float() - centre[:, :, None]) * gain[:, :, None]
-    sketch = scaled.nan_to_num(0, 0, 0).round().clamp(-_LEVELS, _LEVELS).int().flatten(0, 2)
+    scaled = (rows.float().nan_to_num(0, 0, 0) - centre[:, :, None]) * gain[:, :, None]
+    sketch = scaled.nan_to_num(0).round().clamp(-_LEVELS, _LEVELS).int().flatten(0, 2)
     # All heads lie end to end, so that one pass splits every node of a level.
     length = order.shape[2]
     origin = torch.arange(0, order.numel(), length, device=order.device)

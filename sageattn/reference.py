@@ -102,7 +102,7 @@ def regroup(
     exact_keys: Sequence[tuple[int, int]] = (),
     block_queries: int = 128,
 ) -> tuple[Tensor, Tensor]:
-    """The query and the key at each place, as int32 (batch, heads, length), with like rows together.
+    """The query and the key at each place after regrouping: int32 (batch, heads, length).
 
     `attn_mask` is the same for every query.
     """

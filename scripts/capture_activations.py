@@ -1,4 +1,4 @@
-"""Saves real q, k and v from two small public models, for scripts/accuracy.py.
+"""Saves real q, k and v from three small public models, for accuracy.py and bench_sparse.py.
 
     pip install transformers safetensors scikit-image pillow
     python scripts/capture_activations.py activations.safetensors
@@ -8,6 +8,7 @@ scale. Cases that end in "causal" are meant for is_causal=True.
 """
 
 import argparse
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -39,8 +40,8 @@ def record(model: Model, inputs: Tensor) -> list[QKV]:
     return calls
 
 
-def photograph(side: int) -> Tensor:
-    pixels = torch.from_numpy(skimage.data.astronaut()).permute(2, 0, 1)[None].float() / 255
+def photograph(side: int, name: str = "astronaut") -> Tensor:
+    pixels = torch.from_numpy(getattr(skimage.data, name)()).permute(2, 0, 1)[None].float() / 255
     resized: Tensor = F.interpolate(pixels, size=(side, side), mode="bicubic")
     return (resized - 0.45) / 0.225
 
@@ -56,13 +57,28 @@ def image_cases(model: Model) -> dict[str, QKV]:
     return cases | {"image10_d128": pair_heads(tuple(x[:, 2:] for x in layers[10]))}
 
 
-def clip_case(model: Model) -> dict[str, QKV]:
-    """A pan of 16 frames over the photograph, joined into one sequence of 16,384 tokens."""
-    wide = photograph(448 + 16 * 20)
-    frames = [wide[..., 10 * t : 10 * t + 448, 20 * t : 20 * t + 448] for t in range(16)]
-    calls = [record(model, frame)[5] for frame in frames]
-    joined = tuple(torch.cat([x[:, :2, 1:] for x in each], 2) for each in zip(*calls, strict=True))
-    return {"clip5_d128": pair_heads(joined)}
+def clip(model: Model, photo: str, frames: int, layers: tuple[int, ...]) -> list[QKV]:
+    """Four heads of each layer, on a pan over a photograph whose frames are joined end to end."""
+    wide = photograph(448 + 16 * 20, photo)
+    kept = []
+    for t in range(frames):
+        calls = record(model, wide[..., 10 * t : 10 * t + 448, 20 * t : 20 * t + 448])
+        kept.append([torch.stack(calls[layer])[:, :, :4, 1:] for layer in layers])
+    return [torch.cat(each, 3).unbind() for each in zip(*kept, strict=True)]
+
+
+def clip_cases(dino: Model, vit: Model) -> dict[str, QKV]:
+    """A case that ends in "d128" has two heads joined, and any other has a third as it is."""
+    cases = {"clip5_d128": pair_heads(tuple(x[:, :2] for x in clip(dino, "astronaut", 16, (5,))[0]))}
+    for name, model, photo, layers in (
+        ("cat", dino, "chelsea", (2, 8)),
+        ("coffee", dino, "coffee", (4, 11)),
+        ("vit_rocket", vit, "rocket", (3, 7)),
+    ):
+        for layer, qkv in zip(layers, clip(model, photo, 12, layers), strict=True):
+            cases[f"{name}{layer}_d128"] = pair_heads(tuple(x[:, :2] for x in qkv))
+            cases[f"{name}{layer}"] = tuple(x[:, 2:3] for x in qkv)
+    return cases
 
 
 def text_cases(name: str) -> dict[str, QKV]:
@@ -77,8 +93,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file")
     path = parser.parse_args().file
-    vision = AutoModel.from_pretrained("facebook/dinov2-small", attn_implementation="sdpa")
-    cases = image_cases(vision) | clip_case(vision) | text_cases("openai-community/gpt2")
+    dino, vit = (
+        AutoModel.from_pretrained(name, attn_implementation="sdpa")
+        for name in ("facebook/dinov2-small", "google/vit-base-patch16-224")
+    )
+    vit = functools.partial(vit, interpolate_pos_encoding=True)
+    cases = image_cases(dino) | clip_cases(dino, vit) | text_cases("openai-community/gpt2")
     tensors = {
         f"{case}.{name}": x.half().contiguous()
         for case, qkv in cases.items()

@@ -51,7 +51,7 @@ def _references_run():
     recipes, quantized = [], reference._quantized
 
     def record(recipe, *arguments):
-        recipes.append("accurate" if recipe == reference._ACCURATE else "fast")
+        recipes.append("accurate" if recipe == "accurate" else "fast")
         return quantized(recipe, *arguments)
 
     with mock.patch.object(reference, "_quantized", record):
