@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from . import _checks, _dispatch, _plan, _shapes, _traceable
+from . import _checks, _dispatch, _plan, _shapes, _sparse_switch, _traceable
 from ._options import Request
 
 
@@ -16,16 +16,17 @@ def attend(
     if route is None:
         return _attend_by_op(q, k, v, mask, tensor_layout, request)
     if tensor_layout == "HND":
-        return _dispatch.attend(q, k, v, mask, route)
+        return _sparse_switch.attend(q, k, v, mask, route, request)
     q, k, v = q.transpose(-3, -2), k.transpose(-3, -2), v.transpose(-3, -2)
-    out, lse = _dispatch.attend(q, k, v, mask, route)
+    out, lse = _sparse_switch.attend(q, k, v, mask, route, request)
     return out.transpose(-3, -2), lse
 
 
 def plan(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, tensor_layout: str, request: Request
 ) -> _plan.Plan:
-    return _route(*regular(q, k, v, mask, tensor_layout), mask, request).plan
+    q, k, v = regular(q, k, v, mask, tensor_layout)
+    return _sparse_switch.explained(q, k, _route(q, k, v, mask, request).plan, request)
 
 
 def _attend_by_op(

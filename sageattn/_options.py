@@ -25,6 +25,7 @@ class Request(NamedTuple):
     qk_dtype: str = "int8"
     dropout_p: float = 0.0
     auto_precision: str | None = None  # what "auto" takes, if not SAGEATTN_PRECISION
+    auto_sparse: str | None = None  # likewise for SAGEATTN_SPARSE
 
     def options(self) -> Options:  # not a property, which torch 2.10 cannot trace
         return Options(self.is_causal, self.window, self.scale)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _checks, _dispatch, _memory_order, _ops, _sdpa, _shapes, reference
+from . import _checks, _dispatch, _memory_order, _ops, _sdpa, _shapes, _sparse_switch, reference
 from ._options import Request, scale_of
 
 _library = torch.library.Library("sageattn", "FRAGMENT")
@@ -30,7 +30,7 @@ def define(
     _library.define(
         f"{name}({tensors}, bool is_causal, float? scale, bool with_lse, str precision, "
         'Tensor? mask=None, SymInt left=-1, SymInt right=-1, str qk_dtype="int8", '
-        "str? auto_precision=None) -> Tensor[]",
+        "str? auto_precision=None, str? auto_sparse=None) -> Tensor[]",
         tags=[torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides],
     )
     _library.impl(name, run, "CompositeExplicitAutograd")
@@ -41,8 +41,8 @@ def define(
 
 
 def flatten(mask: Tensor | None, request: Request) -> tuple[Any, ...]:
-    is_causal, scale, with_lse, precision, window, qk_dtype, _, auto_precision = request
-    return is_causal, scale, with_lse, precision, mask, *window, qk_dtype, auto_precision
+    is_causal, scale, with_lse, precision, window, qk_dtype, _, *settings = request
+    return is_causal, scale, with_lse, precision, mask, *window, qk_dtype, *settings
 
 
 def unflatten(
@@ -55,10 +55,11 @@ def unflatten(
     right: int = -1,
     qk_dtype: str = "int8",
     auto_precision: str | None = None,
+    auto_sparse: str | None = None,
 ) -> tuple[Tensor | None, Request]:
     window = left, right
     return mask, Request(
-        is_causal, scale, with_lse, precision, window, qk_dtype, 0.0, auto_precision
+        is_causal, scale, with_lse, precision, window, qk_dtype, 0.0, auto_precision, auto_sparse
     )
 
 
@@ -71,7 +72,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, request: Reques
 def _run(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> list[Tensor]:
     mask, request = unflatten(*arguments)
     route = _dispatch.regular_route(q, k, v, mask, request)
-    return [x for x in _dispatch.attend(q, k, v, mask, route) if x is not None]
+    return [x for x in _sparse_switch.attend(q, k, v, mask, route, request) if x is not None]
 
 
 def _shapes_only(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> list[Tensor]:

@@ -69,7 +69,9 @@ def clip(model: Model, photo: str, frames: int, layers: tuple[int, ...]) -> list
 
 def clip_cases(dino: Model, vit: Model) -> dict[str, QKV]:
     """A case that ends in "d128" has two heads joined, and any other has a third as it is."""
-    cases = {"clip5_d128": pair_heads(tuple(x[:, :2] for x in clip(dino, "astronaut", 16, (5,))[0]))}
+    cases = {
+        "clip5_d128": pair_heads(tuple(x[:, :2] for x in clip(dino, "astronaut", 16, (5,))[0]))
+    }
     for name, model, photo, layers in (
         ("cat", dino, "chelsea", (2, 8)),
         ("coffee", dino, "coffee", (4, 11)),
