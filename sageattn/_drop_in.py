@@ -11,13 +11,14 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
-from . import _checks, _dense, _dispatch, _sdpa
+from . import _checks, _dense, _dispatch, _sdpa, _sparse_switch
 from ._options import Request
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
 
 
-def _stand_in(auto_precision: str | None) -> Callable[..., Tensor]:
+@functools.cache  # one function for each setting, so that compiled code knows it again
+def _stand_in(auto_precision: str | None, auto_sparse: str | None) -> Callable[..., Tensor]:
     def scaled_dot_product_attention(
         query: Tensor,
         key: Tensor,
@@ -34,7 +35,7 @@ def _stand_in(auto_precision: str | None) -> Callable[..., Tensor]:
         It is `sageattn` with precision="auto". Every other call, a bad one included, is torch's.
         """
         arguments = query, key, value, attn_mask, dropout_p, is_causal
-        out = _attend(*arguments, scale, enable_gqa, auto_precision)
+        out = _attend(*arguments, scale, enable_gqa, auto_precision, auto_sparse)
         if out is not None:
             return out
         if type(attn_mask).__name__ == "CausalBias":
@@ -47,8 +48,7 @@ def _stand_in(auto_precision: str | None) -> Callable[..., Tensor]:
     return scaled_dot_product_attention
 
 
-_STAND_INS = {precision: _stand_in(precision) for precision in (None, *_checks.PRECISIONS)}
-scaled_dot_product_attention = _STAND_INS[None]
+scaled_dot_product_attention = _stand_in(None, None)
 
 
 def _attend(
@@ -61,6 +61,7 @@ def _attend(
     scale: float | None,
     enable_gqa: bool,
     auto_precision: str | None,
+    auto_sparse: str | None,
 ) -> Tensor | None:
     """The output, or None for a call that torch should get as it came."""
     if not (type(q) in _PLAIN_TYPES and type(k) in _PLAIN_TYPES and type(v) in _PLAIN_TYPES):
@@ -76,6 +77,7 @@ def _attend(
             None if scale is None else _checks.finite_number("scale", scale),
             dropout_p=_checks.probability("dropout_p", dropout_p),
             auto_precision=auto_precision,
+            auto_sparse=auto_sparse,
         )
         _checks.flag("enable_gqa", enable_gqa)
     except (TypeError, ValueError, NotImplementedError):
@@ -155,7 +157,7 @@ class Patch:
         self.restore()
 
 
-def patch_sdpa(*, precision: str | None = None) -> Patch:
+def patch_sdpa(*, precision: str | None = None, sparse: bool | float | None = None) -> Patch:
     """Route torch.nn.functional.scaled_dot_product_attention through sageattn, in every thread.
 
     Call it once, or use it in a `with` statement. The result's `restore()` undoes it.
@@ -163,7 +165,9 @@ def patch_sdpa(*, precision: str | None = None) -> Patch:
     Args:
         precision: the recipe to use where quantizing pays, in place of SAGEATTN_PRECISION.
             The other calls go to torch whatever it is.
+        sparse: in place of SAGEATTN_SPARSE. True runs long self-attention as `sparse_sageattn`
+            does by default, a fraction runs it with that `topk`, and False keeps it dense.
     """
     if precision is not None and precision not in _checks.PRECISIONS:
         raise _checks.bad_choice("precision", precision, _checks.PRECISIONS)
-    return Patch(_STAND_INS[precision])
+    return Patch(_stand_in(precision, _sparse_switch.setting_of(sparse)))

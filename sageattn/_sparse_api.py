@@ -59,8 +59,8 @@ def sparse_sageattn(
 
     Returns:
         The output, in the caller's order; or a tuple of it and those asked for of the log-sum-exp,
-        the density and the order. Under precision="auto", a call that is too short to gain or that
-        our kernels cannot serve is dense.
+        the density and the order. Nothing is estimated where nothing is quantized: under
+        precision="exact", or under "auto" if the call is short or our kernels cannot serve it.
     """
     request = _checks.request(
         tensor_layout, is_causal, sm_scale, return_lse, window_size, precision, qk_dtype

@@ -22,6 +22,7 @@ from . import (
     _traceable,
 )
 from ._options import Request
+from ._sparse_switch import OFF
 
 _SELECTION_KEYS = 4096  # with fewer, choosing blocks takes about as long as it can save
 
@@ -73,7 +74,7 @@ def _attend(
     if route is None:
         if given is not None:
             mask = _block_mask.as_attn_mask(given, size, q, k, mask)
-        out, lse = _dense.attend(q, k, v, mask, "HND", request)
+        out, lse = _dense.attend(q, k, v, mask, "HND", request._replace(auto_sparse=OFF))
     elif given is not None:
         variant = _dispatch.variant_of(route.plan, q.dtype)
         out, lse = _block_mask.attend(
@@ -98,18 +99,17 @@ def _route(
     if _checks.needs_gradients(q, k, v, mask, request.precision) or 0 in (q.numel(), k.numel()):
         return None
     route = _dispatch.regular_route(q, k, v, mask, request)
-    has_blocks, is_auto = sparsity.block_mask is not None, request.precision == "auto"
-    if is_auto and not has_blocks:
-        return route if route.plan.qk_dtype and k.shape[2] >= _SELECTION_KEYS else None
+    if sparsity.block_mask is None:
+        # The estimate needs centred keys, which only the quantized recipes have.
+        is_short = request.precision == "auto" and k.shape[2] < _SELECTION_KEYS
+        return None if is_short or route.plan.qk_dtype is None else route
     if route.plan.backend == "sdpa":  # which cannot skip blocks, as our exact kernels can
         try:
             plan = _dispatch.regular_route(q, k, v, mask, Request(precision="accurate")).plan
         except NotImplementedError:
             return None
         route = route._replace(plan=dataclasses.replace(route.plan, backend=plan.backend))
-    if has_blocks and (route.plan.backend == "reference" or not _block_mask.is_native(mask)):
-        return None
-    return route
+    return route if route.plan.backend != "reference" and _block_mask.is_native(mask) else None
 
 
 def _pattern(sparsity: Sparsity) -> _sparse.Pattern:

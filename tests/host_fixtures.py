@@ -12,38 +12,47 @@ import pytest
 from sageattn import _dispatch, _ops
 from sageattn._architectures import Architecture
 
-SHIM = Path(__file__).resolve().parents[1] / "wheels" / "sageattention"
+WHEELS = Path(__file__).resolve().parents[1] / "wheels"
 OFFLINE = ("--quiet", "--disable-pip-version-check", "--no-index", "--no-deps")
 
 
-def is_shim_installed():
+def is_shim_installed(name):
     """Whether this checkout's version is, and not an older one or the original."""
     try:
-        site = importlib.metadata.distribution("sageattention").locate_file("")
+        site = importlib.metadata.distribution(name).locate_file("")
     except importlib.metadata.PackageNotFoundError:
         return False
-    copies = {path: site / path.relative_to(SHIM) for path in SHIM.glob("sageattention/*.py")}
+    copies = {path: site / name / path.name for path in (WHEELS / name / name).glob("*.py")}
     return all(b.is_file() and a.read_bytes() == b.read_bytes() for a, b in copies.items())
 
 
-def install_shim(folder):
+def install_shim(folder, name):
     """Builds the wheel from a copy, since building litters, and returns where it is installed."""
-    source = shutil.copytree(SHIM, folder / "source", ignore=shutil.ignore_patterns("build"))
+    source = shutil.copytree(WHEELS / name, folder / "source", ignore=shutil.ignore_patterns("build"))
     pip = [sys.executable, "-m", "pip"]
     subprocess.run(
         [*pip, "wheel", *OFFLINE, "--no-build-isolation", "-w", folder, source], check=True
     )
-    (wheel,) = folder.glob("sageattention-*-py3-none-any.whl")
+    (wheel,) = folder.glob(f"{name}-*-py3-none-any.whl")
     subprocess.run([*pip, "install", *OFFLINE, "--target", folder / "site", wheel], check=True)
     return folder / "site"
 
 
+def import_shim(tmp_path_factory, name):
+    """A package from wheels/, really installed."""
+    if not is_shim_installed(name):
+        sys.path.insert(0, str(install_shim(tmp_path_factory.mktemp(name), name)))
+    return importlib.import_module(name)
+
+
 @pytest.fixture(scope="session")
 def sageattention(tmp_path_factory):
-    """The package from wheels/sageattention, really installed."""
-    if not is_shim_installed():
-        sys.path.insert(0, str(install_shim(tmp_path_factory.mktemp("sageattention"))))
-    return importlib.import_module("sageattention")
+    return import_shim(tmp_path_factory, "sageattention")
+
+
+@pytest.fixture(scope="session")
+def spas_sage_attn(tmp_path_factory):
+    return import_shim(tmp_path_factory, "spas_sage_attn")
 
 
 @pytest.fixture(scope="session")
