@@ -112,9 +112,14 @@ def lse_error(lse, expected):
 
 
 def assert_matches_reference(result, q, k, v, recipe, **options):
-    (out, lse), (expected, expected_lse) = result, reference_of(q, recipe)(q, k, v, **options)
+    out, lse = result
     assert out.shape == q.shape and out.dtype == q.dtype
     assert lse.shape == q.shape[:-1] and lse.dtype == torch.float32
+    assert_near_reference(result, reference_of(q, recipe)(q, k, v, **options), recipe)
+
+
+def assert_near_reference(result, of_reference, recipe):
+    (out, lse), (expected, expected_lse) = result, of_reference
     assert relative_l1(out, expected) <= REFERENCE_L1[recipe]
     assert relative_l1(out, expected, -1).max() <= 2 * RELATIVE_L1[recipe]
     error = ((lse - expected_lse).abs() / expected_lse.abs().clamp_min(1))[lse != expected_lse]

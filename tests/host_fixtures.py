@@ -28,7 +28,9 @@ def is_shim_installed(name):
 
 def install_shim(folder, name):
     """Builds the wheel from a copy, since building litters, and returns where it is installed."""
-    source = shutil.copytree(WHEELS / name, folder / "source", ignore=shutil.ignore_patterns("build"))
+    source = shutil.copytree(
+        WHEELS / name, folder / "source", ignore=shutil.ignore_patterns("build")
+    )
     pip = [sys.executable, "-m", "pip"]
     subprocess.run(
         [*pip, "wheel", *OFFLINE, "--no-build-isolation", "-w", folder, source], check=True
