@@ -49,6 +49,8 @@ def _stand_in(auto_precision: str | None, auto_sparse: str | None) -> Callable[.
 
 
 scaled_dot_product_attention = _stand_in(None, None)
+for _each in _STAND_INS.values():  # TorchScript cannot read ours, and gets torch's
+    torch.jit._builtins._register_builtin(_each, "aten::scaled_dot_product_attention")
 
 
 def _attend(

@@ -160,3 +160,11 @@ def test_the_patch_compiles_whole(device, name):
     compiled = torch.compile(call, backend="aot_eager", fullgraph=True, dynamic=True)
     with patch_sdpa(precision="accurate"):
         torch.testing.assert_close(compiled(*tensors), call(*tensors), equal_nan=True)
+
+
+def test_torchscript_still_compiles_under_the_patch():
+    attention, x = torch.nn.MultiheadAttention(16, 2).eval(), torch.randn(5, 1, 16)
+    expected, _ = attention(x, x, x, need_weights=False)
+    with patch_sdpa():
+        out, _ = torch.jit.script(attention)(x, x, x, need_weights=False)
+    torch.testing.assert_close(out, expected)

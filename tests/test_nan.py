@@ -15,7 +15,7 @@ pytestmark = pytest.mark.thinned_on_cpu
 @pytest.mark.parametrize("row", [0, 200, 299])
 @pytest.mark.parametrize("which", range(3), ids=list("qkv"))
 def test_nan_is_shown_and_contained(device, recipe, which, row, poison, is_causal):
-    if recipe == "exact" and not math.isnan(poison):
+    if recipe == "exact" and not math.isnan(poison) and (which, device) != (2, "cuda"):
         pytest.skip("unquantized, an infinite key that every query scores -inf is no NaN")
     tensors = gaussian(device, 300, 300, batch=2, heads=3)
     clean = attend(*tensors, recipe, is_causal=is_causal)

@@ -18,12 +18,15 @@
   SAGEATTN_KERNEL(name, kQuantizerThreads, kDim > 128 ? 1 : 2, __VA_ARGS__)
 
 // `Mainloop` takes a recipe.
-#define SAGEATTN_RECIPE(name, Recipe, Mainloop)                                                 \
+#define SAGEATTN_ATTENTION(name, Recipe, Mainloop)                                              \
   SAGEATTN_QUANTIZER(pack_##name, Packer<kDim, Recipe>)                                         \
-  SAGEATTN_QUANTIZER(queries_##name, Queries<kDim, Recipe>)                                     \
-  SAGEATTN_KERNEL(score_##name, kScorerThreads, 2, Scorer<kDim, Recipe, Mma>)                   \
   SAGEATTN_KERNEL(attend_##name, Mainloop<Recipe>::kThreads, Mainloop<Recipe>::kResidentBlocks, \
                   Mainloop<Recipe>)
+// A quantized recipe also keeps queries, and chooses blocks.
+#define SAGEATTN_RECIPE(name, Recipe, Mainloop)             \
+  SAGEATTN_ATTENTION(name, Recipe, Mainloop)                \
+  SAGEATTN_QUANTIZER(queries_##name, Queries<kDim, Recipe>) \
+  SAGEATTN_KERNEL(score_##name, kScorerThreads, 2, Scorer<kDim, Recipe, Mma>)
 
 namespace sageattn {
 
@@ -37,8 +40,8 @@ SAGEATTN_KERNEL(find_sequences, kWarpLanes, 1, SequenceFinder)
 SAGEATTN_KERNEL(clear_live_keys, kQuantizerThreads, 1, LiveKeyClearer)
 SAGEATTN_KERNEL(find_mask_peaks, kQuantizerThreads, 4, PeakFinder)
 SAGEATTN_KERNEL(classify_mask, kQuantizerThreads, 2, MaskClassifier)
-SAGEATTN_RECIPE(exact_float16, Exact<Number::kFloat16>, WarpLoop)
-SAGEATTN_RECIPE(exact_bfloat16, Exact<Number::kBfloat16>, WarpLoop)
+SAGEATTN_ATTENTION(exact_float16, Exact<Number::kFloat16>, WarpLoop)
+SAGEATTN_ATTENTION(exact_bfloat16, Exact<Number::kBfloat16>, WarpLoop)
 SAGEATTN_QUANTIZER(statistics, Statistics<kDim>)
 SAGEATTN_QUANTIZER(sketch, Sketcher<kDim>)
 SAGEATTN_QUANTIZER(split, Splitter<kDim>)

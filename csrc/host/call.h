@@ -40,6 +40,7 @@ class Call {
     sizes_ = {q[0],       q[1],       q[2],       q[3],    kv_heads,     keys,
               of_mask(0), of_mask(1), of_mask(2), offsets, keeps_queries};
     scratch_bytes_ = bytes_for(variant, sizes_);
+    if (keeps_queries) require_quantized();
     params_.q.rows = q[2], params_.k.rows = keys;
     if (mask) params_.mask = tensors_.mask(*mask, sizes_, key_shift);
   }
@@ -78,6 +79,7 @@ class Call {
   void select_blocks(const TorchTensor& rules, const MaybeTensor& pinned_queries,
                      const MaybeTensor& pinned_keys, const TorchTensor& chosen,
                      const TorchTensor& scratch) {
+    require_quantized();
     const Format format = format_of(variant_, sizes_.head_dim);
     const SelectionLayout layout(format, sizes_);
     const int64_t blocks = layout.query_blocks, tiles = sizes_.key_tiles();
@@ -106,6 +108,7 @@ class Call {
     return RegroupLayout(format_of(variant_, sizes_.head_dim).dim, sizes_).end;
   }
   void regroup(const TorchTensor& scratch) {
+    require_quantized();
     launch_regrouping(tensors_.gpu(), variant_, sizes_, params_, bytes(scratch, regroup_bytes()));
   }
 
@@ -119,6 +122,9 @@ class Call {
   }
 
  private:
+  void require_quantized() const {
+    require(variant_.recipe <= RecipeId::kFp8, "this step is for quantized recipes");
+  }
   uint8_t* bytes(const TorchTensor& scratch, int64_t count) const {
     return tensors_.flat<uint8_t>(scratch, ScalarType::Byte, count, kScratchAlignment);
   }

@@ -17,19 +17,18 @@ const Kernels& kernels_for(Gpu& gpu, Variant variant, const Format& format) {
     return gpu.load(file, "sageattn_" + name, shared_bytes);
   };
   const int attend_bytes = format.is_persistent ? gpu.most_shared_bytes() : format.shared_bytes;
-  const Kernels kernels = {load("find_sequences"),
-                           load("clear_live_keys"),
-                           load("find_mask_peaks"),
-                           load("classify_mask"),
-                           load("statistics"),
-                           load("pack_" + recipe),
-                           load("queries_" + recipe),
-                           load("attend_" + recipe, attend_bytes),
-                           load("sketch"),
-                           load("split"),
-                           load("pool"),
-                           load("score_" + recipe),
-                           load("select")};
+  Kernels kernels = {};
+  kernels.find_sequences = load("find_sequences");
+  kernels.clear_live_keys = load("clear_live_keys");
+  kernels.find_mask_peaks = load("find_mask_peaks");
+  kernels.classify_mask = load("classify_mask");
+  kernels.pack = load("pack_" + recipe);
+  kernels.attend = load("attend_" + recipe, attend_bytes);
+  if (!format.is_exact) {
+    kernels.statistics = load("statistics"), kernels.queries = load("queries_" + recipe);
+    kernels.sketch = load("sketch"), kernels.split = load("split"), kernels.pool = load("pool");
+    kernels.score = load("score_" + recipe), kernels.select = load("select");
+  }
   return loaded[key] = kernels;
 }
 

@@ -7,8 +7,8 @@ namespace sageattn {
 
 struct Kernels {
   Kernel find_sequences, clear_live_keys, find_mask_peaks, classify_mask;
-  Kernel statistics, pack, queries, attend;
-  Kernel sketch, split, pool, score, select;
+  Kernel pack, attend;
+  Kernel statistics, queries, sketch, split, pool, score, select;  // of quantized recipes only
 };
 
 const Kernels& kernels_for(Gpu& gpu, Variant variant, const Format& format);

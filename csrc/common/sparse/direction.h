@@ -32,7 +32,8 @@ struct Sketches {
     UNROLL for (int half = kPieces / 2; half > 0; half /= 2) {
       const bool is_high = lane_index() & half;
       UNROLL for (int i = 0; i < half; ++i) {
-        const int low = sums[i], high = sums[i + half];
+        int low = sums[i], high = sums[i + half];
+        pin(low), pin(high);  // or the choice becomes an index, and the array goes to memory
         sums[i] = (is_high ? high : low) + shuffle_xor(is_high ? low : high, half);
       }
     }
