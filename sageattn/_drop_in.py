@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.jit._builtins import _register_builtin
 
 from . import _checks, _dense, _dispatch, _sdpa, _sparse_switch
 from ._options import Request
@@ -45,12 +46,12 @@ def _stand_in(auto_precision: str | None, auto_sparse: str | None) -> Callable[.
         return _sdpa.torch_sdpa(*arguments, scale=scale, enable_gqa=enable_gqa)
 
     scaled_dot_product_attention.__qualname__ = scaled_dot_product_attention.__name__
+    # TorchScript cannot read this function, and gets torch's.
+    _register_builtin(scaled_dot_product_attention, "aten::scaled_dot_product_attention")
     return scaled_dot_product_attention
 
 
 scaled_dot_product_attention = _stand_in(None, None)
-for _each in _STAND_INS.values():  # TorchScript cannot read ours, and gets torch's
-    torch.jit._builtins._register_builtin(_each, "aten::scaled_dot_product_attention")
 
 
 def _attend(
