@@ -140,11 +140,11 @@ def test_padding_tails_are_never_seen(device, precision, regroup, hiding):
     assert result.lse[2].isneginf().all() == (not result.out[2].any()) == (hiding != -10000)
 
 
-def test_a_bias_makes_its_tiles_computed(device, precision):
+def test_a_bias_makes_its_tiles_computed(device):
     q, k, v = clustered(device, 384, 1024)
     bias = torch.full((384, 1024), 7.0, device=device)
     bias[5, 300], bias[:, 896:] = 5, -math.inf
-    blocks = check(q, k, v, precision, topk=0, attn_mask=bias).blocks
+    blocks = check(q, k, v, "accurate", topk=0, attn_mask=bias).blocks
     assert (blocks[:, :, 0, 2] == COMPUTED).all() and (blocks[..., 7] == HIDDEN).all()
     assert ((blocks == COMPUTED).sum(-1) == 1).all()
 

@@ -11,6 +11,9 @@ struct Add {
     return a + b;
   }
 };
+struct Minimum {
+  DEVICE int operator()(int a, int b) const { return minimum(a, b); }
+};
 struct Maximum {
   template <class T>
   DEVICE T operator()(T a, T b) const {

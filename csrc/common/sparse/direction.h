@@ -23,6 +23,10 @@ struct Sketches {
     }
   }
 
+  DEVICE void prefetch(uint32_t row) const {
+    UNROLL for (int byte = 0; byte < kDim; byte += 128) prefetch_to_l2(bytes + (row * kDim + byte));
+  }
+
   // The product of the lane's own row. Each exchange halves the rows that a lane adds up.
   static DEVICE int dot(const Pieces& pieces, const Chunk& piece) {
     int sums[kPieces] = {};
@@ -31,9 +35,9 @@ struct Sketches {
     }
     UNROLL for (int half = kPieces / 2; half > 0; half /= 2) {
       const bool is_high = lane_index() & half;
-      UNROLL for (int i = 0; i < half; ++i) {
-        int low = sums[i], high = sums[i + half];
-        pin(low), pin(high);  // or the choice becomes an index, and the array goes to memory
+      UNROLL for (int i = 0; i < kPieces / 2; ++i) {
+        if (i >= half) continue;
+        const int low = sums[i], high = sums[i + half];
         sums[i] = (is_high ? high : low) + shuffle_xor(is_high ? low : high, half);
       }
     }
@@ -76,7 +80,7 @@ class Direction {
       along = Sketches<kDim>::dot(sample, piece_);
       is_right = kSampleRows * along > shared.all_along;
     }
-    lowest_ = -across_block(-along, Maximum()), highest_ = across_block(along, Maximum());
+    lowest_ = across_block(along, Minimum()), highest_ = across_block(along, Maximum());
     for (shift_ = 0; (highest_ - lowest_) >> shift_ >= kBins;) ++shift_;
   }
 
@@ -150,7 +154,7 @@ class Direction {
     int apart[kLaneChannels], largest = 1, all_along = 0;
     UNROLL for (int c = 0; c < kLaneChannels; ++c) {
       apart[c] = kSampleRows * right.of[c] - right.rows * all.of[c];
-      largest = maximum(largest, maximum(apart[c], -apart[c]));
+      largest = maximum(largest, __builtin_abs(apart[c]));
     }
     largest = across_warp(largest, Maximum());
     UNROLL for (int c = 0; c < kLaneChannels; ++c) {

@@ -34,7 +34,7 @@ class Pooler {
  private:
   static constexpr int kRowThreads = kDim / kChunkChannels;
   static constexpr int kRowGroups = kQuantizerThreads / kRowThreads;
-  static constexpr int kHeld = 8;
+  static constexpr int kHeld = 4;
 
   // Thread c gets channel c.
   template <class RowOf>

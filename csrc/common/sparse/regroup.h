@@ -48,8 +48,8 @@ class Sketcher {
       float x[kChunkChannels];
       rows.unpack({chunks[i]}, x);
       UNROLL for (int c = 0; c < kChunkChannels; ++c) {
-        const float scaled = (x[c] - centre[c]) * gain[c];
-        x[c] = is_finite(scaled) ? minimum(maximum(scaled, -127.0f), 127.0f) : 0;
+        const float scaled = ((is_finite(x[c]) ? x[c] : 0) - centre[c]) * gain[c];
+        x[c] = scaled == scaled ? minimum(maximum(scaled, -127.0f), 127.0f) : 0;
       }
       if (row(i) >= rows.count()) continue;
       uint8_t* sketch = side.grouping.sketches + (side.first_row() + row(i)) * kDim + channel;
@@ -63,7 +63,7 @@ class Sketcher {
   static constexpr int kRowGroups = kQuantizerThreads / kRowThreads;
 };
 
-// A thread block splits one segment. Each warp takes a run of its places.
+// A thread block splits one segment. Each warp takes a share of its places.
 template <int kDim>
 class Splitter {
  public:
@@ -75,10 +75,10 @@ class Splitter {
     const Sketches<kDim> sketches = {side.grouping.sketches + side.first_row() * kDim,
                                      side.grouping.order + side.first_row(), side.tensor.rows};
     uint32_t* labels = side.grouping.labels + side.first_row();
-    const int warp = thread_index() / kWarpLanes;
-    const int run = ceil_div(places.count, kQuantizerThreads) * kWarpLanes;
-    const int first = places.first + warp * run;
-    const int end = minimum(first + run, places.first + places.count);
+    const int warp = from_first_lane(thread_index() / kWarpLanes);
+    const int share = ceil_div(places.count, kQuantizerThreads) * kWarpLanes;
+    const int first = places.first + warp * share;
+    const int end = minimum(first + share, places.first + places.count);
 
     // Row w + 1 counts warp w's bins, and then those of all warps up to w.
     SHARED int counts[kQuantizerWarps + 1][kBins];
@@ -98,17 +98,18 @@ class Splitter {
     const int room = left_rows - count_below(counts[kQuantizerWarps], median);
     int ties = counts[warp][median],
         lefts = count_below(counts[warp], median) + minimum(ties, room);
-    for_each_place(
-        first, end, [&](int place) { return labels[place]; },
-        [&](int place, bool is_real, uint32_t label) {
-          const int bin = is_real ? label % kBins : kBins;
-          const int tie = count_off(bin == median, ties);
-          const bool is_left = bin < median || (bin == median && tie < room);
-          const int left = count_off(is_left, lefts);
-          if (is_real)
-            sketches.order[is_left ? places.first + left : left_rows + place - left] =
-                label / kBins;
-        });
+    NO_UNROLL for (Run run = {first, end}; run.exists(); run = run.next()) {
+      uint32_t held[Run::kHeld];
+      UNROLL for (int i = 0; i < Run::kHeld; ++i) held[i] = run.has(i) ? labels[run.place(i)] : 0;
+      UNROLL for (int i = 0; i < Run::kHeld; ++i) {
+        const int bin = run.has(i) ? held[i] % kBins : kBins;
+        const int tie = count_off(bin == median, ties);
+        const bool is_left = bin < median || (bin == median && tie < room);
+        const int left = count_off(is_left, lefts);
+        const int to = is_left ? places.first + left : left_rows + run.place(i) - left;
+        if (run.has(i)) sketches.order[to] = held[i] / kBins;
+      }
+    }
   }
 
  private:
@@ -135,39 +136,44 @@ class Splitter {
     return places;
   }
 
-  // Calls visit(place, whether it is before `end`, load(place)), 32 places at a time.
-  template <class Load, class Visit>
-  static DEVICE void for_each_place(int first, int end, Load load, Visit visit) {
-    constexpr int kHeld = 8;
-    NO_UNROLL for (; first < end; first += kHeld * kWarpLanes) {
-      uint32_t loaded[kHeld] = {};
-      const auto place = [&](int i) { return int(first + i * kWarpLanes + lane_index()); };
-      UNROLL for (int i = 0; i < kHeld; ++i) {
-        if (place(i) < end) loaded[i] = load(place(i));
-      }
-      UNROLL for (int i = 0; i < kHeld; ++i) {
-        if (i % 2 == 0 && first + i * kWarpLanes >= end) break;
-        visit(place(i), place(i) < end, loaded[i]);
-      }
-    }
-  }
+  // The places that a warp loads at a time.
+  struct Run {
+    static constexpr int kHeld = 8;
+    int first, end;
 
-  // A place's label is its row and that row's bin.
+    DEVICE bool exists() const { return any_lane(first < end); }
+    DEVICE Run next() const { return {first + kHeld * kWarpLanes, end}; }
+    DEVICE int place(int i) const { return first + i * kWarpLanes + lane_index(); }
+    DEVICE bool has(int i) const { return place(i) < end; }
+  };
+
+  // A place's label is its row and that row's bin. The top of the tree has few thread blocks, so
+  // each warp keeps many loads in flight.
   static DEVICE void label(const Sketches<kDim>& sketches, const Direction<kDim>& direction,
                            int first, int end, uint32_t* labels, int (&counts)[kBins]) {
-    const auto load = [&](int place) {
-      const uint32_t row = sketches.row_at(place);
-      UNROLL for (int byte = 0; byte < kDim; byte += 128) {
-        prefetch_to_l2(sketches.bytes + int64_t(row) * kDim + byte);
+    int rows[Run::kHeld], next_rows[Run::kHeld];
+    const auto load_rows = [&](Run run) {
+      UNROLL for (int i = 0; i < Run::kHeld; ++i) {
+        next_rows[i] = run.has(i) ? sketches.row_at(run.place(i)) : 0;
       }
-      return row;
     };
-    for_each_place(first, end, load, [&](int place, bool is_real, uint32_t row) {
-      typename Sketches<kDim>::Pieces pieces;
-      sketches.load(pieces, row);
-      const int bin = direction.bin_of(pieces);
-      if (is_real) labels[place] = row * kBins + bin, atomic_increment(&counts[bin]);
-    });
+    load_rows({first, end});
+    NO_UNROLL for (Run run = {first, end}; run.exists(); run = run.next()) {
+      UNROLL for (int i = 0; i < Run::kHeld; ++i) rows[i] = next_rows[i];
+      load_rows(run.next());
+      UNROLL for (int pair = 0; pair < Run::kHeld; pair += 2) {
+        if (!any_lane(run.has(pair))) break;
+        typename Sketches<kDim>::Pieces pieces[2];
+        UNROLL for (int i = 0; i < 2; ++i) sketches.load(pieces[i], rows[pair + i]);
+        UNROLL for (int i = pair; i < pair + 2; ++i) {
+          const int bin = direction.bin_of(pieces[i - pair]);
+          sketches.prefetch(next_rows[i]);
+          if (!run.has(i)) continue;
+          labels[run.place(i)] = uint32_t(rows[i]) * kBins + bin;
+          atomic_increment(&counts[bin]);
+        }
+      }
+    }
   }
 
   static DEVICE int count_below(const int (&counts)[kBins], int end) {
