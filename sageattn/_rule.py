@@ -12,7 +12,7 @@ Share = float | Sequence[float] | Tensor | None
 
 # Dropping a block is safe only where attention is uneven, so the default also keeps each block
 # whose mass is at least this floor times the mean. docs/sparse.md has the measurements.
-_DEFAULT_CDF, _DEFAULT_FLOOR = 0.99, 0.25
+_DEFAULT_CDF, _DEFAULT_FLOOR = 0.999, 0.1
 
 
 def as_tensor(topk: Share, cdf: Share, q: Tensor) -> Tensor:

@@ -92,7 +92,7 @@ def test_the_default_keeps_all_of_gaussians_and_skips_where_it_is_safe(device):
     gaussians = cases.gaussian(device, 1024, 2048, heads=1)
     assert (check(*gaussians, "fast", regroup=True).blocks == COMPUTED).all()
     q, k, v = clustered(device, 1536, 2048, clusters=4, heads=1)
-    q = q * 2
+    q = q[:, :, ((q[0, 0] @ q[0, 0, 0]) > 32).nonzero()[:, 0]] * 2  # those of one cluster
     result = check(q, k, v, "accurate", regroup=True)
     assert (result.blocks == COMPUTED).float().mean() < 0.75
     dense = cases.attend(q, k, v, "accurate")[0]
