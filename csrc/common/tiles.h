@@ -11,7 +11,9 @@ constexpr int kWarpRows = 16;
 constexpr int kQuantizerWarps = 8, kQuantizerThreads = 32 * kQuantizerWarps;
 constexpr int kSampleRows = 256;
 constexpr int kMaxScanParts = 16;
-constexpr int kMaskRows = 64;  // that share one byte of a mask's flags for each tile
+constexpr int kMaskRows = 64;     // that share one byte of a mask's flags for each tile
+constexpr int kSketchRows = 128;  // of a thread block
+constexpr int kScoredQueries = 64, kScoredTiles = 4;  // likewise
 
 constexpr int ceil_div(int count, int size) { return (count + size - 1) / size; }
 
@@ -29,9 +31,12 @@ constexpr int live_heads(int mask_heads, int kv_heads) { return mask_heads == 1 
 constexpr int count_live_tiles(const Params& params) {
   return params.mask.batch * live_heads(params.mask.heads, params.kv_heads) * params.key_tiles;
 }
+constexpr int count_stripes(int mask_rows, int row_shift) {  // of kMaskRows queries
+  return ceil_div(mask_rows, kMaskRows >> row_shift);
+}
 constexpr int count_mask_blocks(const Params& params) {
   const Mask& mask = params.mask;
-  return mask.batch * mask.heads * ceil_div(mask.rows, kMaskRows) * params.key_tiles;
+  return mask.batch * mask.heads * count_stripes(mask.rows, mask.row_shift) * params.key_tiles;
 }
 
 // A channel's mean magnitude is share * size. All zeros count as all ones.
@@ -60,30 +65,16 @@ constexpr HeadStatistics<kDim>& statistics_of(const Params& params, int kv_head)
   return static_cast<HeadStatistics<kDim>*>(params.statistics)[kv_head];
 }
 
-// A matrix operand is stored in the tensor cores' swizzled order. Each group of 8 rows is cut into
-// strips up to 128 bytes wide, and a strip's 16-byte pieces trade places according to their line,
-// so that a column of 8 pieces meets no bank twice.
-constexpr int strip_bytes(int row_bytes) { return row_bytes < 128 ? row_bytes : 128; }
-constexpr uint32_t operand_offset(int row_bytes, uint32_t row, uint32_t byte) {
-  const uint32_t width = strip_bytes(row_bytes);
-  const uint32_t in_strip = row % 8 * width + byte % width;
-  return row / 8 * 8 * row_bytes + byte / width * 8 * width + (in_strip ^ in_strip / 128 * 16);
-}
-
-// What one integer of each key's int8 V is worth, in an order that gives a lane runs of four.
+// What one integer of each key's int8 V is worth, in the order of key_scale_position().
 struct alignas(16) KeyScales {
   static constexpr float kOffset = -128;  // makes every entry negative
   float octaves[kStepKeys];               // log2(scale) + kOffset
   float inverse[kStepKeys];
-
-  static constexpr int position(int key) {
-    return key / 16 * 16 + key % 8 / 2 * 4 + key % 16 / 8 * 2 + key % 2;
-  }
 };
 
 // 128 keys of one head, padded with zeros, exactly as the mainloop wants them in shared memory:
 // an operand with one row per key, then V in one or two parts. A part is an operand with one row
-// per channel, followed for int8 by its KeyScales.
+// per channel, followed for int8 by its KeyScales. The platform's layout.h orders their bytes.
 template <int kDim, class Recipe>
 struct Tile {
   static constexpr int kKeyRowBytes = kDim * bytes_of(Recipe::kKeyType);
@@ -94,16 +85,6 @@ struct Tile {
   static constexpr int kValuePartBytes = kDim * kValueRowBytes + kScaleBytes;
   static constexpr int kValueBytes = kTileKeys / Recipe::kValueKeys * kValuePartBytes;
   static constexpr int kBytes = kKeyBytes + kValueBytes;
-
-  // A lane's output columns come in pairs, 8 apart. This order makes them 8 adjacent channels.
-  static constexpr int value_row(int channel) {
-    return channel / 32 * 32 + channel % 8 / 2 * 8 + channel % 32 / 8 * 2 + channel % 2;
-  }
-  // 8-bit P holds four keys a register: those of the lane's columns of costs, with no shuffle.
-  static constexpr int key_in_value_column(int column) {
-    if (kElementBytes == 2) return column;
-    return column / 16 * 16 + column % 2 * 8 + column % 16 / 2;
-  }
 };
 
 struct alignas(16) QueryScales {
@@ -118,16 +99,44 @@ struct alignas(128) QuerySlab {
   QueryScales scales;
 };
 
-// A thread block of the warp-level loop. A warp's slabs fill its registers, and the block fits the
-// 99 KB of a consumer card.
+// The tiles that a block of queries leaves out, as one partial result for all of its rows.
+template <int kDim>
+struct alignas(16) Estimate {
+  float value[kDim];
+  float log2_weight;
+};
+template <int kDim>
+constexpr Estimate<kDim>* estimates_of(const Params& params) {
+  return static_cast<Estimate<kDim>*>(params.selection.estimates);
+}
+
+// Of a work item of the Hopper loop, which says why.
+template <int kDim, class Recipe>
+constexpr int kHopperQueries = kDim > (Recipe::kValueType == Number::kE4m3 ? 64 : 128) ? 128 : 192;
+
+// A thread block of the warp-level loop on NVIDIA. A warp's slabs fill its registers, and the block
+// fits the 99 KB of a consumer card.
 template <int kDim, class Recipe>
 struct WarpTiling {
   static constexpr int kSlabs = kDim > 128 ? 1 : 2;
   static constexpr int kWarps = kDim > 128 && !kIsExact<Recipe> ? 8 : 4;
   static constexpr int kQueries = kWarps * kSlabs * kWarpRows;
   static constexpr int kSharedBytes = Tile<kDim, Recipe>::kBytes * kStepKeys / kTileKeys +
-                                      kWarps * kSlabs * sizeof(QuerySlab<kDim, Recipe>) + 1280;
+                                      kWarps * kSlabs * (sizeof(QuerySlab<kDim, Recipe>) + 128) +
+                                      640;
   static_assert(kSharedBytes <= 99 * 1024);
+  static constexpr bool kCopiesTiles = true;  // to shared memory
+};
+
+// The same on RDNA, which gives a block 64 KiB. At head dim 256 that holds only the queries, and
+// warps read the tiles where they lie.
+template <int kDim, class Recipe>
+struct WaveTiling {
+  static constexpr int kSlabs = 1;
+  static constexpr int kWarps = kDim > 64 && kIsExact<Recipe> ? 4 : 8;
+  static constexpr int kQueries = kWarps * kSlabs * kWarpRows;
+  static constexpr int kSharedBytes = 64 * 1024;  // at most
+  static constexpr bool kCopiesTiles = kDim <= 128;
 };
 
 }  // namespace sageattn

@@ -6,6 +6,9 @@
 #define SHARED __shared__
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
+#define KERNEL_ENTRY(threads, resident_blocks) \
+  extern "C" __global__ void __launch_bounds__(threads, resident_blocks)
+#define KERNEL_ARGUMENT const __grid_constant__
 
 namespace sageattn {
 
@@ -28,6 +31,11 @@ DEVICE uint8_t* dynamic_shared_memory() {
   extern __shared__ __align__(1024) uint8_t bytes[];
   return bytes;
 }
+// The launch must ask for the bytes.
+template <int kBytes>
+DEVICE uint8_t* shared_memory() {
+  return dynamic_shared_memory();
+}
 DEVICE bool any_lane(bool condition) { return __any_sync(~0u, condition); }
 DEVICE uint32_t lanes_where(bool condition) { return __ballot_sync(~0u, condition); }
 DEVICE int from_lane(int x, int lane) { return __shfl_sync(~0u, x, lane); }
@@ -37,6 +45,7 @@ DEVICE T shuffle_xor(T x, int lanes) {
 }
 // Also tells the compiler that the value is uniform, and may live in a uniform register.
 DEVICE int from_first_lane(int x) { return __shfl_sync(~0u, x, 0); }
+DEVICE void atomic_increment(int* count) { atomicAdd(count, 1); }
 DEVICE void atomic_or(uint32_t* word, uint32_t bits) { atomicOr(word, bits); }
 DEVICE void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
@@ -50,6 +59,10 @@ template <class T, int kCount>
 DEVICE void pin(T (&registers)[kCount]) {
   UNROLL for (int i = 0; i < kCount; ++i) pin(registers[i]);
 }
+
+// For code that ptxas keeps in order without help.
+template <class T>
+DEVICE void pin_if_eager(T&) {}
 
 // x, which ptxas must then keep in a register: left alone, it works x out again at each use.
 DEVICE uint32_t held(uint32_t x) { return from_lane(x, lane_index()); }
@@ -70,6 +83,7 @@ DEVICE int lowest_bit(uint32_t bits) { return __ffs(bits) - 1; }
 // `count` may be anything.
 DEVICE uint32_t low_bits(int count) { return __funnelshift_lc(~0u, 0, max(count, 0)); }
 
+DEVICE int dot_int8x4(uint32_t a, uint32_t b, int sum) { return __dp4a(int(a), int(b), sum); }
 DEVICE int minimum(int a, int b) { return min(a, b); }
 DEVICE int maximum(int a, int b) { return max(a, b); }
 DEVICE uint32_t maximum_int16x2(uint32_t a, uint32_t b) { return __vmaxs2(a, b); }

@@ -1,0 +1,51 @@
+// The kernels of one code object, under the names that the host library asks for. The
+// platform's `Mma` must be declared first.
+#pragma once
+#include "common/attention.h"
+#include "common/mask_scan.h"
+#include "common/pack.h"
+#include "common/sparse/pool.h"
+#include "common/sparse/regroup.h"
+#include "common/sparse/score.h"
+#include "common/sparse/select.h"
+#include "common/statistics.h"
+
+#define SAGEATTN_KERNEL(name, threads, resident_blocks, ...)                              \
+  KERNEL_ENTRY(threads, resident_blocks) sageattn_##name(KERNEL_ARGUMENT Params params) { \
+    __VA_ARGS__::run(params);                                                             \
+  }
+#define SAGEATTN_QUANTIZER(name, ...) \
+  SAGEATTN_KERNEL(name, kQuantizerThreads, kDim > 128 ? 1 : 2, __VA_ARGS__)
+
+// `Mainloop` takes a recipe.
+#define SAGEATTN_ATTENTION(name, Recipe, Mainloop)                                              \
+  SAGEATTN_QUANTIZER(pack_##name, Packer<kDim, Recipe>)                                         \
+  SAGEATTN_KERNEL(attend_##name, Mainloop<Recipe>::kThreads, Mainloop<Recipe>::kResidentBlocks, \
+                  Mainloop<Recipe>)
+// A quantized recipe also keeps queries, and chooses blocks.
+#define SAGEATTN_RECIPE(name, Recipe, Mainloop)             \
+  SAGEATTN_ATTENTION(name, Recipe, Mainloop)                \
+  SAGEATTN_QUANTIZER(queries_##name, Queries<kDim, Recipe>) \
+  SAGEATTN_KERNEL(score_##name, kScorerThreads, 2, Scorer<kDim, Recipe, Mma>)
+
+namespace sageattn {
+
+constexpr int kDim = SAGEATTN_HEAD_DIM;
+
+template <class Recipe>
+using WarpLoop = WarpAttention<kDim, Recipe, Mma>;
+
+// What every target has.
+SAGEATTN_KERNEL(find_sequences, kWarpLanes, 1, SequenceFinder)
+SAGEATTN_KERNEL(clear_live_keys, kQuantizerThreads, 1, LiveKeyClearer)
+SAGEATTN_KERNEL(find_mask_peaks, kQuantizerThreads, 4, PeakFinder)
+SAGEATTN_KERNEL(classify_mask, kQuantizerThreads, 2, MaskClassifier)
+SAGEATTN_ATTENTION(exact_float16, Exact<Number::kFloat16>, WarpLoop)
+SAGEATTN_ATTENTION(exact_bfloat16, Exact<Number::kBfloat16>, WarpLoop)
+SAGEATTN_QUANTIZER(statistics, Statistics<kDim>)
+SAGEATTN_QUANTIZER(sketch, Sketcher<kDim>)
+SAGEATTN_QUANTIZER(split, Splitter<kDim>)
+SAGEATTN_QUANTIZER(pool, Pooler<kDim>)
+SAGEATTN_KERNEL(select, kQuantizerThreads, kDim > 128 ? 2 : 3, Selector<kDim>)
+
+}  // namespace sageattn
