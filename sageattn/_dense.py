@@ -26,7 +26,7 @@ def plan(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, tensor_layout: str, request: Request
 ) -> _plan.Plan:
     q, k, v = regular(q, k, v, mask, tensor_layout)
-    return _sparse_switch.explained(q, k, _route(q, k, v, mask, request).plan, request)
+    return _sparse_switch.explained(q, k, mask, _route(q, k, v, mask, request).plan, request)
 
 
 def _attend_by_op(

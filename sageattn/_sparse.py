@@ -76,6 +76,12 @@ def regrouping_obstacle(q: Tensor, k: Tensor, mask: Tensor | None, options: Opti
     return None
 
 
+def suits_default(q: Tensor, k: Tensor, mask: Tensor | None, options: Options) -> bool:
+    """Whether the default rule may leave blocks out. Under a causal mask, for one, a block's first
+    queries look back into a tile that its mean query ignores."""
+    return regrouping_obstacle(q, k, mask, options) is None
+
+
 def is_key_mask(mask: Tensor) -> bool:
     return mask.dim() < 2 or mask.shape[-2] == 1 or mask.stride(-2) == 0
 

@@ -46,7 +46,8 @@ def sparse_sageattn(
         q, k, v: 4-D, and otherwise as for `sageattn`, like every argument not listed here.
         topk: the fraction of key blocks to compute: a number, or one for each head of q.
         cdf: the share of the predicted attention to cover, likewise. With both, both are met.
-            With neither, a cautious rule leaves out only blocks that get almost no attention.
+            With neither, a cautious rule leaves out only blocks that get almost no attention,
+            and none if the call is causal, or has a window or a mask for each query.
         regroup: whether to put similar tokens in the same block first; by default, in long calls
             that allow it. An order from `return_order` is used again, which saves finding one.
         exact_queries, exact_keys: (start, stop) ranges of tokens, such as text, that are never
@@ -86,7 +87,10 @@ def sparse_sageattn(
     if block_mask is None:
         if block_size is not None:
             raise TypeError("block_size describes a block_mask, and none was given")
-        rule = _rule.as_tensor(_checked_share("topk", topk, q), _checked_share("cdf", cdf, q), q)
+        topk, cdf = _checked_share("topk", topk, q), _checked_share("cdf", cdf, q)
+        is_default = topk is None and cdf is None
+        if not is_default or _sparse.suits_default(q, k, mask, request.options()):
+            rule = _rule.as_tensor(topk, cdf, q)
     elif any(x is not None for x in (topk, cdf, exact_queries, exact_keys)):
         raise TypeError("block_mask goes with none of topk, cdf, exact_queries and exact_keys")
     else:

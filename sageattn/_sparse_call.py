@@ -30,7 +30,7 @@ _SELECTION_KEYS = 4096  # with fewer, choosing blocks takes about as long as it 
 class Sparsity(NamedTuple):
     """The arguments that only a sparse call has, as the op takes them."""
 
-    rule: Tensor | None  # None with a block mask
+    rule: Tensor | None  # None if no blocks are to be chosen
     regroup: bool | None
     query_order: Tensor | None
     key_order: Tensor | None
@@ -102,7 +102,7 @@ def _route(
     if sparsity.block_mask is None:
         # The estimate needs centred keys, which only the quantized recipes have.
         is_short = request.precision == "auto" and k.shape[2] < _SELECTION_KEYS
-        return None if is_short or route.plan.qk_dtype is None else route
+        return None if is_short or sparsity.rule is None or route.plan.qk_dtype is None else route
     if route.plan.backend == "sdpa":  # which cannot skip blocks, as our exact kernels can
         try:
             plan = _dispatch.regular_route(q, k, v, mask, Request(precision="accurate")).plan

@@ -33,33 +33,32 @@ def attend(
 ) -> tuple[Tensor, Tensor | None]:
     """As `_dispatch.attend`."""
     plan, options, with_lse, _ = route
-    level = plan.qk_dtype and _level(q, k, request)
+    level = plan.qk_dtype and _level(q, k, mask, request)
     if not level:
         return _dispatch.attend(q, k, v, mask, route)
     pattern = _sparse.Pattern(_rule.as_tensor(level if level < 1 else None, None, q))
     return _sparse.attend(plan, q, k, v, mask, options, with_lse, pattern)[:2]
 
 
-def explained(q: Tensor, k: Tensor, plan: Plan, request: Request) -> Plan:
-    level = plan.qk_dtype and _level(q, k, request)
+def explained(q: Tensor, k: Tensor, mask: Tensor | None, plan: Plan, request: Request) -> Plan:
+    level = plan.qk_dtype and _level(q, k, mask, request)
     if not level:
         return plan
     rule = f"topk={level}" if level < 1 else "the default rule"
     return dataclasses.replace(plan, reason=f"sparse with {rule}, as {_VARIABLE} asks")
 
 
-def _level(q: Tensor, k: Tensor, request: Request) -> float:
+def _level(q: Tensor, k: Tensor, mask: Tensor | None, request: Request) -> float:
     """The setting as a number, or 0 if it does not apply to this quantized call."""
     is_long = q.dim() == 4 and q.shape[2] == k.shape[2] >= _sparse.REGROUPING_TOKENS
     if not is_long or request.precision != "auto":
         return 0
     setting = request.auto_sparse or os.environ.get(_VARIABLE) or OFF
     try:
-        if 0 <= (level := float(setting)) <= 1:
-            return level
+        level = _checks.probability(_VARIABLE, float(setting))
     except ValueError:
-        pass
-    raise ValueError(
-        f"{_VARIABLE} must be 0 for off, 1 for the default rule, or a topk between them; "
-        f"got {setting!r}"
-    )
+        raise ValueError(
+            f"{_VARIABLE} must be 0 for off, 1 for the default rule, or a topk between them; "
+            f"got {setting!r}"
+        ) from None
+    return level if level < 1 or _sparse.suits_default(q, k, mask, request.options()) else 0

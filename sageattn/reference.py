@@ -133,6 +133,7 @@ def sparse(
     `recipe` is "fast", "fast_int8", "accurate", "fp8" or "exact". `order` is a result of `regroup`.
     The map is uint8 (batch, heads, query blocks, key blocks), in that order of tokens: 0 where
     hidden, 1 where estimated and 2 where computed. One given as `blocks` replaces the selection.
+    With neither `topk` nor `cdf` the default rule runs, even on a call that would stay dense.
     """
     rule = _rule.as_tensor(topk, cdf, q)
     selection, mask = _regrouping.arranged(

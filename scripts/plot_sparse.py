@@ -101,7 +101,9 @@ def draw(points: list[Point], blocks: Tensor, title: str, path: str) -> None:
     errors.set(xlabel="density", ylabel="relative L1, %", yscale="log")
     errors.legend()
     times.set(xlabel="density", ylabel="milliseconds", ylim=(0, None))
-    picture.imshow(blocks, cmap="Blues", vmin=0, vmax=2, aspect="auto", interpolation="nearest")
+    picture.imshow(
+        blocks.numpy(), cmap="Blues", vmin=0, vmax=2, aspect="auto", interpolation="nearest"
+    )
     picture.set(xlabel="key block", ylabel="query block", title="dark: computed; light: estimated")
     figure.suptitle(title)
     figure.savefig(path)

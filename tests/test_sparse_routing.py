@@ -1,4 +1,4 @@
-"""What reaches the native sparse ops on a GPU. CPU tensors stand in, and the ops only take notes."""
+"""What reaches the native sparse ops on a GPU. CPU tensors stand in, and the ops take notes."""
 
 import math
 from types import SimpleNamespace
@@ -74,8 +74,9 @@ def ran(calls):
         (8192, {}, ["regroup", "selected"]),
         (8191, {}, ["selected"]),
         (8192, {"regroup": False}, ["selected"]),
-        (8192, {"is_causal": True}, ["selected"]),
-        (8192, {"attn_mask": torch.ones(8192, 1, dtype=torch.bool)}, ["selected"]),
+        (8192, {"is_causal": True, "topk": 0.5}, ["selected"]),
+        (8192, {"is_causal": True}, ["dense"]),
+        (8192, {"attn_mask": torch.ones(8192, 1, dtype=torch.bool), "cdf": 0.9}, ["selected"]),
         (8192, {"attn_mask": torch.ones(8192).expand(8192, -1)}, ["regroup", "selected"]),
         (4095, {}, ["dense"]),
         (200, {}, []),
@@ -181,6 +182,8 @@ def test_the_variable_governs_auto_alone(calls, monkeypatch):
     sageattn(x, x, x), sageattn(x, x, x, precision="fast")
     sparse_sageattn(x, x, x, block_mask=torch.ones(64, 64).bool(), attn_mask=half(1)[0, 0, 0, :1])
     assert ran(calls) == ["regroup", "selected", "dense", "dense"]
+    monkeypatch.setenv("SAGEATTN_SPARSE", "1")
+    assert ["sparse" in str(explain(x, x, x, is_causal=each)) for each in (False, True)] == [1, 0]
     for setting in ("yes", "25", "nan"):
         monkeypatch.setenv("SAGEATTN_SPARSE", setting)
         with pytest.raises(ValueError, match=f"SAGEATTN_SPARSE must be.*'{setting}'"):

@@ -51,7 +51,7 @@ def test_keeping_everything_gives_the_dense_bits(device, quantized, rule, is_cau
 
 
 def test_the_estimate_is_exact_where_blocks_are_uniform(device):
-    """With one query a block and one key a tile, the mean query and the mean values lose nothing."""
+    """With one query a block and one key a tile, the means lose nothing."""
     q, k, v = cases.gaussian(device, 2, 6)
     v = cases.gaussian(device, 1, 768)[2] + v.repeat_interleave(128, 2)
     q, k = q.repeat_interleave(384, 2), k.repeat_interleave(128, 2) + 3
@@ -92,7 +92,7 @@ def test_the_default_keeps_all_of_gaussians_and_skips_where_it_is_safe(device):
     gaussians = cases.gaussian(device, 1024, 2048, heads=1)
     assert (check(*gaussians, "fast", regroup=True).blocks == COMPUTED).all()
     q, k, v = clustered(device, 1536, 2048, clusters=4, heads=1)
-    q = q[:, :, ((q[0, 0] @ q[0, 0, 0]) > 32).nonzero()[:, 0]] * 2  # those of one cluster
+    q = 2 * q[:, :, q[0, 0] @ q[0, 0, 0] > 32]  # those of one cluster
     result = check(q, k, v, "accurate", regroup=True)
     assert (result.blocks == COMPUTED).float().mean() < 0.75
     dense = cases.attend(q, k, v, "accurate")[0]
@@ -182,13 +182,13 @@ def test_constant_values_survive_any_scores(device, precision, scores, value):
     torch.testing.assert_close(out, v[:, :, :300], atol=0, rtol=0.01)
 
 
-def test_the_reference_takes_a_map():
-    q, k, v = cases.gaussian("cpu", 128, 384)
-    blocks = torch.tensor([COMPUTED, ESTIMATED, COMPUTED], dtype=torch.uint8).expand(1, 2, 1, 3)
-    k = k.double() - k.double().mean(2, keepdim=True)
-    out, lse, _ = reference.sparse(q.float(), k.float(), v.float(), recipe="exact", blocks=blocks)
-    scores = q.double() @ k.mT / 128**0.5
-    scores[..., 128:256] = scores[..., 128:256].mean(2, keepdim=True).exp().mean(3, True).log()
-    # The reference centres K on a sample, and this on all of it.
-    assert cases.relative_l1(out, scores.softmax(-1) @ v.double()) < 0.02
-    assert (lse - scores.logsumexp(-1)).abs().max() < 0.05
+def test_the_reference_merges_the_estimate_that_a_map_asks_for():
+    q, k, v = cases.gaussian("cpu", 128, 256, dtype=torch.float32)
+    q, k = q + 0.5, k + 0.5
+    blocks = torch.tensor([COMPUTED, ESTIMATED], dtype=torch.uint8).expand(1, 2, 1, 2)
+    out, lse, _ = reference.sparse(q, k, v, sm_scale=0.1, recipe="exact", blocks=blocks)
+    centre = k.mean(2, keepdim=True)  # the sample holds all 256 keys
+    mass = (q.mean(2, keepdim=True) @ (k - centre)[:, :, 128:].mT * 0.1).logsumexp(-1, True)
+    scores = torch.cat([q @ k[:, :, :128].mT * 0.1, mass + q @ centre.mT * 0.1], -1)
+    values = torch.cat([v[:, :, :128], v[:, :, 128:].mean(2, keepdim=True)], 2)
+    torch.testing.assert_close((out, lse), (scores.softmax(-1) @ values, scores.logsumexp(-1)))
