@@ -1,13 +1,18 @@
-"""Prints the registers, spills, shared memory and hot-loop instructions of every built kernel."""
+"""Prints the registers, spills, shared memory and hot-loop instructions of every built kernel.
 
+Usage: python scripts/kernel_report.py [TARGET...]
+"""
+
+import importlib
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from native_build import ninja_file
-from native_build.targets import TARGETS
+from native_build import clang_report, ninja_file
+from native_build.targets import Target, select_targets
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -55,19 +60,46 @@ def hot_loop(listing: str) -> tuple[int, int]:
     return min(loops, default=(0, 0))
 
 
-def main() -> None:
+def report_nvidia(targets: list[Target]) -> None:
     cuobjdump = shutil.which("cuobjdump")
     row = "{:17}{:30}{:>10}{:>8}{:>8}{:>10}{:>8}".format
     print(row("code object", "kernel", "registers", "spills", "shared", "hot loop", "matrix"))
-    for path in (ROOT / each for each in ninja_file.code_objects(list(TARGETS))):
-        if not path.exists():
-            continue
+    for path in built(targets):
         for kernel, used in sorted(resources(ninja_file.report_of(path).read_text()).items()):
             counts: tuple[object, object] = ("-", "-")
             if cuobjdump and "attend" in kernel:
                 command = [cuobjdump, "-sass", "-fun", kernel, str(path)]
                 counts = hot_loop(subprocess.check_output(command, text=True))
             print(row(path.stem, kernel, *used, *counts))
+
+
+def report_amd(targets: list[Target]) -> None:
+    """The hot loops are counted in the emulator, so that rare branches are left out."""
+    sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
+    emulated = importlib.import_module("rdna.hot_loop")
+    row = "{:14}{:32}{:>10}{:>8}{:>7}{:>11}{:>6}{:>7}{:>22}".format
+    resources = ("registers", "scratch", "LDS", "waves/SIMD")
+    print(row("code object", "kernel", *resources, "WMMA", "others", "estimated WMMA share"))
+    for path in built(targets):
+        target, head_dim = path.stem.split("_d")
+        report = ninja_file.report_of(path).read_text()
+        for kernel, used in sorted(clang_report.resources(report).items()):
+            counts = ("-", "-", "-")
+            if recipe := kernel.partition("_attend_")[2]:
+                loop = emulated.measure(target, recipe, int(head_dim))
+                counts = f"{loop.products:.0f}", f"{loop.others:.0f}", f"{loop.wmma_share:.0%}"
+            print(row(path.stem, kernel, *used, *counts), flush=True)
+
+
+def built(targets: list[Target]) -> list[Path]:
+    return [ROOT / path for path in ninja_file.code_objects(targets) if (ROOT / path).exists()]
+
+
+def main() -> None:
+    targets = select_targets(" ".join(sys.argv[1:]))
+    for report, is_amd in ((report_nvidia, False), (report_amd, True)):
+        if built(of_vendor := [target for target in targets if target.is_amd == is_amd]):
+            report(of_vendor)
 
 
 if __name__ == "__main__":

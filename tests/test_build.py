@@ -40,6 +40,12 @@ AMD_KERNEL = """
 #include "live_values.h"
 __attribute__((global)) void store(int* data) { *data = kLiveValues; }
 """
+AMD_KERNEL_WITH_SCRATCH = """
+extern "C" __attribute__((global)) void pick(int* data) {
+  volatile int values[999];
+  values[data[0]] = 1, *data = values[data[1]];
+}
+"""
 
 
 def write(path, text):
@@ -136,15 +142,27 @@ def test_a_target_with_no_compiler_is_left_out_unless_asked_for(project, monkeyp
         build(project, project / "out")
 
 
-def test_an_amd_target_is_built_by_clang(project, monkeypatch):
+@pytest.fixture
+def for_amd(project, monkeypatch):
     try:
         toolchain.find_kernel_compiler(AMD_GPU, project)
     except BuildError as reason:
         pytest.skip(str(reason))
     monkeypatch.setattr(targets, "TARGETS", (AMD_GPU,))
     monkeypatch.setenv("SAGEATTN_TARGETS", "gfx1100")
+
+
+def test_scratch_memory_fails_a_strict_amd_build(project, for_amd, monkeypatch):
+    monkeypatch.setenv("SAGEATTN_STRICT", "1")
+    write(project / AMD_GPU.source, AMD_KERNEL_WITH_SCRATCH)
+    with pytest.raises(BuildError, match=r"gfx1100_d64\.co: pick uses scratch memory: [1-9]"):
+        build(project, project / "out")
+
+
+def test_an_amd_target_is_built_by_clang(project, for_amd, capsys):
     write(project / AMD_GPU.source, AMD_KERNEL)
     build(project, project / "out")
+    assert not capsys.readouterr().err
     first = (project / "out/gfx1100_d64.co").read_bytes()
     assert b"amdgcn-amd-amdhsa--gfx1100" in first
 

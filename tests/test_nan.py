@@ -5,7 +5,15 @@ import math
 import pytest
 import torch
 
-from cases import assert_close_to_exact, assert_same_bits, attend, check, exact, gaussian
+from cases import (
+    architecture_of,
+    assert_close_to_exact,
+    assert_same_bits,
+    attend,
+    check,
+    exact,
+    gaussian,
+)
 
 pytestmark = pytest.mark.thinned_on_cpu
 
@@ -35,9 +43,9 @@ def test_nan_is_shown_and_contained(device, recipe, which, row, poison, is_causa
 
 @pytest.mark.parametrize("garbage", [torch.nan, torch.inf, 1e30])
 def test_keys_past_the_last_causal_query_have_no_effect(device, recipe, garbage):
-    if (device, recipe) == ("cpu", "exact"):
-        pytest.skip("there it is SDPA's arithmetic, in which 0 * NaN is NaN")
     q, k, v = gaussian(device, 200, 700)
+    if recipe == "exact" and not architecture_of(q):
+        pytest.skip("there it is SDPA's arithmetic, in which 0 * NaN is NaN")
     expected = attend(q, k[:, :, :200], v[:, :, :200], recipe, is_causal=True)
     k[:, :, 200:], v[:, :, 200:] = garbage, garbage
     assert_same_bits(attend(q, k, v, recipe, is_causal=True), expected)

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.functional import scaled_dot_product_attention
 
-from cases import assert_matches_reference, attend, exact, gaussian, lse_error
+from cases import architecture_of, assert_matches_reference, attend, exact, gaussian, lse_error
 
 LENGTHS = st.integers(1, 400) | st.sampled_from([63, 64, 65, 127, 128, 129, 191, 192, 193, 256])
 REACHES = st.just(-1) | st.integers(0, 300)
@@ -76,7 +76,7 @@ def test_any_call(device, recipe):
         # In a narrow row one rounding step is a large share, and a plain tile beside a biased one
         # may be rounded as either.
         mask = options["attn_mask"]
-        if device == "cuda" and q.shape[3] >= 8 and (mask is None or mask.dtype == torch.bool):
+        if architecture_of(q) and q.shape[3] >= 8 and (mask is None or mask.dtype == torch.bool):
             assert_matches_reference((out, lse), q, k, v, recipe, **options)
         assert (out - sdpa(q, k, v, **options)).abs().max() <= WORST_ERROR[recipe] * v.abs().max()
         assert (

@@ -5,7 +5,14 @@ import itertools
 import pytest
 import torch
 
-from cases import assert_close_to_exact, assert_same_bits, attend, gaussian, keywords_of
+from cases import (
+    architecture_of,
+    assert_close_to_exact,
+    assert_same_bits,
+    attend,
+    gaussian,
+    keywords_of,
+)
 from sageattn import sageattn_varlen
 
 pytestmark = pytest.mark.thinned_on_cpu
@@ -31,7 +38,7 @@ def check_sequences(q, k, v, query_offsets, key_offsets, recipe, is_sharp=False,
         if keys.start == keys.stop:
             assert not result[0].any() and result[1].isneginf().all()
         elif queries.start < queries.stop:
-            if q.is_cuda or recipe != "exact":
+            if architecture_of(q) or recipe != "exact":
                 assert_same_bits(result, attend(*alone, recipe, **options))
             if not is_sharp:
                 assert_close_to_exact(result, *alone, recipe, **options)

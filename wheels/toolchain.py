@@ -5,7 +5,7 @@ from pathlib import Path
 import conda
 from native_build.errors import BuildError
 from native_build.systems import WINDOWS, System
-from native_build.targets import TARGETS, Target
+from native_build.targets import Target
 from native_build.toolchain import Compiler, cxx_of, probe
 
 _PACKAGES = [
@@ -13,8 +13,10 @@ _PACKAGES = [
     "gxx_impl_linux-64==13.4.0",
     "sysroot_linux-64==2.28",  # The glibc of manylinux_2_28.
     "gxx_impl_win-64==15.2.0",  # A MinGW that allocates from the UCRT, as torch does.
+    "clang-22==22.1.5",
+    "lld==22.1.6",
+    "llvm-tools-22==22.1.6",  # The RDNA emulator's disassembler.
 ]
-_AMD_PACKAGES = ["clang-22==22.1.5", "lld==22.1.6"]
 
 # What nvcc 12.9 does and 13.0 does not. Any other defect fails the release.
 ACCEPTED_DEFECTS = (
@@ -25,8 +27,7 @@ ACCEPTED_DEFECTS = (
 
 class Toolchain:
     def __init__(self, folder: Path) -> None:
-        amd_packages = _AMD_PACKAGES if any(target.is_amd for target in TARGETS) else []
-        self.programs = conda.install(folder, _PACKAGES + amd_packages) / "bin"
+        self.programs = conda.install(folder, _PACKAGES) / "bin"
         self.linux_cxx = str(self.programs / "x86_64-conda-linux-gnu-g++")
 
     def cxx(self, system: System) -> Compiler:

@@ -1,11 +1,12 @@
-"""A self-test: each precision against float32 SDPA, on shapes with ragged tiles."""
+"""A self-test to paste into a bug report: each precision against float32 SDPA, on ragged tiles."""
 
 import itertools
+from typing import Any, NamedTuple
 
 import torch
 
-from .. import explain, reference, sageattn
-from . import measure
+from .. import _ops, explain, reference, sageattn
+from . import info, measure
 from .shapes import Shape
 
 _SHAPES = (
@@ -13,35 +14,68 @@ _SHAPES = (
     Shape(1, 4, 777, 777, 64, is_causal=True),
     Shape(1, 2, 300, 1500, 64),
     Shape(1, 2, 1100, 1100, 128, is_causal=True),
+    Shape(1, 2, 300, 700, 256),
 )
-# The lowest cosine, and the largest difference in any row's log-sum-exp.
-_BOUNDS = {"fast": (0.999, 0.1), "accurate": (0.9999, 0.1), "exact": (0.99999, 0.001)}
+
+
+class _Recipe(NamedTuple):
+    name: str
+    keywords: dict[str, Any]
+    lowest_cosine: float
+    lse_tolerance: float  # of any row
+
+
+_RECIPES = (
+    _Recipe("fast", {"precision": "fast"}, 0.999, 0.1),
+    _Recipe("accurate", {"precision": "accurate"}, 0.9999, 0.1),
+    _Recipe("exact", {"precision": "exact"}, 0.99999, 0.001),
+)
+_FP8 = _Recipe("fp8", {"precision": "accurate", "qk_dtype": "fp8"}, 0.999, 0.25)
+# SDPA serves plain exact calls. With a window it is our kernel's turn.
+_WINDOWED = _Recipe("exact", {"precision": "exact", "window_size": (100, 100)}, 0.99999, 0.008)
 
 
 def run() -> int:
     device, machine = measure.choose_device()
     print(machine)
-    cases = itertools.product(_SHAPES, (torch.float16, torch.bfloat16), _BOUNDS)
-    failures = sum(not _passes(*case, device) for case in cases)
+    info.run()
+    recipes = list(_RECIPES)
+    if architecture := _ops.hardware_of(torch.device(device)).architecture:
+        recipes += [_WINDOWED, _FP8] if architecture.has_fp8 else [_WINDOWED]
+    failures = 0
+    for shape, dtype, recipe in itertools.product(
+        _SHAPES, (torch.float16, torch.bfloat16), recipes
+    ):
+        try:
+            passed, backend, details = _try(shape, dtype, recipe, device)
+        except RuntimeError as error:
+            passed, backend, details = False, device, str(error)
+        failures += not passed
+        print(
+            f"{'ok' if passed else 'FAILED':7}{f'{recipe.name} on {backend}':22}{shape!s:25}"
+            f"{str(dtype).removeprefix('torch.'):9} {details}",
+            flush=True,
+        )
     print(f"{failures} checks failed." if failures else "All checks passed.")
     return 1 if failures else 0
 
 
-def _passes(shape: Shape, dtype: torch.dtype, precision: str, device: str) -> bool:
+def _try(shape: Shape, dtype: torch.dtype, recipe: _Recipe, device: str) -> tuple[bool, str, str]:
     q, k, v = shape.inputs(device, dtype)
-    wide = q.float(), k.float(), v.float()
-    exact = torch.ops.aten.scaled_dot_product_attention(*wide, is_causal=shape.is_causal)
-    _, exact_lse = reference.exact(*wide, shape.is_causal)
-    out, lse = sageattn(q, k, v, is_causal=shape.is_causal, return_lse=True, precision=precision)
+    options: dict[str, Any] = recipe.keywords | {"is_causal": shape.is_causal}
+    plan = explain(q, k, v, **options)
+    if recipe is _WINDOWED and plan.backend == "sdpa":
+        return False, plan.backend, plan.reason
+    out, lse = sageattn(q, k, v, return_lse=True, **options)
 
-    error, lse_error = measure.error(out, exact), float((lse - exact_lse).abs().max())
-    lowest_cosine, lse_tolerance = _BOUNDS[precision]
-    passed = error.cosine >= lowest_cosine and lse_error <= lse_tolerance
-    backend = explain(q, k, v, is_causal=shape.is_causal, precision=precision).backend
-    print(
-        f"{'ok' if passed else 'FAILED':7}{f'{precision} on {backend}':22}{shape!s:25}"
-        f"{str(dtype).removeprefix('torch.'):9} cosine {error.cosine:.6f}  "
-        f"relative L1 {error.relative_l1:.2%}  LSE {lse_error:.4f}",
-        flush=True,
+    wide, window = (q.float(), k.float(), v.float()), options.get("window_size", (-1, -1))
+    exact, exact_lse = reference.exact(*wide, shape.is_causal, window_size=window)
+    if recipe is not _WINDOWED:
+        exact = torch.ops.aten.scaled_dot_product_attention(*wide, is_causal=shape.is_causal)
+    error = measure.error(out, exact)
+    lse_error = float((lse - exact_lse).where(lse != exact_lse, 0).abs().max())  # both may be -inf
+    return (
+        error.cosine >= recipe.lowest_cosine and lse_error <= recipe.lse_tolerance,
+        plan.backend,
+        f"cosine {error.cosine:.6f}  relative L1 {error.relative_l1:.2%}  LSE {lse_error:.4f}",
     )
-    return passed

@@ -7,29 +7,38 @@ from unittest import mock
 
 import torch
 
-from sageattn import _dispatch, _ops
+from sageattn import _dispatch, _library, _ops, _plan
 
-from . import runtime, torch_bridge
+from . import marks, runtime, torch_bridge
 
 _native = torch.ops.sageattn
+_real_hardware_of = _ops.hardware_of
 
 
-def hardware_of(target: str):
+def hardware_of(target: str) -> _plan.Hardware:
     """What the package makes of this GPU under ROCm's torch."""
     facts = SimpleNamespace(gcnArchName=f"{target}:xnack-", multi_processor_count=8)
     with (
         mock.patch.object(torch.version, "hip", "7.0"),
         mock.patch.object(torch.cuda, "get_device_properties", lambda _: facts),
     ):
-        return _ops.hardware_of(torch.device("cuda", 0))
+        return _real_hardware_of(torch.device("cuda", 0))
+
+
+def require_kernels(target: str) -> None:
+    if target not in _library.BUILT_TARGETS:
+        marks.skip_unless_required(f"this build has no kernels for {target}")
 
 
 @contextmanager
-def emulating(target: str) -> Iterator[None]:
+def emulating(target: str, with_self_check: bool = True) -> Iterator[None]:
     """CPU tensors are planned for as this GPU's, and its code objects compute on them."""
     runtime.library()
+    require_kernels(target)
     hardware = hardware_of(target)
-    assert hardware.architecture, f"this build has no kernels for {target}"
+    if not with_self_check:
+        architecture = hardware.architecture._replace(needs_self_check=False)
+        hardware = hardware._replace(architecture=architecture)
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(_ops, "hardware_of", lambda _: hardware))
         for op in (_native._attend, _native._quantize, _native._attend_quantized):

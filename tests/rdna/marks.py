@@ -1,4 +1,4 @@
-"""What a test that needs LLVM does without it: skip, or under SAGEATTN_REQUIRE_RDNA=1 fail."""
+"""What a test does without LLVM or kernels: skip, or under SAGEATTN_REQUIRE_RDNA=1 fail."""
 
 import os
 
@@ -6,12 +6,18 @@ import pytest
 
 from . import toolchain
 
+_IS_REQUIRED = os.environ.get("SAGEATTN_REQUIRE_RDNA") == "1"
+
+
+def skip_unless_required(reason: str) -> None:
+    (pytest.fail if _IS_REQUIRED else pytest.skip)(reason)
+
 
 def _reason_to_skip() -> str:
     try:
         toolchain.find_llvm()
     except toolchain.MissingToolError as error:
-        return "" if os.environ.get("SAGEATTN_REQUIRE_RDNA") == "1" else str(error)
+        return "" if _IS_REQUIRED else str(error)
     return ""
 
 

@@ -1,0 +1,75 @@
+"""The cases of NVIDIA's kernels, emulated on one target of each RDNA instruction set.
+
+Each test runs a sample of its cases on each target. `--all-cases` runs every one.
+"""
+
+import functools
+import inspect
+
+import pytest
+
+import test_accuracy
+import test_hard_values
+import test_masks
+import test_nan
+import test_properties
+import test_two_calls
+import test_varlen
+import test_views
+import test_windows
+from rdna import machine, runtime
+from rdna.marks import needs_llvm
+from sageattn import _architectures
+
+pytestmark = needs_llvm
+
+CASES_PER_TARGET = 2
+FEWER_CASES = {  # of the slow ones
+    "test_any_call": 0,
+    "test_many_faint_keys_still_count": 0,
+    "test_many_sequences_of_any_length": 0,
+    "test_attention_sink": 1,
+    "test_empty_prompt": 1,
+    "test_key_padding": 1,
+    "test_tails_after_a_call_full_of_nan": 1,
+}
+PARTLY_OF_SDPA = {"test_views_through_sdpa", "test_output_has_the_memory_order_of_q"}
+
+
+@pytest.fixture(scope="module", params=runtime.GENERATIONS)
+def target(request):
+    with machine.emulating(request.param, with_self_check=False):
+        yield request.param
+
+
+@pytest.fixture
+def device(target):
+    return "cpu"
+
+
+def has_a_kernel(case):
+    return case.get("recipe") != "fp8" or _architectures.AMD[case["target"]].has_fp8
+
+
+def emulated(test):
+    """A copy of a test that also proves that an attention kernel ran."""
+
+    @functools.wraps(test)
+    def copy(**arguments):
+        machine.kernels_run()
+        test(**arguments)
+        assert any(name.startswith("attend_") for name in machine.kernels_run())
+
+    count = FEWER_CASES.get(test.__name__, CASES_PER_TARGET)
+    return pytest.mark.sampled(count, per="target", among=has_a_kernel)(copy)
+
+
+for module in (
+    *(test_accuracy, test_hard_values, test_masks, test_nan, test_properties),
+    *(test_two_calls, test_varlen, test_views, test_windows),
+):
+    for name, test in inspect.getmembers(module, inspect.isfunction):
+        takes_device = name.startswith("test_") and "device" in inspect.signature(test).parameters
+        if takes_device and name not in PARTLY_OF_SDPA:
+            globals()[f"{module.__name__}__{name.removeprefix('test_')}"] = emulated(test)
+del test

@@ -1,0 +1,203 @@
+"""Every shipped RDNA kernel, emulated from the public call down, and the guards around them."""
+
+import ctypes
+import re
+import warnings
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+
+import sageattn
+from cases import COSINE, check, cosine, exact, gaussian, relative_l1
+from rdna import hot_loop, machine, runtime
+from rdna.marks import needs_llvm
+from sageattn import _architectures, _dispatch, _library, _ops, _self_check
+from sageattn._cli import check as check_command
+from sageattn._cli.shapes import Shape
+from sageattn._options import Options, Request
+from sageattn._plan import Plan, Problem
+
+pytestmark = needs_llvm
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def as_in_a_new_process(monkeypatch):
+    monkeypatch.setattr(_self_check, "_verdicts", {})
+    _dispatch._notice.cache_clear()
+
+
+@pytest.fixture
+def rdna4():
+    with machine.emulating("gfx1201"):
+        machine.kernels_run()
+        yield
+
+
+@pytest.fixture(params=["swapped channels", "NaN", "refused"])
+def broken(request, monkeypatch, rdna4):
+    """Plants a fault between the kernels and their callers."""
+    attend = _ops._attend
+
+    def faulty(*arguments):
+        out, lse = attend(*arguments)
+        if request.param == "refused":
+            raise RuntimeError("cannot load the kernels")
+        if request.param == "NaN":
+            out[0, 0, -1, -1] = torch.nan
+        else:
+            out[..., :2] = out[..., :2].flip(-1)
+        return out, lse
+
+    monkeypatch.setattr(_ops, "_attend", faulty)
+
+
+def test_the_package_and_the_emulator_know_the_same_targets():
+    assert tuple(_architectures.AMD) == runtime.TARGETS
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("target", runtime.GENERATIONS)
+def test_the_self_check_runs_every_kernel_and_passes_easily(target, dim, monkeypatch):
+    monkeypatch.setattr(_self_check, "_MOST_RELATIVE_L1", _self_check._MOST_RELATIVE_L1 / 5)
+    monkeypatch.setattr(_self_check, "_MOST_LSE_ERROR", _self_check._MOST_LSE_ERROR / 5)
+    kernels = [
+        ("fast", "int8", torch.float16),
+        ("accurate", "int8", torch.bfloat16),
+        ("exact", None, torch.float16),
+        ("exact", None, torch.bfloat16),
+        *[("accurate", "fp8", torch.float16)] * _architectures.AMD[target].has_fp8,
+    ]
+    with machine.emulating(target):
+        machine.kernels_run()
+        for precision, qk_dtype, dtype in kernels:
+            plan = Plan(precision, target, "", qk_dtype)
+            assert _self_check.fault_of(plan, CPU, dtype, dim) is None
+    code = (_library.NATIVE / f"{target}_d{dim}.co").read_bytes()
+    assert machine.kernels_run() == {x.decode() for x in re.findall(rb"sageattn_(\w+)\.kd", code)}
+
+
+@pytest.mark.parametrize("target", runtime.TARGETS)
+def test_each_target_on_gaussians(target):
+    with machine.emulating(target, with_self_check=False):
+        for dim, recipe in ((64, "accurate"), (128, "fast"), (256, "exact")):
+            q, k, v = gaussian("cpu", 70, 300, dim, heads=1)
+            machine.kernels_run()
+            assert cosine(check(q, k, v, recipe), exact(q, k, v)[0]) >= COSINE[recipe]
+            assert any(name.startswith(f"attend_{recipe}") for name in machine.kernels_run())
+
+
+@pytest.mark.parametrize(
+    ("target", "kernel", "least"),
+    [("gfx1100", "fast", 0.7), ("gfx1100", "accurate", 0.7), ("gfx1201", "fast", 0.5)],
+)
+def test_wmma_keeps_its_share_of_the_hot_loop(target, kernel, least):
+    loop = hot_loop.measure(target, kernel, 128)
+    assert loop.products == 64 and least <= loop.wmma_share < 0.9
+
+
+def test_a_launch_leaves_the_callers_device_current(rdna4):
+    runtime.call("hipSetDevice", 3)
+    sageattn.sageattn(*gaussian("cpu", 5, 5, 64), precision="accurate")
+    runtime.call("hipGetDevice", ctypes.byref(current := ctypes.c_int()))
+    assert current.value == 3 and "attend_accurate" in machine.kernels_run()
+
+
+def test_a_refused_code_object_is_named_and_leaves_torch_no_error(rdna4):
+    machine.require_kernels("gfx1100")
+    variant = _ops.variant_of("gfx1100", "fast", "int8", torch.bfloat16)
+    with pytest.raises(RuntimeError, match=r"cannot load gfx1100_d64\.co: .* on a gfx1201"):
+        _ops.attend(variant, *gaussian("cpu", 5, 5, 64), None, Options(), False)
+    assert runtime.library().hipGetLastError() == 0
+
+
+def test_kernels_are_checked_once(rdna4):
+    """Only the check has a mask."""
+    for queries, dim, is_checked in ((5, 64, True), (7, 40, False)):
+        sageattn.sageattn(*gaussian("cpu", queries, 5, dim), precision="accurate")
+        assert ("classify_mask" in machine.kernels_run()) == is_checked
+
+
+def test_the_check_ignores_and_keeps_the_callers_settings(rdna4):
+    tensors, seed = gaussian("cpu", 5, 5, 64), torch.get_rng_state()
+    with torch.device("meta"), torch.autocast("cpu"), torch.inference_mode():
+        assert sageattn.explain(*tensors, precision="accurate").backend == "gfx1201"
+    assert "classify_mask" in machine.kernels_run() and torch.equal(seed, torch.get_rng_state())
+
+
+def test_the_check_waits_until_tracing_is_over(rdna4):
+    tensors = gaussian("cpu", 5, 5, 64)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert sageattn.explain(*tensors, precision="accurate").backend == "gfx1201"
+    assert not machine.kernels_run()
+    sageattn.explain(*tensors, precision="accurate")
+    assert "classify_mask" in machine.kernels_run()
+
+
+def test_after_a_mismatch_a_quantized_precision_raises(broken):
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="accurate kernels for gfx1201 failed their self"):
+            sageattn.sageattn(*gaussian("cpu", 5, 5, 64), precision="accurate")
+
+
+def test_after_a_mismatch_auto_warns_once_and_uses_sdpa(broken):
+    q, k, v = gaussian("cpu", 2048, 2048, 64, heads=1)
+    with pytest.warns(UserWarning, match="SDPA, because the fast kernels for gfx1201 failed"):
+        out = sageattn.sageattn(q, k, v)
+    assert relative_l1(out, exact(q, k, v)[0]) <= 0.004
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert sageattn.explain(q, k, v, is_causal=False, sm_scale=0.1).backend == "sdpa"
+
+
+@pytest.mark.parametrize(
+    ("target", "one_call", "two_calls"),
+    [
+        ("gfx1100", "sdpa", "accurate"),
+        ("gfx1151", "sdpa", "accurate"),
+        ("gfx1201", "gfx1201", "fast"),
+    ],
+)
+def test_what_auto_chooses(target, one_call, two_calls):
+    with machine.emulating(target, with_self_check=False):
+        short = gaussian("cpu", 5, 5, 64)
+        assert sageattn.explain(*gaussian("cpu", 2048, 2048, 64)).backend == one_call
+        assert sageattn.explain(*short).backend == "sdpa"
+        assert sageattn.explain(*short, window_size=(1, 1)).backend == target
+        assert sageattn.quantize(*short).plan.precision == two_calls
+
+
+def test_rdna3_has_no_fp8():
+    with machine.emulating("gfx1100"), pytest.raises(NotImplementedError, match="gfx1100 has none"):
+        sageattn.sageattn(*gaussian("cpu", 5, 5), qk_dtype="fp8")
+
+
+@pytest.mark.parametrize("name", ["gfx942", "gfx1030"])
+def test_other_amd_gpus_get_sdpa_and_one_notice(name, monkeypatch):
+    hardware = machine.hardware_of(name)
+    monkeypatch.setattr(_ops, "hardware_of", lambda _: hardware)
+    shape = (1, 8, 8192, 128)
+    problem = Problem(torch.float16, shape, shape, 128)
+    with pytest.warns(UserWarning, match=f"no kernels for {name}") as notices:
+        plans = [_dispatch.plan(Request(), torch.device("cuda"), problem) for _ in range(2)]
+    assert len(notices) == 1 and {plan.backend for plan in plans} == {"sdpa"}
+
+
+@pytest.fixture
+def one_small_shape(monkeypatch):
+    monkeypatch.setattr(check_command, "_SHAPES", [Shape(1, 1, 40, 150, 64)])
+
+
+def test_the_check_command_passes_on_our_kernels(rdna4, one_small_shape, capsys):
+    assert check_command.run() == 0
+    report = capsys.readouterr().out
+    assert "clang" in report and "fp8 on gfx1201" in report and "exact on gfx1201" in report
+
+
+def test_the_check_command_reports_every_failure(broken, one_small_shape, capsys):
+    with pytest.warns(UserWarning, match="self-check"):
+        assert check_command.run() == 1
+    lines = capsys.readouterr().out.splitlines()
+    assert sum(line.startswith("FAILED") and "self-check" in line for line in lines) == 8
