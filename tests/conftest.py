@@ -1,5 +1,6 @@
 """The devices and precisions that tests run on. A GPU test skips, or fails, where there is none."""
 
+import random
 from collections import Counter, defaultdict
 
 import pytest
@@ -20,7 +21,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--all-cpu-variants",
         action="store_true",
-        help="run the tests marked thinned_on_cpu in full, which takes many minutes",
+        help="run the tests marked thinned_on_cpu or sampled in full, which takes hours",
     )
 
 
@@ -30,18 +31,30 @@ def pytest_configure(config):
         "markers",
         "thinned_on_cpu: the CPU runs each value of each parameter; a GPU runs every combination",
     )
+    config.addinivalue_line(
+        "markers", "sampled(count, per, among): `count` variants run for each value of `per`"
+    )
 
 
 @pytest.hookimpl(trylast=True)  # after -k and -m
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("--all-cpu-variants"):
-        return
-    variants = defaultdict(list)
+    spare, thinned, sampled = set(), defaultdict(list), defaultdict(list)
     for item in items:
-        on_cpu = hasattr(item, "callspec") and item.callspec.params.get("device") == "cpu"
-        if on_cpu and item.get_closest_marker("thinned_on_cpu"):
-            variants[item.function].append(item)
-    spare = {item for each in variants.values() for item in spare_variants(each)}
+        variant = item.callspec.params if hasattr(item, "callspec") else {}
+        if mark := item.get_closest_marker("sampled"):
+            if mark.kwargs["among"](variant):
+                seed = f"{item.originalname} {variant[mark.kwargs['per']]}"
+                sampled[seed, mark.args[0]].append(item)
+            else:
+                spare.add(item)
+        elif variant.get("device") == "cpu" and item.get_closest_marker("thinned_on_cpu"):
+            thinned[item.function].append(item)
+    if not config.getoption("--all-cpu-variants"):
+        spare.update(item for each in thinned.values() for item in spare_variants(each))
+        for (seed, count), each in sampled.items():
+            each.sort(key=lambda item: item.name)
+            random.Random(seed).shuffle(each)
+            spare.update(each[count:])
     config.hook.pytest_deselected(items=[item for item in items if item in spare])
     items[:] = [item for item in items if item not in spare]
 

@@ -7,6 +7,7 @@ import torch
 
 from cases import (
     RELATIVE_L1,
+    architecture_of,
     assert_close_to_exact,
     assert_same_bits,
     attend,
@@ -53,9 +54,9 @@ def test_key_padding(device, recipe, hidden, spelling):
 def test_padding_has_no_effect_whatever_it_holds(
     device, recipe, is_causal, rows, spelling, garbage
 ):
-    if (device, recipe) == ("cpu", "exact"):
-        pytest.skip("there it is SDPA's arithmetic, in which 0 * NaN is NaN")
     q, k, v = gaussian(device, 300, 1000, heads=4, kv_heads=2)
+    if recipe == "exact" and not architecture_of(q):
+        pytest.skip("there it is SDPA's arithmetic, in which 0 * NaN is NaN")
     expected = attend(q, k[:, :, :77], v[:, :, :77], recipe, is_causal=is_causal)
     k[:, :, 77:], v[:, :, 77:] = garbage, garbage
     mask = spelled(between(device, 1000, 0, 77).repeat(rows, 1), spelling)

@@ -1,6 +1,6 @@
 """The cases of NVIDIA's kernels, emulated on one target of each RDNA instruction set.
 
-Each test runs a sample of its cases on each target. `--all-cases` runs every one.
+Each test runs a sample of its cases on each target. `--all-cpu-variants` runs every one.
 """
 
 import functools
