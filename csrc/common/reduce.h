@@ -1,6 +1,5 @@
-// Combining one value from each lane of a warp, or each thread of a block, in a fixed order.
+// Combining one value from each lane of a warp, in a fixed order.
 #pragma once
-#include "common/tiles.h"
 #include "platform.h"
 
 namespace sageattn {
@@ -10,9 +9,6 @@ struct Add {
   DEVICE T operator()(T a, T b) const {
     return a + b;
   }
-};
-struct Minimum {
-  DEVICE int operator()(int a, int b) const { return minimum(a, b); }
 };
 struct Maximum {
   template <class T>
@@ -25,19 +21,6 @@ struct Maximum {
 template <int kFirstBit = 1, int kEndBit = kWarpLanes, class T, class Combine>
 DEVICE T across_warp(T x, Combine combine) {
   UNROLL for (int bit = kFirstBit; bit < kEndBit; bit *= 2) x = combine(x, shuffle_xor(x, bit));
-  return x;
-}
-
-// For blocks of kQuantizerThreads.
-template <class T, class Combine>
-DEVICE T across_block(T x, Combine combine) {
-  SHARED T of_warp[kQuantizerWarps];
-  x = across_warp(x, combine);
-  if (lane_index() == 0) of_warp[thread_index() / kWarpLanes] = x;
-  sync_block();
-  x = of_warp[0];
-  UNROLL for (int warp = 1; warp < kQuantizerWarps; ++warp) x = combine(x, of_warp[warp]);
-  sync_block();
   return x;
 }
 

@@ -69,7 +69,7 @@ DEVICE T shuffle_xor(T x, int lanes) {
 // Also tells the compiler that the value is uniform, and may live in a scalar register.
 DEVICE int from_first_lane(int x) { return __builtin_amdgcn_readfirstlane(x); }
 DEVICE void atomic_increment(int* count) {
-  __hip_atomic_fetch_add(count, 1, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP);
+  __scoped_atomic_fetch_add(count, 1, __ATOMIC_RELAXED, __MEMORY_SCOPE_WRKGRP);
 }
 DEVICE void atomic_or(uint32_t* word, uint32_t bits) {
   __scoped_atomic_fetch_or(word, bits, __ATOMIC_RELAXED, __MEMORY_SCOPE_DEVICE);
@@ -111,6 +111,17 @@ DEVICE uint32_t select_bytes(uint32_t low, uint32_t high, uint32_t selector) {
   return __builtin_amdgcn_perm(high, low, byte_per_digit);
 }
 
+DEVICE int warp_sum(int x) {
+  UNROLL for (int bit = 1; bit < kWarpLanes; bit *= 2) x += shuffle_xor(x, bit);
+  return x;
+}
+DEVICE int warp_maximum(int x) {
+  UNROLL for (int bit = 1; bit < kWarpLanes; bit *= 2) {
+    x = __builtin_elementwise_max(x, shuffle_xor(x, bit));
+  }
+  return x;
+}
+DEVICE int warp_minimum(int x) { return ~warp_maximum(~x); }
 DEVICE int dot_int8x4(uint32_t a, uint32_t b, int sum) {
   return __builtin_amdgcn_sudot4(true, a, true, b, sum, false);
 }

@@ -65,7 +65,7 @@ class Direction {
     sketches.load(sample,
                   sketches.row_at(places.first + sampled_rank(thread_index(), places.count)));
     const Columns columns(sample);
-    const bool is_first_warp = thread_index() < kWarpLanes;
+    const int warp = from_first_lane(thread_index() / kWarpLanes);
 
     columns.add_up(true, shared);
     const Sums all(shared);
@@ -74,13 +74,17 @@ class Direction {
     int along;
     NO_UNROLL for (int round = 0; round < kRounds; ++round) {
       columns.add_up(is_right, shared);
-      if (is_first_warp) point(all, Sums(shared), shared);
+      if (warp == 0) point(all, Sums(shared), shared);
       sync_block();
       piece_ = shared.direction[lane_index() % kPieces];
       along = Sketches<kDim>::dot(sample, piece_);
       is_right = kSampleRows * along > shared.all_along;
     }
-    lowest_ = across_block(along, Minimum()), highest_ = across_block(along, Maximum());
+    lowest_ = warp_minimum(along), highest_ = warp_maximum(along);
+    if (lane_index() == 0) shared.lowest[warp] = lowest_, shared.highest[warp] = highest_;
+    sync_block();
+    lowest_ = warp_minimum(shared.lowest[lane_index() % kQuantizerWarps]);
+    highest_ = warp_maximum(shared.highest[lane_index() % kQuantizerWarps]);
     for (shift_ = 0; (highest_ - lowest_) >> shift_ >= kBins;) ++shift_;
   }
 
@@ -97,6 +101,7 @@ class Direction {
   struct Shared {
     // By warp. A sum of 256 sketches fits 16 bits, so a word holds low + 65536 * high.
     int pairs[kQuantizerWarps][kDim / 2], rows[kQuantizerWarps];
+    int lowest[kQuantizerWarps], highest[kQuantizerWarps];
     Chunk direction[kPieces];
     int all_along;  // the sample's sum
   };
@@ -156,13 +161,13 @@ class Direction {
       apart[c] = kSampleRows * right.of[c] - right.rows * all.of[c];
       largest = maximum(largest, __builtin_abs(apart[c]));
     }
-    largest = across_warp(largest, Maximum());
+    largest = warp_maximum(largest);
     UNROLL for (int c = 0; c < kLaneChannels; ++c) {
       const int entry = apart[c] * 127 / largest;
       reinterpret_cast<int8_t*>(shared.direction)[lane_index() * kLaneChannels + c] = entry;
       all_along += entry * all.of[c];
     }
-    all_along = across_warp(all_along, Add());
+    all_along = warp_sum(all_along);
     if (lane_index() == 0) shared.all_along = all_along;
   }
 

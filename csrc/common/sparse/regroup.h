@@ -69,8 +69,7 @@ class Splitter {
  public:
   static DEVICE void run(const Params& params) {
     const Side side = Side::of_block(params, 1 << params.level, 1 << params.level);
-    const Span places = segment_of(side, params.level);
-    const int left_rows = cut_of(places, side.grouping.block_rows) - places.first;
+    const auto [places, left_rows] = segment_of(side, params.level);
     if (left_rows == places.count) return;
     const Sketches<kDim> sketches = {side.grouping.sketches + side.first_row() * kDim,
                                      side.grouping.order + side.first_row(), side.tensor.rows};
@@ -116,24 +115,25 @@ class Splitter {
   static constexpr int kBins = Direction<kDim>::kBins;
   static_assert(kBins == kQuantizerThreads);
 
-  // The place where a segment's right half starts: a block's edge, or its end if it is one block.
-  static DEVICE int cut_of(Span places, int block_rows) {
-    const int end = places.first + places.count;
-    const int low = places.first / block_rows, high = ceil_div(end, block_rows);
-    return high - low > 1 ? (low + high + 1) / 2 * block_rows : end;
-  }
+  struct Segment {
+    Span places;
+    int left_rows;  // all of them, if it lies in one block
+  };
 
-  // The bits of the block's index are its way down the tree.
-  static DEVICE Span segment_of(const Side& side, int level) {
-    Span places = side.grouping.spans[side.head];
-    places.first = minimum(maximum(places.first, 0), side.tensor.rows);
-    places.count = minimum(maximum(places.count, 0), side.tensor.rows - places.first);
+  // Segments are halved at the edges of blocks. The bits of the thread block's index are its way
+  // down the tree.
+  static DEVICE Segment segment_of(const Side& side, int level) {
+    const Span span = side.grouping.spans[side.head];
+    const int first = minimum(maximum(span.first, 0), side.tensor.rows);
+    const int end = first + minimum(maximum(span.count, 0), side.tensor.rows - first);
+    const int block_rows = side.grouping.block_rows;
+    int low = first / block_rows, high = ceil_div(end, block_rows);
     while (level-- > 0) {
-      const int left = cut_of(places, side.grouping.block_rows) - places.first;
-      places = side.block >> level & 1 ? Span{places.first + left, places.count - left}
-                                       : Span{places.first, left};
+      const int middle = (low + high + 1) / 2;
+      side.block >> level& 1 ? low = middle : high = middle;
     }
-    return places;
+    const auto place = [&](int block) { return minimum(maximum(block * block_rows, first), end); };
+    return {{place(low), place(high) - place(low)}, place((low + high + 1) / 2) - place(low)};
   }
 
   // The places that a warp loads at a time.
@@ -181,7 +181,7 @@ class Splitter {
     UNROLL for (int first = 0; first < kBins; first += kWarpLanes) {
       if (const int bin = first + lane_index(); bin < end) sum += counts[bin];
     }
-    return across_warp(sum, Add());
+    return warp_sum(sum);
   }
 };
 

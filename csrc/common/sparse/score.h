@@ -34,14 +34,15 @@ class Scorer {
     const auto keys_of = [&](int tile) {
       return params.tiles + int64_t(work.kv_head * params.key_tiles + tile) * Layout::kBytes;
     };
-    Part next(keys_of(first));
+    Part next;
+    next.load(keys_of(first));
     NO_UNROLL for (int tile = first; tile < end; ++tile) {
       const float key_step = params.key_steps[work.kv_head * params.key_tiles + tile];
       Weight weights[kLaneRows];
       NO_UNROLL for (int byte = kPartBytes; byte <= Layout::kKeyBytes; byte += kPartBytes) {
         const uint8_t* keys = next.share();
-        next = Part(byte < Layout::kKeyBytes ? keys_of(tile) + byte
-                                             : keys_of(minimum(tile + 1, end - 1)));
+        next.load(byte < Layout::kKeyBytes ? keys_of(tile) + byte
+                                           : keys_of(minimum(tile + 1, end - 1)));
         weigh(weights, slabs[warp], keys, key_step);
       }
       UNROLL for (int row = 0; row < kLaneRows; ++row) {
@@ -75,20 +76,24 @@ class Scorer {
   struct Part {
     static constexpr int kChunks = kPartBytes / 16 / kScorerThreads;
 
-    DEVICE explicit Part(const uint8_t* keys) {
+    DEVICE void load(const uint8_t* keys) {
       UNROLL for (int i = 0; i < kChunks; ++i) {
-        held[i] = reinterpret_cast<const Chunk*>(keys)[i * kScorerThreads + thread_index()];
+        const Chunk chunk = reinterpret_cast<const Chunk*>(keys)[own(i)];
+        UNROLL for (int j = 0; j < 4; ++j) held[i][j] = chunk.pair[j];
       }
     }
     DEVICE const uint8_t* share() const {
       SHARED alignas(128) Chunk keys[kPartBytes / 16];
       sync_block();
-      UNROLL for (int i = 0; i < kChunks; ++i) keys[i * kScorerThreads + thread_index()] = held[i];
+      UNROLL for (int i = 0; i < kChunks; ++i)
+          keys[own(i)] = {{held[i][0], held[i][1], held[i][2], held[i][3]}};
       sync_block();
       return reinterpret_cast<const uint8_t*>(keys);
     }
 
-    Chunk held[kChunks];
+    static DEVICE int own(int i) { return i * kScorerThreads + thread_index(); }
+
+    uint32_t held[kChunks][4];
   };
 
   static DEVICE void weigh(Weight (&weights)[kLaneRows], const QuerySlab<kDim, Recipe>& slab,
@@ -97,11 +102,14 @@ class Scorer {
     multiply(costs, slab.operand, keys);
     UNROLL for (int row = 0; row < kLaneRows; ++row) {
       const float step = slab.scales.step[lane_row(row)] * -key_step;
-      const auto score = [&](int n) { return costs[element(row, n)] * step; };
-      float top = weights[row].top;
-      UNROLL for (int n = 0; n < kColumns; ++n) top = maximum(top, score(n));
-      weights[row].raise(top);
-      UNROLL for (int n = 0; n < kColumns; ++n) weights[row].sum += power_of_two(score(n) - top);
+      Cost lowest = costs[element(row, 0)];
+      UNROLL for (int n = 1; n < kColumns; ++n) lowest = minimum(lowest, costs[element(row, n)]);
+      // Where scores are so large that rounding takes the sum out of range, the tile is computed.
+      Weight& weight = weights[row];
+      weight.raise(maximum(weight.top, lowest * step));
+      UNROLL for (int n = 0; n < kColumns; ++n) {
+        weight.sum += power_of_two(multiply_add(costs[element(row, n)], step, -weight.top));
+      }
     }
   }
 

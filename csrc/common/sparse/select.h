@@ -26,7 +26,7 @@ class Selector {
     float share = 0;
 
     DEVICE void add(float of_tile) { ++count, share += of_tile; }
-    DEVICE Amount of_warp() const { return {across_warp(count, Add()), across_warp(share, Add())}; }
+    DEVICE Amount of_warp() const { return {warp_sum(count), across_warp(share, Add())}; }
   };
 
   DEVICE Selector(const Params& params, int in_round, int block)
@@ -88,7 +88,7 @@ class Selector {
       if (is_forced) forced_.add(share);
       shares_[tile] = is_forced ? kForced : block.exists() ? share : kHidden;
     });
-    seen_ = across_warp(seen_, Add()), whole_ = whole_.of_warp(), forced_ = forced_.of_warp();
+    seen_ = warp_sum(seen_), whole_ = whole_.of_warp(), forced_ = forced_.of_warp();
   }
 
   DEVICE Amount at_least(float threshold) const {
@@ -101,7 +101,7 @@ class Selector {
 
   // Computes the tiles above the threshold, the first `ties` at it, and all that reach the floor.
   DEVICE void choose(float threshold, float ties, float floor) const {
-    constexpr int kChannels = kDim / kWarpLanes;
+    constexpr int kChannels = kDim / kWarpLanes, kHeld = 8;
     uint8_t* chosen = params_.selection.chosen + int64_t(block_) * params_.key_tiles;
     const auto* means = reinterpret_cast<const Constants<kChannels>*>(
         params_.selection.value_means + int64_t(work_.kv_head) * params_.key_tiles * kDim);
@@ -123,13 +123,17 @@ class Selector {
       const float own = choice == Choice::kEstimated ? share : 0;
       left_out += own;
       const uint32_t estimated = lanes_where(choice == Choice::kEstimated);
-      UNROLL for (int lane = 0; lane < kWarpLanes; ++lane) {
-        if (lane % 8 == 0) end_scheduling_window();
-        Constants<kChannels> mean = {};
-        if (estimated >> lane & 1) mean = means[int64_t(first + lane) * kWarpLanes + lane_index()];
-        const float weight = as_float(from_lane(as_bits(own), lane)) * unit;
-        UNROLL for (int c = 0; c < kChannels; ++c) sum[c] =
-            multiply_add(mean.of[c], weight, sum[c]);
+      NO_UNROLL for (int lane = 0; lane < kWarpLanes; lane += kHeld) {
+        Constants<kChannels> mean[kHeld] = {};
+        UNROLL for (int i = 0; i < kHeld; ++i) {
+          if (estimated >> (lane + i) & 1)
+            mean[i] = means[int64_t(first + lane + i) * kWarpLanes + lane_index()];
+        }
+        UNROLL for (int i = 0; i < kHeld; ++i) {
+          const float weight = as_float(from_lane(as_bits(own), lane + i)) * unit;
+          UNROLL for (int c = 0; c < kChannels; ++c) sum[c] =
+              multiply_add(mean[i].of[c], weight, sum[c]);
+        }
       }
     }
 
