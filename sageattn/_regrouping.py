@@ -183,4 +183,4 @@ def _pinned_blocks(x: Tensor, pinned: Ranges, order: Tensor | None, block: int) 
         return None
     is_pinned = constant(_kinds, x, tuple(pinned), x.shape[2]) == _PINNED
     is_pinned = pad(is_pinned if order is None else is_pinned[order], (0, -x.shape[2] % block))
-    return is_pinned.unflatten(-1, (-1, block)).any(-1).expand(*x.shape[:2], -1).contiguous()
+    return torch.unflatten(is_pinned, -1, (-1, block)).any(-1).expand(*x.shape[:2], -1).contiguous()

@@ -5,9 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import _architectures, _dispatch, _regrouping, _selection, _sparse_ops, reference
+from . import _architectures, _dispatch, _regrouping, _selection, _sparse_ops
 from ._options import NO_WINDOW, Options
 from ._plan import Plan
+from ._recipes import TILE
 from ._regrouping import Order, Ranges
 
 REGROUPING_TOKENS = 8192  # below this, regrouping takes longer than the blocks that it saves
@@ -50,14 +51,12 @@ def attend(
     rows = _sparse_ops.block_queries(variant, q.shape[3]) if variant else _REFERENCE_BLOCK_QUERIES
 
     if order is None and regroup:
+        queries, keys = _regrouping.groupings(q, k, mask, exact_queries, exact_keys)
         if variant:
-            queries, keys = _regrouping.groupings(q, k, mask, exact_queries, exact_keys)
             _sparse_ops.regroup(variant, queries, keys)
             order = queries.order, keys.order
         else:
-            order = reference.regroup(
-                q, k, attn_mask=mask, exact_queries=exact_queries, exact_keys=exact_keys
-            )
+            order = _regrouping.regrouped(queries, rows), _regrouping.regrouped(keys, TILE)
     selection, mask = _regrouping.arranged(q, k, mask, rule, order, exact_queries, exact_keys, rows)
     if variant:
         results = _sparse_ops.attend_selected(variant, q, k, v, mask, options, with_lse, selection)

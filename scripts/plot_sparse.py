@@ -59,8 +59,9 @@ def load(path: str, prefix: str, layout: str, device: str) -> list[Tensor]:
 
 
 def sweep(qkv: list[Tensor], options: dict[str, Any], device: str) -> list[Point]:
-    q, k, v = (x.float() for x in qkv)
-    exact: Any = sageattn(q, k, v, **options | {"precision": "exact"})
+    q, k, v = qkv
+    unquantized: dict[str, Any] = options | {"precision": "exact"}
+    exact: Any = sageattn(q.float(), k.float(), v.float(), **unquantized)
     runs: list[tuple[str, dict[str, Any]]] = [("default", {})]
     runs += [("in order", {"topk": topk, "regroup": False}) for topk in TOPKS]
     if not options["is_causal"]:
@@ -70,10 +71,10 @@ def sweep(qkv: list[Tensor], options: dict[str, Any], device: str) -> list[Point
         seconds = measure.seconds({series: call}, device, 0.05)[series]
         return Point(series, density, 100 * measure.error(out, exact).relative_l1, 1e3 * seconds)
 
-    dense = partial(sageattn, *qkv, **options)
+    dense = partial(sageattn, q, k, v, **options)
     points = [point("dense", dense, dense(), 1)]
     for series, rule in runs:
-        call = partial(sparse_sageattn, *qkv, **options, **rule)
+        call = partial(sparse_sageattn, q, k, v, **options, **rule)
         out, density = call(return_density=True)
         points.append(point(series, call, out, float(density.mean())))
     return points

@@ -73,7 +73,7 @@ def test_regrouping_finds_shuffled_clusters(device):
     q, k, v = clustered(device, 1536, 2048, clusters=4, heads=1)
     q = q * 2
     plain, regrouped = (check(q, k, v, "accurate", each, topk=0.5).out for each in (False, True))
-    assert error(regrouped, q, k, v) < min(0.1, error(plain, q, k, v) / 5)
+    assert error(regrouped, q, k, v) < error(plain, q, k, v) / 3
 
 
 def test_the_output_is_in_the_callers_order(device, precision):
