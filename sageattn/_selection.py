@@ -35,7 +35,10 @@ def attend(
     with torch.autocast("cuda" if q.is_cuda else "cpu", enabled=False):
         log2_mass = _log2_masses(operands, block_queries)
         if blocks is None:
-            blocks = _choose(log2_mass, *_seen_and_whole(operands, block_queries), selection)
+            is_recent = _recent_tiles(visibility, block_queries, q.device)
+            blocks = _choose(
+                log2_mass, *_seen_and_whole(operands, block_queries), is_recent, selection
+            )
         tail = _estimate(operands, log2_mass, blocks == ESTIMATED)
     block_of = torch.arange(q.shape[2], device=q.device) // block_queries
 
@@ -76,10 +79,21 @@ def _seen_and_whole(operands: Operands, block_queries: int) -> tuple[Tensor, Ten
     return torch.stack(seen, -2), torch.stack(whole, -2)
 
 
-def _choose(log2_mass: Tensor, is_seen: Tensor, is_whole: Tensor, selection: Selection) -> Tensor:
+def _recent_tiles(visibility: Visibility, block_queries: int, device: torch.device) -> Tensor:
+    """Under a diagonal, a block's first rows look back into the last whole tile. Its mean does not."""
+    unbounded = visibility._replace(window=(-1, visibility.window[1]))
+    ends = unbounded.band(slice(None, None, block_queries), device).sum(-1, keepdim=True)
+    tile = torch.arange(-(-visibility.keys // _recipes.TILE), device=device)
+    return (ends < visibility.keys) & (tile == ends // _recipes.TILE - 1)
+
+
+def _choose(
+    log2_mass: Tensor, is_seen: Tensor, is_whole: Tensor, is_recent: Tensor, selection: Selection
+) -> Tensor:
     topk, cdf, floor = selection.rule.T[..., None, None]
     is_free = is_whole & ~log2_mass.isnan()
     mass, _ = _relative(log2_mass, is_free)
+    is_free = is_free & ~is_recent
     if selection.pinned_queries is not None:
         is_free = is_free & ~selection.pinned_queries[..., None]
     if selection.pinned_keys is not None:

@@ -76,8 +76,8 @@ def regrouping_obstacle(q: Tensor, k: Tensor, mask: Tensor | None, options: Opti
 
 
 def suits_default(q: Tensor, k: Tensor, mask: Tensor | None, options: Options) -> bool:
-    """Whether the default rule may leave blocks out. Under a causal mask, for one, a block's first
-    queries look back into a tile that its mean query ignores."""
+    """Whether the default rule may leave blocks out. Without regrouping, a mean query
+    speaks too poorly for its block."""
     return regrouping_obstacle(q, k, mask, options) is None
 
 

@@ -6,16 +6,14 @@ import shutil
 import subprocess
 import sys
 import zipfile
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from native_build import ptxas_report, targets, toolchain
 from native_build.errors import BuildError
-from native_build.ninja_file import Job, code_objects
-from native_build.pipeline import build, run
-from native_build.systems import LINUX
+from native_build.ninja_file import code_objects
+from native_build.pipeline import build
 from native_build.targets import TARGETS, Target, select_targets
 from native_build.torch_headers import find_installed_torch
 
@@ -107,20 +105,6 @@ def test_a_spill_warns_and_fails_a_strict_build_that_compiles_nothing(project, m
         build(project, project / "strict")
     assert "no work to do" in capfd.readouterr().out
     assert not (project / "strict").exists()
-
-
-def test_a_strict_build_accepts_only_the_listed_defects(project):
-    set_live_values(project, 64)
-    kernels = dict.fromkeys(SM90, toolchain.find_nvcc(project))
-    job = Job(kernels, LINUX, toolchain.find_cxx(), torch=project)
-    with pytest.raises(BuildError) as failure:
-        run(job, project, project / "out", strict=True)
-    defects = tuple(line.strip() for line in str(failure.value).splitlines() if "spills" in line)
-
-    with pytest.raises(BuildError, match="spills"):
-        run(replace(job, accepted_defects=defects[1:]), project, project / "out", strict=True)
-    run(replace(job, accepted_defects=defects), project, project / "out", strict=True)
-    assert built_targets(project / "out") == ["sm90"]
 
 
 def test_a_compile_error_is_shown(project, capfd):

@@ -14,7 +14,7 @@ from native_build.ninja_file import Job
 from native_build.systems import LINUX, WINDOWS, System
 from native_build.targets import TARGETS
 from native_build.torch_headers import fetch_oldest_torch
-from toolchain import ACCEPTED_DEFECTS, Toolchain
+from toolchain import Toolchain
 
 ROOT = Path(__file__).resolve().parents[1]
 STATE = Path("build/release")
@@ -30,7 +30,7 @@ def compile_for(system: System, toolchain: Toolchain) -> Path:
     """Returns a folder that holds the system's library and every code object."""
     kernels = {target: toolchain.kernel_compiler(target) for target in TARGETS}
     cxx, torch = toolchain.cxx(system), fetch_oldest_torch(ROOT)
-    job = Job(kernels, system, cxx, torch, STATE / "objects", ACCEPTED_DEFECTS)
+    job = Job(kernels, system, cxx, torch, STATE / "objects")
     folder = ROOT / STATE / system.name
     pipeline.run(job, ROOT, folder, pipeline.is_strict(default=True))
     if system == LINUX:  # conda's g++ points whatever it links at its own folder.

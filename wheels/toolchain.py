@@ -18,12 +18,6 @@ _PACKAGES = [
     "llvm-tools-22==22.1.6",  # The RDNA emulator's disassembler.
 ]
 
-# What nvcc 12.9 does and 13.0 does not. Any other defect fails the release.
-ACCEPTED_DEFECTS = (
-    "sm120_d128.cubin: sageattn_attend_accurate spills registers: "
-    "8 bytes stack frame, 4 bytes spill stores, 4 bytes spill loads",
-)
-
 
 class Toolchain:
     def __init__(self, folder: Path) -> None:

@@ -67,7 +67,6 @@ class Job:
     cxx: Compiler
     torch: Path  # Holds include/, and for Windows lib/.
     folder: Path = BUILD_DIR  # Below the root. Jobs that share it share their code objects.
-    accepted_defects: tuple[str, ...] = ()  # Word for word; a strict build only warns of these.
 
     @property
     def library(self) -> Path:

@@ -40,7 +40,7 @@ def run(job: Job, root: Path, destination: Path, strict: bool) -> None:
     _run_ninja(root, job.folder, ninja_file.render(job, host_sources))
 
     code_objects = [root / path for path in ninja_file.code_objects(job.kernels, job.folder)]
-    _check_kernels(code_objects, strict, job.accepted_defects)
+    _check_kernels(code_objects, strict)
 
     _replace_folder(destination, [root / job.library, *code_objects])
     versions = {"clang" if t.is_amd else "nvcc": tool.version for t, tool in job.kernels.items()}
@@ -89,7 +89,7 @@ def _run_ninja(root: Path, folder: Path, ninja_text: str) -> None:
         raise BuildError("compilation failed; the compiler's messages are above")
 
 
-def _check_kernels(code_objects: list[Path], strict: bool, accepted: tuple[str, ...]) -> None:
+def _check_kernels(code_objects: list[Path], strict: bool) -> None:
     """Reviews every code object's report, whether or not this run compiled it."""
     defects = []
     for code_object in code_objects:
@@ -102,7 +102,7 @@ def _check_kernels(code_objects: list[Path], strict: bool, accepted: tuple[str, 
     if not defects:
         return
     message = "\n  ".join(["these kernels would run slower than designed:", *defects])
-    if strict and not set(defects) <= set(accepted):
+    if strict:
         raise BuildError(f"{message}\nSet SAGEATTN_STRICT=0 to accept them.")
     print(f"warning: {message}", file=sys.stderr)
 

@@ -75,6 +75,10 @@ class Selector {
     });
     top_ = across_warp(top_, Maximum());
 
+    // Under a diagonal, the block's first rows look back into the last whole tile. Its mean does
+    // not.
+    const int first_row_end = Band(params_, work_.batch).end(work_.first_query);
+    const int recent_tile = first_row_end < params_.k.rows ? first_row_end / kTileKeys - 1 : -1;
     const bool takes_all = selection.pinned_queries && selection.pinned_queries[block_];
     for_each_tile([&](int tile) {
       const KeyBlock block = blocks.seen_at(params_, tile);
@@ -82,7 +86,8 @@ class Selector {
       const float share = has_share ? power_of_two(shares_[tile] - top_) : 0;
       const bool is_pinned =
           selection.pinned_keys && selection.pinned_keys[work_.kv_head * params_.key_tiles + tile];
-      const bool is_forced = block.exists() && (!has_share || takes_all || is_pinned);
+      const bool is_forced =
+          block.exists() && (!has_share || takes_all || is_pinned || tile == recent_tile);
       seen_ += block.exists();
       if (has_share) whole_.add(share);
       if (is_forced) forced_.add(share);
