@@ -1,4 +1,4 @@
-"""What each architecture runs, and when `auto` quantizes on it."""
+"""What each architecture runs, and when and how `auto` quantizes on it."""
 
 import os
 from collections.abc import Callable
@@ -15,13 +15,14 @@ class Architecture(NamedTuple):
     has_fp8: bool = True
     cheapest: str = "fast"  # the precision that `auto` quantizes to
     needs_self_check: bool = False
+    tile: tuple[int, int] = (128, 64)  # its queries and keys a step, at head dim 128
 
 
 # By compute capability. A code object serves later minor versions of its own major one.
 _TABLE = {
     (8, 0): Architecture("sm80", _cost.is_long, has_fp8=False),  # A100, RTX 30
     (8, 9): Architecture("sm89", _cost.is_long),  # RTX 40, L40
-    (9, 0): Architecture("sm90", _cost.pays_on_hopper),  # H100, H200
+    (9, 0): Architecture("sm90", _cost.pays_on_hopper, tile=(128, 128)),  # H100, H200
     (10, 0): Architecture("sm100", None),  # B200: SDPA uses instructions that our loop does not
     (12, 0): Architecture("sm120", _cost.is_long),  # RTX 50
 }

@@ -23,7 +23,7 @@ def shapes_just_past_the_threshold() -> Iterator[Shape]:
     draw = random.Random(0)
     while True:
         heads, queries, keys = (int(2 ** draw.uniform(*n)) for n in ((0, 8), (9, 16), (8, 16)))
-        head_dim = draw.choice((16, 40, 64, 64, 80, 96, 128, 128, 128))
+        head_dim = draw.choice((16, 40, 64, 64, 80, 96, 128, 128, 128, 160, 256))
         keys = draw.choice((keys, queries))
         shape = Shape(1, heads, queries, keys, head_dim, is_causal=draw.random() < 0.25)
         if pays(shape) and not pays(shape, shrink=0.7):

@@ -8,7 +8,16 @@ from torch.profiler import ProfilerActivity, profile
 
 from cases import gaussian
 from native_build.targets import TARGETS
-from sageattn import _architectures, _dispatch, _library, _ops, _plan, explain, sageattn
+from sageattn import (
+    _architectures,
+    _dispatch,
+    _library,
+    _ops,
+    _plan,
+    _sparse_ops,
+    explain,
+    sageattn,
+)
 from sageattn._cli.shapes import NAMED, Shape
 from sageattn._options import Request
 
@@ -45,6 +54,9 @@ def test_each_architecture(precision, capability, target, auto_quantizes):
     auto = choose(NAMED["wan1.3b"], "auto", capability)
     assert auto.backend == (target if auto_quantizes else "sdpa")
     assert target in _ops._TARGETS and target in [each.name for each in TARGETS]
+    row = _architectures.of(capability)
+    variant = _ops.variant_of(target, row.cheapest, "int8", torch.bfloat16)
+    assert row.tile[0] == _sparse_ops.block_queries(variant, 128)
 
 
 @pytest.fixture

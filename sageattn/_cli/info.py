@@ -32,7 +32,7 @@ def _describe_gpu(index: int) -> str:
     gpu = torch.cuda.get_device_properties(index)
     name, architecture, _ = _ops.hardware_of(torch.device("cuda", index))
     served = (
-        f"runs the {architecture.target} kernels"
+        f"runs the {architecture.target} kernels, with tiles of {architecture.tile}"
         if architecture
         else "has no kernels and gets SDPA"
     )
