@@ -6,8 +6,10 @@
 #define SHARED __shared__
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
-#define KERNEL_ENTRY(threads, resident_blocks) \
-  extern "C" __global__ void __launch_bounds__(threads, resident_blocks)
+// From sm100 on, ptxas does not fit the quantizers into the 128 registers that two blocks leave.
+#define KERNEL_ENTRY(threads, resident_blocks)  \
+  extern "C" __global__ void __launch_bounds__( \
+      threads, __CUDA_ARCH__ >= 1000 && threads * resident_blocks == 512 ? 1 : resident_blocks)
 #define KERNEL_ARGUMENT const __grid_constant__
 
 namespace sageattn {
