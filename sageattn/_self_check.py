@@ -6,11 +6,17 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from . import _ops, reference
+from . import _ops, _regrouping, _sparse_ops, reference
 from ._options import Options
 from ._plan import Plan
+from ._recipes import TILE
+from ._selection import COMPUTED, ESTIMATED
 
 _QUERIES, _KEYS = 150, 200  # two ragged blocks of each
+# Of the sparse trial: each tile's scores are raised by these, so that no rounding can change which
+# half it computes. That is the highest tile, and the ragged one.
+_TILE_SCORES, _TILE_CHOICES = (0, 0.5, -0.5, 0), (ESTIMATED, COMPUTED, ESTIMATED, COMPUTED)
+_SPARSE_KEYS = 3 * TILE + 50
 # Against the reference. Working kernels stay within a fifth of these in emulation.
 _MOST_RELATIVE_L1, _MOST_LSE_ERROR = 0.015, 0.05
 
@@ -32,6 +38,10 @@ def fault_of(plan: Plan, device: torch.device, dtype: torch.dtype, head_dim: int
             return None
         _verdicts[kernels] = _first_fault(_trials(plan, variant, device, dtype, padded_dim))
     return _verdicts[kernels]
+
+
+class _MismatchError(RuntimeError):
+    """Of results that must equal the reference's."""
 
 
 def _is_recording(device: torch.device) -> bool:
@@ -77,9 +87,59 @@ def _trials(
     result = _ops.attend_packed(variant, q, k, v, (of_queries, of_keys), causal, True)
     yield "packed causal", result, expect(is_causal=True)
 
-    packed, out = _ops.quantize(variant, q, k, v, mask, plain, True), torch.empty_like(q)
-    lse = _ops.attend_quantized(variant, packed, None, out, 1, _KEYS, mask, plain, True)
-    yield "masked", (out, lse), expect(attn_mask=bias)
+    if plan.qk_dtype:  # which can also run in two calls
+        packed, out = _ops.quantize(variant, q, k, v, mask, plain, True), torch.empty_like(q)
+        result = out, _ops.attend_quantized(variant, packed, None, out, 1, _KEYS, mask, plain, True)
+    else:
+        result = _ops.attend(variant, q, k, v, mask, plain, True)
+    yield "masked", result, expect(attn_mask=bias)
+
+    blocks = torch.arange(-(-_QUERIES // 64))[:, None] != torch.arange(-(-_KEYS // 64))
+    seen = blocks.repeat_interleave(64, 0).repeat_interleave(64, 1)[:_QUERIES, :_KEYS]
+    given = blocks[None, None].to(device)
+    result = _sparse_ops.attend_blocks(variant, q, k, v, given, 64, plain, True)
+    yield "block-masked", result, expect(attn_mask=seen)
+
+    if plan.qk_dtype:
+        keys_and_values = torch.randn(2, 1, 1, _SPARSE_KEYS, head_dim, generator=generator)
+        yield _sparse_trial(plan, variant, device, inputs[0], *keys_and_values.to(dtype))
+
+
+def _sparse_trial(
+    plan: Plan, variant: _ops.Variant, device: torch.device, q: Tensor, k: Tensor, v: Tensor
+) -> _Trial:
+    rows = _sparse_ops.block_queries(variant, q.shape[3])
+    order = _checked_order(variant, device, q, k, rows)
+    unit = q.shape[3] ** -0.25  # in every channel of a query and a key, it adds 1 to their score
+    raised = torch.tensor(_TILE_SCORES)[order[1].argsort() // TILE, None]
+    q, k = q + unit, (k + unit * raised).to(k.dtype)
+
+    rule = torch.tensor([[0.5, 0, torch.inf]] * q.shape[1], dtype=torch.float32, device=device)
+    selection = _sparse_ops.Selection(rule, order[0].to(device), order[1].to(device), None, None)
+    out, lse, chosen = _sparse_ops.attend_selected(
+        variant, q.to(device), k.to(device), v.to(device), None, Options(), True, selection
+    )
+    blocks = torch.tensor(_TILE_CHOICES, dtype=torch.uint8).expand(chosen.shape)
+    if not torch.equal(chosen.cpu(), blocks):
+        raise _MismatchError("sparse attention chose other blocks")
+    recipe = "fp8" if plan.qk_dtype == "fp8" else plan.precision.replace("fast", "fast_int8")
+    expected = reference.sparse(
+        q, k, v, recipe=recipe, order=order, blocks=blocks, block_queries=rows
+    )
+    return "sparse", (out, lse), expected[:2]
+
+
+def _checked_order(
+    variant: _ops.Variant, device: torch.device, q: Tensor, k: Tensor, block_queries: int
+) -> _regrouping.Order:
+    # Both sides start from the CPU's statistics, whose last bits a GPU's sums would change.
+    groupings = _regrouping.groupings(q, k, None, (), ())
+    queries, keys = map(_regrouping.regrouped, groupings, (block_queries, TILE))
+    moved = [_sparse_ops.Grouping(*(x.to(device) for x in each)) for each in groupings]
+    _sparse_ops.regroup(variant, *moved)
+    if not (torch.equal(moved[0].order.cpu(), queries) and torch.equal(moved[1].order.cpu(), keys)):
+        raise _MismatchError("regrouping found another order")
+    return queries, keys
 
 
 def _reference_of(plan: Plan) -> Callable[..., tuple[Tensor, Tensor]]:

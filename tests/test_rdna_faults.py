@@ -46,6 +46,11 @@ LOAD, STORE = "global_load_b32 v3, v1, s[4:5]", "global_store_b32 v1, v3, s[6:7]
 ADDRESS = "v_mov_b32 v4, s4; v_mov_b32 v5, s5"
 OPERAND = "v_mov_b32 v9, 1; v_mov_b32 v10, 1; v_mov_b32 v11, 1"
 DPP = "row_xmask:1 row_mask:0xf bank_mask:0xf"
+ON_WORD = {
+    "a read": "v_mov_b32 v4, 0; ds_load_b32 v3, v4",
+    "a write": "v_mov_b32 v4, 0; ds_store_b32 v4, v4",
+    "an atomic": "v_mov_b32 v4, 0; ds_add_u32 v4, v1",
+}
 
 
 class Fault(NamedTuple):
@@ -62,6 +67,9 @@ FAULTS = {
         "unknown opcode v_sin_f32", "s_branch 1; {} v3, v1", "v_exp_f32", "v_sin_f32"
     ),
     "modifier": Fault("unknown modifier mul", "v_add_f32 v3, v1, v1 {}", "clamp", "mul:2"),
+    "unsigned bytes": Fault(
+        "unknown opcode v_dot4", "v_dot4_i32_iu8 v3, v1, v1, v1 neg_lo:[1,{},0]", "1", "0"
+    ),
     "DPP mask": Fault(
         "unknown modifier row_mask", "v_mov_b32 v3, v1 row_xmask:1 row_mask:{}", "0xf", "0x1"
     ),
@@ -121,6 +129,18 @@ FAULTS = {
         "v1",
         "v9",
     ),
+    "an atomic on unwritten LDS": Fault(
+        "poison reaches global",
+        f"{{}}; ds_add_u32 v1, v1; ds_load_b32 v3, v1; WAIT_LDS; {STORE}",
+        "ds_store_b32 v1, v1",
+        "s_nop 0",
+    ),
+    "poison through an atomic": Fault(
+        "poison reaches global",
+        f"ds_store_b32 v1, v1; ds_add_u32 v1, {{}}; ds_load_b32 v3, v1; WAIT_LDS; {STORE}",
+        "v1",
+        "v9",
+    ),
     "unwritten output": Fault(
         "poison reaches global",
         f"global_load_b32 v3, v1, {{}}; WAIT_LOADS; {STORE}",
@@ -172,6 +192,20 @@ FAULTS = {
     "writes to one byte": Fault(
         "LDS race", "ds_store_b8 v1, v1; ds_store_b8 v2, v1 offset:{}", "1", "0"
     ),
+    "a read beside atomics": Fault(
+        "LDS race", "ds_add_u32 v1, v1; {}", "ds_add_u32 v2, v1", "ds_load_b32 v3, v2"
+    ),
+    **{
+        f"{first} before {second}": Fault(
+            "LDS race",
+            f"v_cmp_gt_u32 vcc_lo, 128, v1; s_mov_b32 exec_lo, vcc_lo; {ON_WORD[first]}; WAIT_LDS;"
+            f"{{}}; s_not_b32 exec_lo, vcc_lo; {ON_WORD[second]}",
+            "BARRIER",
+            "s_nop 0",
+        )
+        for plain in ("a read", "a write")
+        for first, second in ((plain, "an atomic"), ("an atomic", plain))
+    },
     "lanes of one wave": Fault(
         "two lanes store", "v_and_b32 v4, 0xf8, v1; ds_store_b32 v4, {}", "v4", "v1"
     ),
@@ -214,9 +248,25 @@ FAULTS = {
     "LDS store at a barrier": Fault(
         "missing wait", "ds_store_b32 v1, v1; {}; BARRIER", "WAIT_LDS", "s_nop 0"
     ),
-    "global store at a barrier": Fault(
-        "missing wait", "global_store_b32 v1, v1, s[6:7]; {}; BARRIER", "WAIT_STORES", "WAIT_LOADS"
+    "LDS atomic at a barrier": Fault(
+        "missing wait", "ds_add_u32 v1, v1; {}; BARRIER", "WAIT_LDS", "s_nop 0"
     ),
+    "global store at a barrier": Fault(
+        "missing wait",
+        "global_store_b32 v1, v1, s[6:7]; {}; BARRIER; global_load_b32 v3, v2, s[6:7]",
+        "WAIT_STORES",
+        "WAIT_LOADS",
+    ),
+    **{
+        f"{name} after a store in flight": Fault(
+            "another wave's store", f"global_store_b32 v1, v1, s[6:7]; BARRIER; {access}", *gaps
+        )
+        for name, access, *gaps in (
+            ("a load", "global_load_u8 v3, {}, s[6:7] offset:3", "v1", "v2"),
+            ("a store", "global_store_b32 {}, v1, s[6:7]", "v1", "v2"),
+            ("a scalar load", "s_load_b32 s8, {}, 0", "s[4:5]", "s[6:7]"),
+        )
+    },
     # WMMA and control
     "half-waves": Fault(
         "half-waves .* disagree",

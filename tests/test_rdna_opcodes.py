@@ -237,6 +237,11 @@ ASSEMBLY = {
     "v_cvt_pk_rtz_f16_f32 v3, 0x3f803fff, 0x3f803fff": lambda i: 0x3C013C01,
     "v_cvt_pk_rtz_f16_f32 v3, 0xc8000000, 1.0": lambda i: 0x3C00FBFF,
     "v_mov_b32 v4, 0x40004200; v_dot2_f32_f16 v3, v4, 0x3c004400, v4": lambda i: 0x41800840,
+    "v_dot4_i32_iu8 v3, v3, 0x80ff027f, v1 neg_lo:[1,1,0]": (
+        lambda i: -0x56 * -128 + -0x45 * -1 + -0x34 * 2 + -0x23 * 127 + i
+    ),
+    "ds_store_b32 v0, v3 offset:8; v_and_b32 v4, 4, v0; ds_add_u32 v4, v2 offset:8;"
+    "ds_load_b32 v3, v0 offset:8": lambda i: 0xAABBCCDD + 16 * 0x11223344 * (i < 2),
     "ds_store_b32 v0, v3; ds_load_i8 v3, v0 offset:1": lambda i: -0x34,
     "ds_store_b32 v0, v3; ds_load_i16 v3, v0 offset:2": lambda i: -0x5545,
     "ds_store_b32 v0, v2; ds_load_u8_d16_hi v3, v0": lambda i: 0x0044CCDD,

@@ -19,6 +19,8 @@ EXPRESSIONS = {
     "multiply_float16x2": "multiply_float16x2(a, b)",
     "nearest_integer": "nearest_integer(x)",
     "unchanged": "(sync_warp(), end_scheduling_window(), held(a))",
+    "dot_int8x4": "dot_int8x4(a, b, -5)",
+    "counted_in_block": "counted_in_block(a % 3)",
     "count_bits": "count_bits(a)",
     "lowest_bit": "lowest_bit(a)",
     "low_bits": "low_bits(a - 70)",
@@ -55,6 +57,14 @@ DEVICE uint32_t reversed_in_block(uint32_t a) {
   words[thread_index()] = a + shared_address(words + 1);
   sync_block();
   return words[63 - thread_index()];
+}
+DEVICE int counted_in_block(int bin) {
+  auto* counts = reinterpret_cast<int*>(shared_memory<256>());
+  counts[thread_index()] = 0;
+  sync_block();
+  atomic_increment(&counts[bin]);
+  sync_block();
+  return counts[thread_index()];
 }
 KERNEL(64) test_atomics(uint32_t* words, uint32_t* tickets) {
   atomic_or(words + thread_index() / 16, 1 << thread_index() % 16 << block_index() * 12);
@@ -191,6 +201,8 @@ def test_bytes_and_pairs(target):
     assert torch.equal(selected.view(-1, 4), both[:, [1, 4, 7, 2]])
     larger = torch.maximum(a.view(torch.int16), b.view(torch.int16))
     assert torch.equal(evaluate(target, "maximum_int16x2", a, b, torch.int16), larger)
+    products = (a.view(torch.int8).int() * b.view(torch.int8)).view(-1, 4)
+    assert_same(evaluate(target, "dot_int8x4", a, b, torch.int32), products.sum(1) - 5)
 
 
 @needs_llvm
@@ -200,6 +212,7 @@ def test_lanes_and_blocks(target):
     expected = {
         "any_lane": (i // 32 == 1).int(),
         "unchanged": i,
+        "counted_in_block": torch.cat([(x % 3).bincount(minlength=64) for x in i.split(64)]).int(),
         "lanes_where": (1 << i // 32) - 1,
         "from_lane": i // 32 * 32 + i * 7 % 32,
         "count_bits": sum(i >> bit & 1 for bit in range(8)),

@@ -11,7 +11,10 @@ from sageattn import _dispatch, _library, _ops, _plan
 
 from . import marks, runtime, torch_bridge
 
-_native = torch.ops.sageattn
+_LAUNCHING_OPS = (
+    *("_attend", "_quantize", "_attend_quantized"),
+    *("_regroup", "_attend_selected", "_attend_blocks"),
+)
 _real_hardware_of = _ops.hardware_of
 
 
@@ -41,8 +44,9 @@ def emulating(target: str, with_self_check: bool = True) -> Iterator[None]:
         hardware = hardware._replace(architecture=architecture)
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(_ops, "hardware_of", lambda _: hardware))
-        for op in (_native._attend, _native._quantize, _native._attend_quantized):
-            stack.enter_context(torch_bridge.serving_cpu_tensors(op.default, target))
+        for name in _LAUNCHING_OPS:
+            op = getattr(torch.ops.sageattn, name).default
+            stack.enter_context(torch_bridge.serving_cpu_tensors(op, target))
         _dispatch._route.cache_clear()
         stack.callback(_dispatch._route.cache_clear)
         yield

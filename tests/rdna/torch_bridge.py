@@ -13,6 +13,7 @@ from .runtime import Use
 
 _DLPACK_CUDA = 2
 _GPU_ALIGNMENT = 256  # of an allocation; on the CPU torch promises 64
+_CHANGED_IN_PLACE = {"query_order", "key_order"}  # a schema cannot tell these from outputs
 
 
 class _DlpackHead(ctypes.Structure):
@@ -44,26 +45,32 @@ def _aligned_copy(tensor: Tensor) -> Tensor:
 
 
 @contextmanager
-def _on_device(tensor: Tensor, index: int, is_written: bool) -> Iterator[Tensor]:
+def _on_device(tensor: Tensor, index: int, use: Use) -> Iterator[Tensor]:
     copy = _aligned_copy(tensor)
-    with runtime.mapped(copy, Use.OUTPUT if is_written else Use.INPUT):
+    with runtime.mapped(copy, use):
         yield as_gpu_tensor(copy, index)
-    if is_written:
+    if use != Use.INPUT:
         tensor.copy_(copy)
+
+
+def _use_of(formal: torch.Argument) -> Use:
+    if not formal.is_write:
+        return Use.INPUT
+    return Use.INPUT_AND_OUTPUT if formal.name in _CHANGED_IN_PLACE else Use.OUTPUT
 
 
 @contextmanager
 def serving_cpu_tensors(op: torch._ops.OpOverload, target: str) -> Iterator[None]:
     """Give `op` a CPU kernel that calls its GPU kernel, on the mock device of `target`.
 
-    Tensors that the schema says it writes start as poison, and all others are read-only.
+    Its outputs start as poison, and tensors that the schema does not let it write are read-only.
     """
     index = runtime.TARGETS.index(target)
 
     def forward(*arguments: object) -> object:
         with ExitStack() as stack:
             moved = [
-                stack.enter_context(_on_device(x, index, formal.is_write))
+                stack.enter_context(_on_device(x, index, _use_of(formal)))
                 if isinstance(x, Tensor)
                 else x
                 for x, formal in zip(arguments, op._schema.arguments, strict=False)

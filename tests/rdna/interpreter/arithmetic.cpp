@@ -134,6 +134,10 @@ std::optional<Computation> bind_statement(Statement& statement, std::string name
     statement.operands.insert(statement.operands.begin(), scalar_register(kExec));
   }
   if (find_vector(name + " clamp") && statement.take_flag("clamp")) name += " clamp";
+  // Here `neg_lo` says which sources are signed.
+  if (name == "dot4_i32_iu8" && statement.take_list("neg_lo") == std::vector{1, 1, 0}) {
+    name += " signed";
+  }
   const Operation* operation = find_vector(name);
   if (!operation) return {};
   for (const Operand& operand : statement.operands) {

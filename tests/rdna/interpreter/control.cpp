@@ -82,7 +82,11 @@ Step decode_branch(const Statement& statement) {
 
 void signal_barrier(Wave& wave) {
   require(!wave.counters.has_pending_shared(),
-          "missing wait: an LDS access or a store is still in flight at a barrier");
+          "missing wait: an LDS access or an atomic is still in flight at a barrier");
+  for (const auto& [ticket, address, size] : wave.stores) {
+    if (wave.counters.is_pending(ticket)) wave.global.mark_unordered(address, size, wave.index);
+  }
+  wave.stores.clear();
   require(!wave.has_signalled, "a barrier is signalled twice");
   wave.has_signalled = true;
 }

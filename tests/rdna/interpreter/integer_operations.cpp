@@ -37,6 +37,11 @@ U32 permuted_bytes(U64 bytes, U32 selectors) {
   return result;
 }
 
+U32 dot_of_signed_bytes(U32 a, U32 b, U32 sum) {
+  for (int shift = 0; shift < 32; shift += 8) sum += int8_t(a >> shift) * int8_t(b >> shift);
+  return sum;
+}
+
 template <class T>
 void add_orderings(VectorTable& table, const std::string& type) {
   table.insert({
@@ -126,6 +131,7 @@ VectorTable build() {
       {"mad_i32_i16", {[](I16 a, I16 b, U32 c) { return a * b + c; }, kUpward}},
       {"mad_u32_u24", {[](U32 a, U32 b, U32 c) { return u24(a) * u24(b) + c; }, kUpward}},
       {"mad_i32_i24", {[](U32 a, U32 b, U32 c) { return I32(i24(a) * i24(b) + c); }, kUpward}},
+      {"dot4_i32_iu8 signed", [](U32 a, U32 b, U32 c) { return dot_of_signed_bytes(a, b, c); }},
       {"mad_u64_u32",
        {[](U32 a, U32 b, U64 c) { return multiply_add<__uint128_t, U64>(a, b, c); }, kUpward}},
       {"mad_i64_i32",

@@ -157,6 +157,7 @@ void Kernel::run(const Launch& launch, GlobalMemory& global) {
 void Kernel::run_block(const Launch& launch, Block block, const void* kernarg,
                        GlobalMemory& global) {
   Lds lds(descriptor_.lds_bytes + launch.dynamic_lds_bytes);
+  global.start_workgroup();
   thread_local std::vector<Wave>
       waves;  // kept, because allocating them costs more than small kernels
   waves.clear();

@@ -61,6 +61,7 @@ Bytes locate(Wave& wave, const Transfer& transfer, int lane, uint64_t address) {
   require(address % std::min(kBytes, 4) == 0, "misaligned access");
   switch (transfer.space) {
     case Space::kGlobal:
+      wave.global.require_ordered(address, kBytes, wave.index);
       return wave.global.at(address, kBytes, transfer.access);
     case Space::kScratch:
       return wave.scratch[lane].at(address, kBytes);
@@ -103,7 +104,7 @@ void load(Wave& wave, const Transfer& transfer, const Addresses& addresses, Tick
 }
 
 template <int kBytes>
-void store(Wave& wave, const Transfer& transfer, const Addresses& addresses, Ticket) {
+void store(Wave& wave, const Transfer& transfer, const Addresses& addresses, Ticket ticket) {
   constexpr int kWords = (kBytes + 3) / 4;
   const int shift = transfer.width.place == Width::kHighHalf ? 16 : 0;
   uint32_t bits[kLanes][kWords];
@@ -120,6 +121,7 @@ void store(Wave& wave, const Transfer& transfer, const Addresses& addresses, Tic
     const Bytes to = locate<kBytes>(wave, transfer, lane, addresses[lane]);
     std::memcpy(written[lane] = to.data, bits[lane], kBytes);
     if (to.poison) std::memcpy(to.poison, poison, kBytes);
+    if (transfer.space == Space::kGlobal) wave.stores.push_back({ticket, addresses[lane], kBytes});
   });
   for_lanes(wave.exec(), [&](int lane) {
     require(std::memcmp(written[lane], bits[lane], kBytes) == 0,
@@ -141,9 +143,7 @@ Ticket issue(Wave& wave, const Transfer& transfer) {
     require(!wave.has_signalled, "LDS race: an access between a barrier's signal and its wait");
     return wave.counters.issue_shared(kLdsAccesses);
   }
-  if (transfer.access == Access::kRead) return wave.counters.issue(kLoads);
-  return transfer.space == Space::kGlobal ? wave.counters.issue_shared(kStores)
-                                          : wave.counters.issue(kStores);
+  return wave.counters.issue(transfer.access == Access::kRead ? kLoads : kStores);
 }
 
 // Addresses come first, because a load may overwrite the register that holds them.
@@ -168,6 +168,7 @@ Step decode_scalar_load(Statement& statement) {
         require(!base.poison && !index.poison, "poison reaches an address");
         const uint64_t address = base.bits + index.bits + offset;
         require(address % 4 == 0, "misaligned access");
+        wave.global.require_ordered(address, 4 * x[0].count, wave.index);
         const Bytes from = wave.global.at(address, 4 * x[0].count, Access::kRead);
         const Ticket ticket = wave.counters.issue(kScalarLoads);
         for (int i = 0; i < x[0].count; ++i)
@@ -199,6 +200,24 @@ Step decode_atomic(Statement& statement, const std::string& name) {
       const uint32_t combined = combine(old.bits, data.bits[lane]);
       std::memcpy(word.data, &combined, 4);
       if (returns) wave.vector_to_load(to, ticket).set(lane, old);
+    });
+  };
+}
+
+Step decode_lds_add(Statement& statement) {
+  const std::vector<Operand>& x = statement.operands;
+  const int offset = statement.take_number("offset").value_or(0);
+  const Transfer transfer = {Space::kLds, Access::kAtomic, {4}, x.at(1).index, x[0], {}, offset};
+  return [=](Wave& wave) {
+    const Addresses addresses = addresses_of(wave, transfer);
+    const VectorRegister data = wave.vector(transfer.first_register);
+    issue(wave, transfer);
+    for_lanes(wave.exec(), [&](int lane) {
+      const Bytes word = locate<4>(wave, transfer, lane, addresses[lane]);
+      const Value old = read_word<4>(word, 0);
+      const uint32_t sum = old.bits + data.bits[lane];
+      std::memcpy(word.data, &sum, 4);
+      if (old.poison || data.at(lane).poison) std::memset(word.poison, 0xff, 4);
     });
   };
 }
@@ -246,6 +265,7 @@ Step decode_memory(Statement& statement) {
   if (strip_prefix(name, "global_atomic_")) return decode_atomic(statement, name);
   if (strip_prefix(name, "global_")) return decode_vector_access(statement, Space::kGlobal, name);
   if (strip_prefix(name, "scratch_")) return decode_vector_access(statement, Space::kScratch, name);
+  if (name == "ds_add_u32") return decode_lds_add(statement);
   if (strip_prefix(name, "ds_")) return decode_vector_access(statement, Space::kLds, name);
   return {};
 }

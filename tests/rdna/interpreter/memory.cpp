@@ -23,6 +23,17 @@ void GlobalMemory::remove(const void* data) {
   if (known != buffers_.end()) buffers_.erase(known);
 }
 
+void GlobalMemory::mark_unordered(uint64_t address, int size, int wave) {
+  for (int i = 0; i < size; ++i) unordered_[address + i] = wave;
+}
+
+void GlobalMemory::require_ordered(uint64_t address, int size, int wave) const {
+  auto byte = unordered_.lower_bound(address);
+  for (; byte != unordered_.end() && byte->first < address + size; ++byte) {
+    require(byte->second == wave, "missing wait: another wave's store was in flight at a barrier");
+  }
+}
+
 size_t GlobalMemory::find(uint64_t address, int size, Access access) const {
   for (size_t i = 0; i < buffers_.size(); ++i) {
     if (buffers_[i].allows(address, size, access)) return i;

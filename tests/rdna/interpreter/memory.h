@@ -2,6 +2,7 @@
 #pragma once
 #include <cstdint>
 #include <cstring>
+#include <map>
 #include <vector>
 
 #include "fault.h"
@@ -13,7 +14,7 @@ struct Bytes {
   uint8_t *data, *poison;
 };
 
-enum class Access { kRead, kWrite };
+enum class Access { kRead, kWrite, kAtomic };
 
 // The buffers of the host that a kernel may touch. Device addresses are host addresses.
 class GlobalMemory {
@@ -22,6 +23,12 @@ class GlobalMemory {
 
   void add(void* data, uint64_t size, Use use);
   void remove(const void* data);
+
+  // A store that is in flight at a barrier is not ordered by it, so no other wave of the workgroup
+  // may touch its bytes. The compiler does leave such stores, at the end of a loop's body.
+  void mark_unordered(uint64_t address, int size, int wave);
+  void require_ordered(uint64_t address, int size, int wave) const;
+  void start_workgroup() { unordered_.clear(); }
 
   Bytes at(uint64_t address, int size, Access access) {
     if (recent_ >= buffers_.size() || !buffers_[recent_].allows(address, size, access)) {
@@ -48,6 +55,7 @@ class GlobalMemory {
 
   std::vector<Buffer> buffers_;
   size_t recent_ = 0;
+  std::map<uint64_t, int> unordered_;  // the wave that stored each byte
 };
 
 // Memory that starts as poison: a workgroup's LDS, or a lane's scratch.
@@ -69,7 +77,7 @@ class LocalMemory {
 };
 
 // Between two barriers, a byte that one wave writes belongs to that wave alone. So a race is found
-// in whatever order the waves run.
+// in whatever order the waves run. Only atomics may share a byte that they change.
 class Lds {
  public:
   explicit Lds(uint32_t size) : memory_("LDS", size), writers_(size), users_(size) {}
@@ -79,13 +87,13 @@ class Lds {
     const Bytes bytes = memory_.at(address, kSize);
     const uint32_t self = 1u << wave;
     uint32_t *writers = &writers_[address], *users = &users_[address];
-    const uint32_t* rivals = access == Access::kWrite ? users : writers;
-    uint32_t others = 0;
-    for (int i = 0; i < kSize; ++i) others |= rivals[i] & ~self;
-    if (others) report_race(address, others);
-    for (int i = 0; i < kSize; ++i) users[i] |= self;
-    if (access == Access::kWrite) {
-      for (int i = 0; i < kSize; ++i) writers[i] = self;
+    const bool is_plain = access != Access::kAtomic, writes = access != Access::kRead;
+    uint32_t rivals = 0;
+    for (int i = 0; i < kSize; ++i) rivals |= (is_plain ? writers[i] : 0) | (writes ? users[i] : 0);
+    if (rivals & ~self) report_race(address, rivals & ~self);
+    for (int i = 0; i < kSize; ++i) {
+      users[i] |= is_plain ? self : 0;
+      writers[i] |= writes ? self : 0;
     }
     return bytes;
   }
@@ -96,7 +104,8 @@ class Lds {
   [[noreturn]] static void report_race(uint32_t address, uint32_t waves);
 
   LocalMemory memory_;
-  std::vector<uint32_t> writers_, users_;  // for each byte, a mask of waves
+  // For each byte, a mask of waves. An atomic counts as a writer, and not as a user.
+  std::vector<uint32_t> writers_, users_;
 };
 
 }  // namespace rdna

@@ -18,6 +18,12 @@ struct Ticket {
   uint32_t number = 0;
 };
 
+struct GlobalStore {
+  Ticket ticket;
+  uint64_t address;
+  int size;
+};
+
 class WaitCounters {
  public:
   Ticket issue(Counter counter) { return {counter, ++issued_[counter]}; }
@@ -54,7 +60,8 @@ class Wave {
   Lds& lds;
   std::array<LocalMemory, kLanes> scratch;
   WaitCounters counters;
-  uint64_t pc = 0;  // of the next instruction
+  std::vector<GlobalStore> stores;  // since the last barrier
+  uint64_t pc = 0;                  // of the next instruction
   State state = kRunning;
   bool has_signalled = false;  // gfx12's barrier, and not yet waited for it
 
