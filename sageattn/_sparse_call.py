@@ -3,7 +3,6 @@
 A traced graph holds it as one op, which chooses when it runs. Tensors are regular, 4-D and HND.
 """
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,8 +10,10 @@ import torch
 from torch import Tensor
 
 from . import (
+    _architectures,
     _block_mask,
     _checks,
+    _cost,
     _dense,
     _dispatch,
     _memory_order,
@@ -22,6 +23,7 @@ from . import (
     _traceable,
 )
 from ._options import Request
+from ._plan import Problem
 from ._sparse_switch import OFF
 
 _SELECTION_KEYS = 4096  # with fewer, choosing blocks takes about as long as it can save
@@ -99,17 +101,32 @@ def _route(
     if _checks.needs_gradients(q, k, v, mask, request.precision) or 0 in (q.numel(), k.numel()):
         return None
     route = _dispatch.regular_route(q, k, v, mask, request)
+    problem = Problem(q.dtype, q.shape, k.shape, v.shape[3])
     if sparsity.block_mask is None:
-        # The estimate needs centred keys, which only the quantized recipes have.
-        is_short = request.precision == "auto" and k.shape[2] < _SELECTION_KEYS
-        return None if is_short or sparsity.rule is None or route.plan.qk_dtype is None else route
-    if route.plan.backend == "sdpa":  # which cannot skip blocks, as our exact kernels can
-        try:
-            plan = _dispatch.regular_route(q, k, v, mask, Request(precision="accurate")).plan
-        except NotImplementedError:
+        if sparsity.rule is None or (request.precision == "auto" and k.shape[2] < _SELECTION_KEYS):
             return None
-        route = route._replace(plan=dataclasses.replace(route.plan, backend=plan.backend))
-    return route if route.plan.backend != "reference" and _block_mask.is_native(mask) else None
+        if route.plan.qk_dtype is None and _only_skipping_pays(q, k, request):
+            always_quantized = problem._replace(is_two_calls=True)
+            route = route._replace(plan=_dispatch.plan(request, q.device, always_quantized))
+        # The estimate needs centred keys, which only the quantized recipes have.
+        return route if route.plan.qk_dtype else None
+    if not _block_mask.is_native(mask):
+        return None
+    if route.plan.backend == "sdpa":
+        # SDPA cannot skip blocks. Asking for a window, which it lacks too, finds our exact kernels.
+        unfused = Request(precision="exact", window=(0, 0))
+        route = route._replace(plan=_dispatch.plan(unfused, q.device, problem))
+    return None if route.plan.backend in ("sdpa", "reference") else route
+
+
+def _only_skipping_pays(q: Tensor, k: Tensor, request: Request) -> bool:
+    """On RDNA3 a quantized block costs what a float16 one does, so `auto` is not quantized when
+    dense, and yet each block that is left out is a gain."""
+    name, architecture, multiprocessors = _ops.hardware_of(q.device)
+    if architecture is None or architecture.pays or name not in _architectures.AMD:
+        return False
+    work = _cost.Workload(q.shape, k.shape, request.is_causal, request.window)
+    return _cost.is_long(work, multiprocessors)
 
 
 def _pattern(sparsity: Sparsity) -> _sparse.Pattern:

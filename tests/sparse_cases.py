@@ -21,7 +21,7 @@ def clustered(device, queries, keys, dim=128, clusters=6, in_runs=False, **shape
 
 
 def block_queries(q, recipe):
-    if not q.is_cuda:
+    if not cases.architecture_of(q):
         return 128
     plan = explain(q, q, q, **cases.keywords_of(recipe))
     return _sparse_ops.block_queries(_dispatch.variant_of(plan, q.dtype), q.shape[3])
@@ -46,7 +46,7 @@ def check(q, k, v, recipe, regroup=False, **options):
     result = attend(q, k, v, recipe, regroup=regroup, **options)
     assert (result.order is not None) == regroup
     assert result.out.shape == q.shape and result.out.isfinite().all()
-    if q.is_cuda:
+    if cases.architecture_of(q):
         assert_matches_reference(result, q, k, v, recipe, **options)
     return result
 

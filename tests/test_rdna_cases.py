@@ -13,6 +13,9 @@ import test_hard_values
 import test_masks
 import test_nan
 import test_properties
+import test_sparse_block_masks
+import test_sparse_regrouping
+import test_sparse_selection
 import test_two_calls
 import test_varlen
 import test_views
@@ -23,17 +26,27 @@ from sageattn import _architectures
 
 pytestmark = needs_llvm
 
-CASES_PER_TARGET = 2
+CASES_PER_TARGET, SPARSE_CASES_PER_TARGET = 2, 1
 FEWER_CASES = {  # of the slow ones
     "test_any_call": 0,
     "test_many_faint_keys_still_count": 0,
     "test_many_sequences_of_any_length": 0,
+    "test_an_order_is_used_again": 0,
+    "test_each_head_has_its_own_rule_and_density": 0,
+    "test_exact_tokens_with_tails": 0,
+    "test_one_pattern_in_both_of_spargeattns_geometries": 0,
+    "test_regrouping_finds_shuffled_clusters": 0,
+    "test_the_output_is_in_the_callers_order": 0,
     "test_attention_sink": 1,
     "test_empty_prompt": 1,
     "test_key_padding": 1,
     "test_tails_after_a_call_full_of_nan": 1,
 }
-PARTLY_OF_SDPA = {"test_views_through_sdpa", "test_output_has_the_memory_order_of_q"}
+PARTLY_OF_SDPA = {
+    "test_auto_keeps_the_mask_where_it_does_not_quantize",
+    "test_output_has_the_memory_order_of_q",
+    "test_views_through_sdpa",
+}
 
 
 @pytest.fixture(scope="module", params=runtime.GENERATIONS)
@@ -47,8 +60,12 @@ def device(target):
     return "cpu"
 
 
+quantized = test_sparse_selection.quantized
+
+
 def has_a_kernel(case):
-    return case.get("recipe") != "fp8" or _architectures.AMD[case["target"]].has_fp8
+    is_fp8 = "fp8" in (case.get("recipe"), case.get("quantized"))
+    return not is_fp8 or _architectures.AMD[case["target"]].has_fp8
 
 
 def emulated(test):
@@ -60,13 +77,15 @@ def emulated(test):
         test(**arguments)
         assert any(name.startswith("attend_") for name in machine.kernels_run())
 
-    count = FEWER_CASES.get(test.__name__, CASES_PER_TARGET)
+    usual = SPARSE_CASES_PER_TARGET if "sparse" in test.__module__ else CASES_PER_TARGET
+    count = FEWER_CASES.get(test.__name__, usual)
     return pytest.mark.sampled(count, per="target", among=has_a_kernel)(copy)
 
 
 for module in (
     *(test_accuracy, test_hard_values, test_masks, test_nan, test_properties),
     *(test_two_calls, test_varlen, test_views, test_windows),
+    *(test_sparse_block_masks, test_sparse_regrouping, test_sparse_selection),
 ):
     for name, test in inspect.getmembers(module, inspect.isfunction):
         takes_device = name.startswith("test_") and "device" in inspect.signature(test).parameters

@@ -9,10 +9,11 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 import sageattn
-from cases import COSINE, check, cosine, exact, gaussian, relative_l1
+import sparse_cases
+from cases import COSINE, assert_same_bits, check, cosine, exact, gaussian, relative_l1
 from rdna import hot_loop, machine, runtime
 from rdna.marks import needs_llvm
-from sageattn import _architectures, _dispatch, _library, _ops, _self_check
+from sageattn import _architectures, _dispatch, _library, _ops, _self_check, _sparse_ops
 from sageattn._cli import check as check_command
 from sageattn._cli.shapes import Shape
 from sageattn._options import Options, Request
@@ -167,6 +168,77 @@ def test_what_auto_chooses(target, one_call, two_calls):
         assert sageattn.explain(*short).backend == "sdpa"
         assert sageattn.explain(*short, window_size=(1, 1)).backend == target
         assert sageattn.quantize(*short).plan.precision == two_calls
+
+
+@pytest.mark.parametrize(
+    ("target", "recipe"), [("gfx1100", "accurate"), ("gfx1151", "accurate"), ("gfx1201", "fast")]
+)
+def test_auto_runs_long_sparse_calls_sparse(target, recipe):
+    q, k, v = sparse_cases.clustered("cpu", 2048, 4096, 64, heads=1, in_runs=True)
+    with machine.emulating(target, with_self_check=False):
+        machine.kernels_run()
+        out, density = sageattn.sparse_sageattn(q, k, v, topk=0.0625, return_density=True)
+        assert density == 0.0625 and f"attend_{recipe}" in machine.kernels_run()
+        assert torch.equal(out, sageattn.sparse_sageattn(q, k, v, topk=0.0625, precision=recipe))
+
+
+@pytest.mark.parametrize("target", runtime.GENERATIONS)
+def test_a_long_order_equals_the_reference(target):
+    q, k, v = sparse_cases.clustered("cpu", 300, 9001, 64, heads=1)
+    k[:, :, ::5, 2] = -torch.inf
+    with machine.emulating(target, with_self_check=False):
+        machine.kernels_run()
+        order = sparse_cases.attend(q, k, v, "fast", regroup=True, topk=0).order
+        rows = sparse_cases.block_queries(q, "fast")
+    assert "split" in machine.kernels_run()
+    assert_same_bits(order, sageattn.reference.regroup(q, k, block_queries=rows))
+
+
+def test_what_stays_dense_on_rdna3(monkeypatch):
+    q, k, v = gaussian("cpu", 2048, 4096, 64, heads=1)
+    with machine.emulating("gfx1100", with_self_check=False):
+        machine.kernels_run()
+        sageattn.sparse_sageattn(q[:, :, :8], k, v, topk=0.1)
+        sageattn.sparse_sageattn(q, k, v, topk=0.1, precision="exact")
+        monkeypatch.setenv("SAGEATTN_PRECISION", "exact")
+        sageattn.sparse_sageattn(q, k, v, topk=0.1)
+        assert not machine.kernels_run()
+
+
+def test_a_block_mask_under_auto_checks_the_exact_kernels_that_it_takes(rdna4):
+    q, k, v = gaussian("cpu", 64, 128, 64)
+    out = sageattn.sparse_sageattn(q, k, v, block_mask=torch.tensor([[True, False]]))
+    assert relative_l1(out, exact(q, k[:, :, :64], v[:, :, :64])[0]) <= 0.004
+    assert {"attend_exact_bfloat16", "find_sequences"} <= machine.kernels_run()
+
+
+def test_after_a_mismatch_a_block_mask_under_auto_uses_sdpa(broken):
+    q, k, v = gaussian("cpu", 64, 128, 64)
+    with pytest.warns(UserWarning, match="SDPA, because the exact kernels for gfx1201 failed"):
+        out = sageattn.sparse_sageattn(q, k, v, block_mask=torch.tensor([[True, False]]))
+    assert relative_l1(out, exact(q, k[:, :, :64], v[:, :, :64])[0]) <= 0.004
+
+
+@pytest.mark.parametrize(
+    ("op", "spoil", "message"),
+    [
+        ("regroup", lambda given, _: given[2].order[..., :2].add_(1), "another order"),
+        ("attend_selected", lambda _, results: results[2].fill_(2), "other blocks"),
+        ("attend_selected", lambda _, results: results[0].mul_(1.05), "sparse attention has"),
+        ("attend_blocks", lambda _, results: results[0].mul_(1.05), "block-masked attention has"),
+    ],
+)
+def test_the_check_finds_a_fault_of_the_sparse_path(rdna4, monkeypatch, op, spoil, message):
+    sound = getattr(_sparse_ops, op)
+
+    def faulty(*arguments):
+        results = sound(*arguments)
+        spoil(arguments, results)
+        return results
+
+    monkeypatch.setattr(_sparse_ops, op, faulty)
+    with pytest.raises(RuntimeError, match=message):
+        sageattn.sparse_sageattn(*gaussian("cpu", 5, 5, 64), precision="accurate")
 
 
 def test_rdna3_has_no_fp8():

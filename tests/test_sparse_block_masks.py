@@ -32,7 +32,7 @@ def check(q, k, v, recipe, blocks, size, attn_mask=None, **options):
         is_bool = attn_mask.dtype == torch.bool
         mask = mask & attn_mask if is_bool else attn_mask.where(mask, -math.inf)
     options.pop("block_size", None)
-    if q.is_cuda and recipe != "exact":
+    if cases.architecture_of(q) and recipe != "exact":
         cases.assert_matches_reference(result, q, k, v, recipe, attn_mask=mask, **options)
     cases.assert_close_to_exact(result, q, k, v, recipe, attn_mask=mask, **options)
     assert not result[0][result[1].isneginf()].any()
