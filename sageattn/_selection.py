@@ -80,7 +80,7 @@ def _seen_and_whole(operands: Operands, block_queries: int) -> tuple[Tensor, Ten
 
 
 def _recent_tiles(visibility: Visibility, block_queries: int, device: torch.device) -> Tensor:
-    """Under a diagonal, a block's first rows look back into the last whole tile. Its mean does not."""
+    """Under a diagonal, a block's first rows look back into the last whole tile."""
     unbounded = visibility._replace(window=(-1, visibility.window[1]))
     ends = unbounded.band(slice(None, None, block_queries), device).sum(-1, keepdim=True)
     tile = torch.arange(-(-visibility.keys // _recipes.TILE), device=device)
