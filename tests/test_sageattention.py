@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 import torch
 
+import sageattn
 from cases import gaussian, relative_l1
 from host_calls import DENSE_NAMES, assert_like_sdpa, check_dense, key_padding, nhd, recipe_of
 from witness import float_sdpa, recipes_run
@@ -34,7 +35,7 @@ FP16_NAMES = [name for name in DENSE_NAMES if "fp16" in name]
 def test_the_distribution(sageattention):
     installed = importlib.metadata.distribution("sageattention")
     assert installed.version == sageattention.__version__ == "2.2.0+sageattn"
-    assert installed.requires == ["sageattn"]
+    assert installed.requires == [f"sageattn=={sageattn.__version__}"]
     assert "Tag: py3-none-any" in installed.read_text("WHEEL")
     assert installed.locate_file("sageattention/__init__.py").samefile(sageattention.__file__)
 
