@@ -15,6 +15,7 @@ from native_build import clang_report, ninja_file
 from native_build.targets import Target, select_targets
 
 ROOT = Path(__file__).resolve().parents[1]
+RELEASE = ROOT / "build/release/objects"
 
 
 class Instruction(NamedTuple):
@@ -92,11 +93,18 @@ def report_amd(targets: list[Target]) -> None:
 
 
 def built(targets: list[Target]) -> list[Path]:
-    return [ROOT / path for path in ninja_file.code_objects(targets) if (ROOT / path).exists()]
+    """Each code object of a build in place or of a release, whichever is newer."""
+    copies = (
+        [each for each in (ROOT / path, RELEASE / path.name) if each.exists()]
+        for path in ninja_file.code_objects(targets)
+    )
+    return [max(paths, key=lambda each: each.stat().st_mtime) for paths in copies if paths]
 
 
 def main() -> None:
     targets = select_targets(" ".join(sys.argv[1:]))
+    if not built(targets):
+        sys.exit("none of these targets has been built")
     for report, is_amd in ((report_nvidia, False), (report_amd, True)):
         if built(of_vendor := [target for target in targets if target.is_amd == is_amd]):
             report(of_vendor)
