@@ -16,6 +16,7 @@ from native_build.targets import Target, select_targets
 
 ROOT = Path(__file__).resolve().parents[1]
 RELEASE = ROOT / "build/release/objects"
+MATRIX, BRANCH = r"\b[IHQ]G?MMA\.", r"BRA\S* .*?0x(\w+)"
 
 
 class Instruction(NamedTuple):
@@ -40,10 +41,29 @@ def resources(report: str) -> dict[str, tuple[int, int, int]]:
     }
 
 
+def count(pattern: str, code: list[Instruction]) -> int:
+    return sum(bool(re.search(pattern, each.text)) for each in code)
+
+
+def common_path(body: list[Instruction]) -> list[Instruction]:
+    """Takes each forward branch that skips no product, no copy and few exponentials."""
+    path, resume = [], 0
+    for each in body:
+        if each.address < resume:
+            continue
+        path.append(each)
+        if target := re.search(BRANCH, each.text):
+            end = int(target[1], 16)
+            skipped = [other for other in body if each.address < other.address < end]
+            if not count(f"{MATRIX}|LDGSTS", skipped) and count("EX2", skipped) < 12:
+                resume = end if end <= body[-1].address else resume
+    return path
+
+
 def hot_loop(listing: str) -> tuple[int, int]:
     """The instructions, and the matrix ones among them, in the smallest loop that holds any.
 
-    The count takes in the loop's rare branches: masking and rescaling.
+    The count leaves out the loop's rare branches, such as masking and rescaling.
     """
     code = [
         Instruction(int(address, 16), text)
@@ -53,11 +73,11 @@ def hot_loop(listing: str) -> tuple[int, int]:
     loops = []
     for branch in code:
         # What follows the last exit is out-of-line waiting, whose jumps back are not loops.
-        if branch.address < end and (target := re.search(r"BRA\S* .*?0x(\w+)", branch.text)):
+        if branch.address < end and (target := re.search(BRANCH, branch.text)):
             body = [each for each in code if int(target[1], 16) <= each.address <= branch.address]
-            products = sum(bool(re.search(r"\b[IHQ]G?MMA\.", each.text)) for each in body)
+            products = count(MATRIX, body)
             if products:
-                loops.append((len(body), products))
+                loops.append((len(common_path(body)), products))
     return min(loops, default=(0, 0))
 
 
