@@ -19,11 +19,13 @@ _TILE_SCORES, _TILE_CHOICES = (0, 0.5, -0.5, 0), (ESTIMATED, COMPUTED, ESTIMATED
 _SPARSE_KEYS = 3 * TILE + 50
 # Against the reference. Working kernels stay within a fifth of these in emulation.
 _MOST_RELATIVE_L1, _MOST_LSE_ERROR = 0.015, 0.05
+_MOST_LOCAL_L1 = 0.1  # of one row, or one channel
+_LONG_KEYS = 600  # enough steps for every periodic part of a loop
 
 _Result = tuple[Tensor, Tensor | None]
 _Trial = tuple[str, _Result, tuple[Tensor, Tensor]]  # its name, result and reference
 
-_verdicts: dict[tuple[torch.device, _ops.Variant, int], str | None] = {}
+_verdicts: dict[tuple[torch.device, _ops.Variant, torch.dtype, int], str | None] = {}
 postponed: set[torch.device] = set()  # on these, a plan was made without its check
 
 
@@ -31,7 +33,7 @@ def fault_of(plan: Plan, device: torch.device, dtype: torch.dtype, head_dim: int
     """What is wrong with the kernels that a plan may launch. A process tries them once."""
     variant = _ops.variant_of(plan.backend, plan.precision, plan.qk_dtype or "int8", dtype)
     padded_dim = max(64, 1 << (head_dim - 1).bit_length())
-    kernels = device, variant, padded_dim
+    kernels = device, variant, dtype, padded_dim
     if kernels not in _verdicts:
         if _is_recording(device):
             postponed.add(device)
@@ -51,8 +53,13 @@ def _is_recording(device: torch.device) -> bool:
         or torch._C._get_tracing_state()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
-        or (device.type == "cuda" and torch.cuda.is_current_stream_capturing())
+        or (device.type == "cuda" and _is_capturing(device))
     )
+
+
+def _is_capturing(device: torch.device) -> bool:
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
 
 
 def _first_fault(trials: Iterator[_Trial]) -> str | None:
@@ -81,6 +88,8 @@ def _trials(
 
     yield "plain", _ops.attend(variant, q, k, v, None, plain, True), expect()
 
+    yield _rising_trial(plan, variant, device, inputs[0][:, :1, :16], generator)
+
     of_queries, of_keys = (
         torch.tensor([0, rows], dtype=torch.int32, device=device) for rows in (_QUERIES, _KEYS)
     )
@@ -103,6 +112,18 @@ def _trials(
     if plan.qk_dtype:
         keys_and_values = torch.randn(2, 1, 1, _SPARSE_KEYS, head_dim, generator=generator)
         yield _sparse_trial(plan, variant, device, inputs[0], *keys_and_values.to(dtype))
+
+
+def _rising_trial(
+    plan: Plan, variant: _ops.Variant, device: torch.device, q: Tensor, generator: torch.Generator
+) -> _Trial:
+    """The first tile's scores are far below the rest, so its sums must be rescaled."""
+    k, v = torch.randn(2, 1, 1, _LONG_KEYS, q.shape[3], generator=generator, dtype=q.dtype)
+    unit = q.shape[3] ** -0.25  # in every channel of a query and a key, it adds 1 to their score
+    q = q + 4 * unit
+    k[:, :, :TILE] -= 5 * unit
+    result = _ops.attend(variant, q.to(device), k.to(device), v.to(device), None, Options(), True)
+    return "long", result, _reference_of(plan)(q, k, v)
 
 
 def _sparse_trial(
@@ -150,8 +171,14 @@ def _reference_of(plan: Plan) -> Callable[..., tuple[Tensor, Tensor]]:
 
 def _difference(result: _Result, expected: tuple[Tensor, Tensor]) -> str | None:
     out, lse = (x.cpu().float() for x in result if x is not None)
-    relative_l1 = float((out - expected[0]).abs().sum() / expected[0].float().abs().sum())
+    errors, sizes = (x.flatten(0, 2).abs() for x in (out - expected[0], expected[0].float()))
+    relative_l1 = float(errors.sum() / sizes.sum())
+    local_l1 = max(float((errors.sum(dim) / sizes.sum(dim)).max()) for dim in (0, 1))
     lse_error = float((lse - expected[1]).abs().max())
-    if relative_l1 <= _MOST_RELATIVE_L1 and lse_error <= _MOST_LSE_ERROR:  # NaN fails
+    is_close = relative_l1 <= _MOST_RELATIVE_L1 and local_l1 <= _MOST_LOCAL_L1  # NaN fails
+    if is_close and lse_error <= _MOST_LSE_ERROR:
         return None
-    return f"a relative L1 error of {relative_l1:.2%} and an LSE error of {lse_error:.3f}"
+    return (
+        f"a relative L1 error of {relative_l1:.2%} ({local_l1:.0%} in a row or channel) "
+        f"and an LSE error of {lse_error:.3f}"
+    )

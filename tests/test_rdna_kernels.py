@@ -64,8 +64,9 @@ def test_the_package_and_the_emulator_know_the_same_targets():
 def test_the_self_check_runs_every_kernel_and_passes_easily(target, dim, monkeypatch):
     monkeypatch.setattr(_self_check, "_MOST_RELATIVE_L1", _self_check._MOST_RELATIVE_L1 / 5)
     monkeypatch.setattr(_self_check, "_MOST_LSE_ERROR", _self_check._MOST_LSE_ERROR / 5)
+    monkeypatch.setattr(_self_check, "_MOST_LOCAL_L1", _self_check._MOST_LOCAL_L1 / 5)
     kernels = [
-        ("fast", "int8", torch.float16),
+        ("fast", "int8", torch.float16 if dim == 64 else torch.bfloat16),
         ("accurate", "int8", torch.bfloat16),
         ("exact", None, torch.float16),
         ("exact", None, torch.bfloat16),
@@ -78,6 +79,16 @@ def test_the_self_check_runs_every_kernel_and_passes_easily(target, dim, monkeyp
             assert _self_check.fault_of(plan, CPU, dtype, dim) is None
     code = (_library.NATIVE / f"{target}_d{dim}.co").read_bytes()
     assert machine.kernels_run() == {x.decode() for x in re.findall(rb"sageattn_(\w+)\.kd", code)}
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("lost", [(0, 1, -1), (..., 7)], ids=["a row", "a channel"])
+def test_the_self_check_sees_a_local_fault(lost, dim):
+    expected = torch.randn(1, 2, 150, dim).bfloat16(), torch.zeros(1, 2, 150)
+    assert _self_check._difference(expected, expected) is None
+    out = expected[0].clone()
+    out[lost] = 0
+    assert "100% in a row or channel" in _self_check._difference((out, expected[1]), expected)
 
 
 @pytest.mark.parametrize("target", runtime.TARGETS)
