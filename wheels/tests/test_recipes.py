@@ -76,3 +76,10 @@ def test_cibuildwheel_accepts_its_settings(system, tag):
     command = ["cibuildwheel", f"--platform={system}", "--print-build-identifiers"]
     builds = subprocess.check_output(command, cwd=ROOT, text=True).split()
     assert builds == [f"cp310-{tag}", f"cp313-{tag}"]
+
+
+@pytest.mark.parametrize("wheel", [*WHEELS.values(), "sageattention-*.whl", "spas_sage_attn-*.whl"])
+def test_each_wheel_holds_the_licence(wheel):
+    with zipfile.ZipFile(released(wheel)) as archive:
+        (name,) = (name for name in archive.namelist() if name.endswith("/LICENSE"))
+        assert archive.read(name) == (ROOT / "LICENSE").read_bytes()
