@@ -44,13 +44,10 @@ def attend(
     pattern: Pattern,
 ) -> Result:
     rule, regroup, order, exact_queries, exact_keys = pattern
-    if regroup is None:
-        is_long = min(q.shape[2], k.shape[2]) >= REGROUPING_TOKENS
-        regroup = is_long and regrouping_obstacle(q, k, mask, options) is None
     variant = None if plan.backend == "reference" else _dispatch.variant_of(plan, q.dtype)
     rows = _sparse_ops.block_queries(variant, q.shape[3]) if variant else _REFERENCE_BLOCK_QUERIES
 
-    if order is None and regroup:
+    if order is None and regroups(q, k, mask, options, regroup):
         queries, keys = _regrouping.groupings(q, k, mask, exact_queries, exact_keys)
         if variant:
             _sparse_ops.regroup(variant, queries, keys)
@@ -75,10 +72,13 @@ def regrouping_obstacle(q: Tensor, k: Tensor, mask: Tensor | None, options: Opti
     return None
 
 
-def suits_default(q: Tensor, k: Tensor, mask: Tensor | None, options: Options) -> bool:
-    """Whether the default rule may leave blocks out. Without regrouping, a mean query
-    speaks too poorly for its block."""
-    return regrouping_obstacle(q, k, mask, options) is None
+def regroups(
+    q: Tensor, k: Tensor, mask: Tensor | None, options: Options, regroup: bool | None = None
+) -> bool:
+    if regroup is not None:
+        return regroup
+    is_long = min(q.shape[2], k.shape[2]) >= REGROUPING_TOKENS
+    return is_long and regrouping_obstacle(q, k, mask, options) is None
 
 
 def is_key_mask(mask: Tensor) -> bool:

@@ -12,8 +12,9 @@ from ._regrouping import Ranges
 class TokenOrder:
     """How one call regrouped its tokens. Pass it as `regroup` to calls of the same shape."""
 
-    def __init__(self, queries: Tensor, keys: Tensor) -> None:
-        self._queries, self._keys = queries, keys
+    def __init__(self, queries: Tensor, keys: Tensor, regroup: bool | None) -> None:
+        # A call that did not regroup returns the tokens as they were. `regroup` tells them apart.
+        self._queries, self._keys, self._regroup = queries, keys, regroup
 
 
 def sparse_sageattn(
@@ -47,7 +48,7 @@ def sparse_sageattn(
         topk: the fraction of key blocks to compute: a number, or one for each head of q.
         cdf: the share of the predicted attention to cover, likewise. With both, both are met.
             With neither, a cautious rule leaves out only blocks that get almost no attention,
-            and none if the call is causal, or has a window or a mask for each query.
+            and none unless the tokens are regrouped.
         regroup: whether to put similar tokens in the same block first; by default, in long calls
             that allow it. An order from `return_order` is used again, which saves finding one.
         exact_queries, exact_keys: (start, stop) ranges of tokens, such as text, that are never
@@ -83,14 +84,15 @@ def sparse_sageattn(
                 f"tokens cannot be regrouped with {obstacle or 'a block_mask'}; "
                 "leave out regroup and return_order"
             )
+    if return_order and order is None and precision == "exact":
+        raise ValueError('precision="exact" does not regroup, so it has no order to return')
+    regroups = regroup._regroup if isinstance(regroup, TokenOrder) else regroup
     rule, size = None, (0, 0)
     if block_mask is None:
         if block_size is not None:
             raise TypeError("block_size describes a block_mask, and none was given")
         topk, cdf = _checked_share("topk", topk, q), _checked_share("cdf", cdf, q)
-        is_default = topk is None and cdf is None
-        if not is_default or _sparse.suits_default(q, k, mask, request.options()):
-            rule = _rule.as_tensor(topk, cdf, q)
+        rule = _rule.as_tensor(topk, cdf, q)
     elif any(x is not None for x in (topk, cdf, exact_queries, exact_keys)):
         raise TypeError("block_mask goes with none of topk, cdf, exact_queries and exact_keys")
     else:
@@ -98,7 +100,8 @@ def sparse_sageattn(
 
     sparsity = _sparse_call.Sparsity(
         rule,
-        regroup if isinstance(regroup, bool) else None,
+        topk is None and cdf is None,
+        regroups,
         None if order is None else order._queries,
         None if order is None else order._keys,
         _checked_ends("exact_queries", exact_queries, q.shape[2]),
@@ -110,8 +113,10 @@ def sparse_sageattn(
     )
     results: list[Any] = _sparse_call.attend(q, k, v, mask, request, sparsity)
     results[0] = _shapes.swapped(results[0], tensor_layout)
-    if return_order:
-        results = [*results[:-2], TokenOrder(*results[-2:])] if order is None else [*results, order]
+    if sparsity.with_order:
+        results[-2:] = [TokenOrder(results[-2], results[-1], regroups)]
+    elif return_order:
+        results.append(order)
     return results[0] if len(results) == 1 else tuple(results)
 
 

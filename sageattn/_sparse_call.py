@@ -32,7 +32,8 @@ _SELECTION_KEYS = 4096  # with fewer, choosing blocks takes about as long as it 
 class Sparsity(NamedTuple):
     """The arguments that only a sparse call has, as the op takes them."""
 
-    rule: Tensor | None  # None if no blocks are to be chosen
+    rule: Tensor | None  # None with a block mask
+    is_default_rule: bool
     regroup: bool | None
     query_order: Tensor | None
     key_order: Tensor | None
@@ -46,9 +47,9 @@ class Sparsity(NamedTuple):
 
 
 _SCHEMA = (
-    "Tensor q, Tensor k, Tensor v, Tensor? rule, bool? regroup, Tensor? query_order, "
-    "Tensor? key_order, SymInt[] exact_queries, SymInt[] exact_keys, Tensor? block_mask, "
-    "int block_queries, int block_keys, bool with_density, bool with_order"
+    "Tensor q, Tensor k, Tensor v, Tensor? rule, bool is_default_rule, bool? regroup, "
+    "Tensor? query_order, Tensor? key_order, SymInt[] exact_queries, SymInt[] exact_keys, "
+    "Tensor? block_mask, int block_queries, int block_keys, bool with_density, bool with_order"
 )
 
 
@@ -103,7 +104,11 @@ def _route(
     route = _dispatch.regular_route(q, k, v, mask, request)
     problem = Problem(q.dtype, q.shape, k.shape, v.shape[3])
     if sparsity.block_mask is None:
-        if sparsity.rule is None or (request.precision == "auto" and k.shape[2] < _SELECTION_KEYS):
+        if request.precision == "auto" and k.shape[2] < _SELECTION_KEYS:
+            return None
+        # Without regrouping, a mean query speaks too poorly for its block to be safe untuned.
+        is_regrouped = _sparse.regroups(q, k, mask, route.options, sparsity.regroup)
+        if sparsity.is_default_rule and not is_regrouped:
             return None
         if route.plan.qk_dtype is None and _only_skipping_pays(q, k, request):
             always_quantized = problem._replace(is_two_calls=True)
@@ -130,7 +135,7 @@ def _only_skipping_pays(q: Tensor, k: Tensor, request: Request) -> bool:
 
 
 def _pattern(sparsity: Sparsity) -> _sparse.Pattern:
-    rule, regroup, query_order, key_order = sparsity[:4]
+    rule, _, regroup, query_order, key_order = sparsity[:5]
     assert rule is not None
     order = None if query_order is None or key_order is None else (query_order, key_order)
     exact_queries, exact_keys = (

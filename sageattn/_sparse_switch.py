@@ -61,4 +61,4 @@ def _level(q: Tensor, k: Tensor, mask: Tensor | None, request: Request) -> float
             f"{_VARIABLE} must be 0 for off, 1 for the default rule, or a topk between them; "
             f"got {setting!r}"
         ) from None
-    return level if level < 1 or _sparse.suits_default(q, k, mask, request.options()) else 0
+    return level if level < 1 or _sparse.regroups(q, k, mask, request.options()) else 0

@@ -30,6 +30,7 @@ BLOCKS = torch.ones(4, 8, dtype=torch.bool)
         ({"return_order": True, "window_size": (5, 5)}, ValueError, "a window"),
         ({"regroup": True, "attn_mask": torch.ones(512, 512)}, ValueError, "between queries"),
         ({"regroup": True, "block_mask": BLOCKS}, ValueError, "a block_mask"),
+        ({"return_order": True, "precision": "exact"}, ValueError, "no order to return"),
         ({"exact_keys": (0, 5)}, TypeError, "list of integer pairs"),
         ({"exact_keys": [(0, 513)]}, ValueError, "stop <= 512"),
         ({"exact_queries": [(-5, 512)]}, ValueError, "0 <= start"),
@@ -63,7 +64,6 @@ def test_bad_tensors_and_an_order_of_another_shape():
     ("shape", "options"),
     [
         ({"queries": 300, "keys": 300}, {}),
-        ({"queries": 300, "keys": 300}, {"precision": "exact"}),
         ({"queries": 8, "keys": 5000, "dtype": torch.float32}, {}),
         ({"queries": 0, "keys": 300}, {"precision": "fast"}),
         ({"queries": 300, "keys": 0}, {"precision": "fast"}),
@@ -77,6 +77,12 @@ def test_dense_fallbacks(device, shape, options):
     cases.assert_same_bits(result, sageattn(q, k, v, return_lse=True, **options))
     assert density.tolist() == [[1, 1]]
     assert torch.equal(sparse_sageattn(q, k, v, regroup=order, **options), result[0])
+
+
+def test_exact_is_dense(device):
+    q, k, v = cases.gaussian(device, 300, 300)
+    out, density = sparse_sageattn(q, k, v, topk=0.1, precision="exact", return_density=True)
+    assert torch.equal(out, sageattn(q, k, v, precision="exact")) and (density == 1).all()
 
 
 def test_gradients_are_those_of_dense_attention(device):
@@ -131,7 +137,7 @@ def test_compiled_whole_with_dynamic_shapes(device):
 def test_the_op_describes_its_results(device):
     q, k, v = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in clustered(device, 200, 300))
     rule = torch.full((2, 3), 0.5, device=device)
-    sparsity = rule, True, None, None, [0, 5], [], None, 0, 0, True, True
+    sparsity = rule, False, True, None, None, [0, 5], [], None, 0, 0, True, True
     torch.library.opcheck(
         torch.ops.sageattn._sparse_attention.default,
         (q, k, v, *sparsity, False, None, True, "fast"),

@@ -72,13 +72,16 @@ def ran(calls):
     ("length", "options", "expected"),
     [
         (8192, {}, ["regroup", "selected"]),
-        (8191, {}, ["selected"]),
-        (8192, {"regroup": False}, ["selected"]),
+        (8191, {}, ["dense"]),
+        (8191, {"topk": 0.5}, ["selected"]),
+        (8191, {"regroup": True}, ["regroup", "selected"]),
+        (8192, {"regroup": False}, ["dense"]),
+        (8192, {"regroup": False, "cdf": 0.9}, ["selected"]),
         (8192, {"is_causal": True, "topk": 0.5}, ["selected"]),
         (8192, {"is_causal": True}, ["dense"]),
         (8192, {"attn_mask": torch.ones(8192, 1, dtype=torch.bool), "cdf": 0.9}, ["selected"]),
         (8192, {"attn_mask": torch.ones(8192).expand(8192, -1)}, ["regroup", "selected"]),
-        (4095, {}, ["dense"]),
+        (4095, {"topk": 0.5}, ["dense"]),
         (200, {}, []),
         (200, {"precision": "fast", "regroup": True}, ["regroup", "selected"]),
     ],
@@ -87,6 +90,23 @@ def test_the_path(calls, length, options, expected):
     x = half(length)
     sparse_sageattn(x, x, x, **options)
     assert ran(calls) == expected
+
+
+@pytest.mark.parametrize(
+    ("length", "regroup", "path"),
+    [
+        (8192, None, "selected"),
+        (8191, None, "dense"),
+        (8191, True, "selected"),
+        (8192, False, "dense"),
+    ],
+)
+def test_the_default_rule_trusts_an_order_only_if_it_was_regrouped(calls, length, regroup, path):
+    x = half(length)
+    _, order = sparse_sageattn(x, x, x, topk=0.5, regroup=regroup, return_order=True)
+    calls.clear()
+    sparse_sageattn(x, x, x, regroup=order)
+    assert ran(calls) == [path]
 
 
 @pytest.mark.parametrize("mask", [None, torch.ones(2, 1, 1, 9000, dtype=torch.bool)])

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sageattn import _checks, _dense, _options, explain, sageattn, sparse_sageattn
+from sageattn import _checks, _dense, _options, explain, sparse_sageattn
 
 from . import _blocks
 
@@ -33,7 +33,8 @@ def attend(
         pattern = None  # block means know nothing of a mask, and could keep only hidden blocks
 
     if pattern is None:
-        out: Any = sageattn(q, k, v, **options)
+        # Not regrouped, the default rule is dense. `sageattn` would obey SAGEATTN_SPARSE.
+        out = sparse_sageattn(q, k, v, regroup=False, **options)
         sparsity = torch.zeros(())
     elif isinstance(pattern, Tensor):
         out, density = sparse_sageattn(q, k, v, block_mask=pattern, return_density=True, **options)
