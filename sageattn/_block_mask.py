@@ -8,12 +8,12 @@ from torch import Tensor
 from . import _checks, _shapes, _sparse, _sparse_ops
 from ._ops import Variant
 from ._options import Options
+from ._sparse_ops import STRIPE
 from ._visibility import without_repeats
 
 BlockSize = tuple[int, int]  # queries and keys
 
 _SIZES = ((128, 64), (64, 128), (128, 128), (64, 64))
-_STRIPE = 64  # queries or keys of an entry that the kernels take
 _ROUNDING = 128  # hosts pad the length to a multiple of this before they cut it into blocks
 
 
@@ -53,7 +53,7 @@ def attend(
     size: BlockSize,
     pv_threshold: Tensor | None,
 ) -> tuple[Tensor, Tensor | None]:
-    entry = _STRIPE, _STRIPE if mask is None else 1
+    entry = STRIPE, STRIPE if mask is None else 1
     blocks = _refined(blocks, size, entry, q, k)
     if pv_threshold is not None:
         pv_threshold = pv_threshold.contiguous()

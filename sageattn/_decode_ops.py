@@ -8,9 +8,9 @@ from torch import Tensor
 
 from . import _ops
 from ._options import Options
+from ._recipes import TILE
 
 _native = torch.ops.sageattn
-_TILE_KEYS = 128  # the most that a sample is padded by
 _MOST_PREFILL_BYTES = 2**30  # of scratch memory, unless one sample alone needs more
 
 Parts = Tensor | Sequence[Tensor]  # a tensor stacks them
@@ -58,9 +58,8 @@ def prefill(
     """As `decode`, by the exact mainloop. That needs room for a copy of each sample's capacity."""
     out, lse = empty_results(q, with_lse)
     variant = _ops.variant_of(target, "exact", "int8", q.dtype)
-    sample_bytes = (
-        4 * (cache.capacity() + _TILE_KEYS) * cache.k.shape[2] * _ops.padded_dim(q.shape[3])
-    )
+    padded_keys = cache.capacity() + TILE  # at most
+    sample_bytes = 4 * padded_keys * cache.k.shape[2] * _ops.padded_dim(q.shape[3])
     count = max(1, _MOST_PREFILL_BYTES // sample_bytes)
     for first in range(0, q.shape[0], count):
         some = slice(first, first + count)

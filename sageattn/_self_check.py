@@ -12,6 +12,7 @@ from ._options import Options
 from ._plan import Plan
 from ._recipes import TILE
 from ._selection import COMPUTED, ESTIMATED
+from ._sparse_ops import STRIPE
 
 _QUERIES, _KEYS = 150, 200  # two ragged blocks of each
 # Of the sparse trial: each tile's scores are raised by these, so that no rounding can change which
@@ -109,10 +110,10 @@ def _trials(plan: Plan, device: torch.device, dtype: torch.dtype, head_dim: int)
         result = _ops.attend(variant, q, k, v, mask, plain, True)
     yield "masked", result, expect(attn_mask=bias)
 
-    blocks = torch.arange(-(-_QUERIES // 64))[:, None] != torch.arange(-(-_KEYS // 64))
-    seen = blocks.repeat_interleave(64, 0).repeat_interleave(64, 1)[:_QUERIES, :_KEYS]
+    blocks = torch.arange(-(-_QUERIES // STRIPE))[:, None] != torch.arange(-(-_KEYS // STRIPE))
+    seen = blocks.repeat_interleave(STRIPE, 0).repeat_interleave(STRIPE, 1)[:_QUERIES, :_KEYS]
     given = blocks[None, None].to(device)
-    result = _sparse_ops.attend_blocks(variant, q, k, v, given, 64, None, plain, True)
+    result = _sparse_ops.attend_blocks(variant, q, k, v, given, STRIPE, None, plain, True)
     yield "block-masked", result, expect(attn_mask=seen)
 
     if plan.qk_dtype:

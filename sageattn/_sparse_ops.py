@@ -7,6 +7,9 @@ from torch import Tensor
 
 from . import _ops
 from ._options import Options
+from ._recipes import TILE
+
+STRIPE = 64  # queries, or keys, of an entry in the block masks that the kernels take
 
 _native = torch.ops.sageattn
 
@@ -32,7 +35,7 @@ class Selection(NamedTuple):
 
 
 def block_queries(variant: _ops.Variant, head_dim: int) -> int:
-    """The queries that share one choice of key blocks: 64, 128 or 192. A key block has 128."""
+    """The queries that share one choice of key blocks: 64, 128 or 192. Those have TILE keys."""
     return int(_native._block_queries(*variant, head_dim))
 
 
@@ -61,7 +64,7 @@ def attend_selected(
     mask = _ops.compact(mask, q.shape[2], k.shape[2], options)
     to_select = q.new_empty(_native._selection_bytes(q, k, *variant), dtype=torch.uint8)
     out, lse = torch.empty_like(q), _ops.empty_lse(q) if with_lse else None
-    blocks = -(-q.shape[2] // block_queries(variant, q.shape[3])), max(1, -(-k.shape[2] // 128))
+    blocks = -(-q.shape[2] // block_queries(variant, q.shape[3])), max(1, -(-k.shape[2] // TILE))
     chosen = q.new_empty((*q.shape[:2], *blocks), dtype=torch.uint8)
     scratch = _ops.scratch_for(variant, q, k, mask)
     scalars = *variant, *_ops.scalars(q, options)
@@ -82,9 +85,9 @@ def attend_blocks(
     options: Options,
     with_lse: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    """Attention under bool `blocks`: (batch or 1, heads or 1, ceil(queries / 64), columns).
+    """Attention under bool `blocks`: (batch or 1, heads or 1, ceil(queries / STRIPE), columns).
 
-    A column stands for `block_keys` keys, 64 or 1. `pv_threshold` is float32 (heads,).
+    A column stands for `block_keys` keys, STRIPE or 1. `pv_threshold` is float32 (heads,).
     """
     out, lse = torch.empty_like(q), _ops.empty_lse(q) if with_lse else None
     scratch = _ops.scratch_for(variant, q, k, blocks)
