@@ -55,8 +55,6 @@ def attend(
 ) -> tuple[Tensor, Tensor | None]:
     entry = STRIPE, STRIPE if mask is None else 1
     blocks = _refined(blocks, size, entry, q, k)
-    if pv_threshold is not None:
-        pv_threshold = pv_threshold.contiguous()
     if mask is not None:
         blocks = blocks & without_repeats(mask)
     return _sparse_ops.attend_blocks(

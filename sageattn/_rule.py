@@ -28,7 +28,7 @@ def as_tensor(topk: Share, cdf: Share, q: Tensor) -> Tensor:
 
 
 def per_head(values: Share, q: Tensor) -> Tensor:
-    """float32 (heads,), made likewise."""
+    """Contiguous float32 (heads,), made likewise."""
     if isinstance(values, Tensor):
         return values.detach().float().clamp_min(0)
     return constant(_filled, q, (_numbers(values),), q.shape[1])[:, 0]

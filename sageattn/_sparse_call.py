@@ -110,8 +110,8 @@ def _route(
         if request.precision == "auto" and k.shape[2] < _SELECTION_KEYS:
             return None
         # Without regrouping, a mean query speaks too poorly for its block to be safe untuned.
-        is_regrouped = _sparse.regroups(q, k, mask, route.options, sparsity.regroup)
-        if sparsity.is_default_rule and not is_regrouped:
+        regroup = sparsity.regroup
+        if sparsity.is_default_rule and not _sparse.regroups(q, k, mask, route.options, regroup):
             return None
         if route.plan.qk_dtype is None and _only_skipping_pays(q, k, request):
             always_quantized = problem._replace(must_quantize=True)
@@ -138,14 +138,14 @@ def _only_skipping_pays(q: Tensor, k: Tensor, request: Request) -> bool:
 
 
 def _pattern(sparsity: Sparsity) -> _sparse.Pattern:
-    rule, _, regroup, query_order, key_order = sparsity[:5]
-    assert rule is not None
+    assert sparsity.rule is not None
+    query_order, key_order = sparsity.query_order, sparsity.key_order
     order = None if query_order is None or key_order is None else (query_order, key_order)
     exact_queries, exact_keys = (
         tuple(zip(ends[::2], ends[1::2], strict=True))
         for ends in (sparsity.exact_queries, sparsity.exact_keys)
     )
-    return _sparse.Pattern(rule, regroup, order, exact_queries, exact_keys)
+    return _sparse.Pattern(sparsity.rule, sparsity.regroup, order, exact_queries, exact_keys)
 
 
 def _density(q: Tensor, given: Tensor | None, blocks: Tensor | None) -> Tensor:

@@ -168,8 +168,6 @@ def _attend(held: Quantized, q: Tensor | None, with_lse: bool) -> tuple[Tensor, 
         out = content.new_empty_strided(q_shape, strides, dtype=dtype)
     else:
         out = torch.empty_like(q)
-        if q.numel() == 0:
-            return out, _ops.empty_lse(q) if with_lse else None
     variant, (_, kv_heads, keys, _) = _dispatch.variant_of(plan, dtype), k_shape
     return out, _ops.attend_quantized(
         variant, content, q, out, kv_heads, keys, mask, request.options(), with_lse

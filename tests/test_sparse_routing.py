@@ -170,6 +170,16 @@ def test_a_block_mask_arrives_in_stripes(calls, length, recipe, size, has_paddin
     assert torch.equal(call.blocks, expected & mask if has_padding else expected)
 
 
+@pytest.mark.parametrize(
+    "threshold", [8, [8] * 4, torch.tensor(8.0), torch.full((4, 2), 8.0)[:, 0]]
+)
+def test_a_pv_threshold_arrives_contiguous(calls, threshold):
+    x = half(1024)
+    sparse_sageattn(x, x, x, block_mask=torch.ones(8, 8).bool(), pv_threshold=threshold)
+    (call,) = calls
+    assert call.depths.tolist() == [8] * 4 and call.depths.is_contiguous()
+
+
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_the_switches_reach_only_long_self_attention(calls, monkeypatch, is_compiled):
     def model(x, text):
