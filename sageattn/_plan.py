@@ -29,6 +29,7 @@ class Problem(NamedTuple):
     needs_gradients: bool = False
     sequences: int | None = None  # of a packed batch
     must_quantize: bool = False  # whether or not that pays
+    has_block_mask: bool = False
 
 
 @dataclass(frozen=True)
@@ -126,6 +127,7 @@ def _unquantized(target: str | None, request: Request, problem: Problem, reason:
     """SDPA where it has a fused kernel for the request, or we have none."""
     is_fused = (
         problem.sequences is None
+        and not problem.has_block_mask
         and request.window == NO_WINDOW
         and (
             problem.mask_dtype is None

@@ -120,10 +120,10 @@ def _route(
         return route if route.plan.qk_dtype else None
     if not _block_mask.is_native(mask):
         return None
-    if route.plan.backend == "sdpa":
-        # SDPA cannot skip blocks. Asking for a window, which it lacks too, finds our exact kernels.
-        unfused = Request(precision=request.precision, window=(0, 0), auto_precision="exact")
-        route = route._replace(plan=_dispatch.plan(unfused, q.device, problem))
+    if route.plan.backend == "sdpa":  # which cannot skip blocks, as our exact kernels can
+        unquantized = Request(precision=request.precision, auto_precision="exact")
+        in_blocks = problem._replace(has_block_mask=True)
+        route = route._replace(plan=_dispatch.plan(unquantized, q.device, in_blocks))
     return None if route.plan.backend in ("sdpa", "reference") else route
 
 

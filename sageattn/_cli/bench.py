@@ -11,7 +11,18 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from .. import _architectures, _ops, explain, reference, sageattn, sageattn_varlen, sparse_sageattn
+from .. import (
+    _architectures,
+    _dispatch,
+    _ops,
+    _plan,
+    explain,
+    reference,
+    sageattn,
+    sageattn_varlen,
+    sparse_sageattn,
+)
+from .._options import Request
 from . import info, measure, shapes
 
 _CHECKED_QUERIES = 1024  # of the last head; exact attention on all would outlast the benchmark
@@ -153,7 +164,9 @@ def _ours(
 
 def _exact_kernels(q: Tensor, k: Tensor, v: Tensor, is_causal: bool) -> tuple[str, measure.Call]:
     """As a packed batch, because a plain call with precision="exact" goes to SDPA."""
-    plan = explain(q, k, v, precision="exact", window_size=(0, 0))  # which SDPA lacks too
+    q_shape, k_shape = ((1, x.shape[1], len(x) * x.shape[2], x.shape[3]) for x in (q, k))
+    packed = _plan.Problem(q.dtype, q_shape, k_shape, v.shape[3], sequences=len(q))
+    plan = _dispatch.plan(Request(precision="exact"), q.device, packed)
     if plan.backend == "sdpa":
         raise NotImplementedError("our kernels cannot serve this shape")
     samples = torch.arange(len(q) + 1, dtype=torch.int32, device=q.device)
