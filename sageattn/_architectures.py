@@ -6,8 +6,6 @@ from typing import NamedTuple
 
 from . import _cost
 
-Shape = tuple[int, ...]
-
 
 class Architecture(NamedTuple):
     target: str  # the code objects that serve it

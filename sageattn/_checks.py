@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from . import _shapes
-from ._architectures import Shape
 from ._options import NO_WINDOW, Request
+from ._shapes import Shape
 
 PRECISIONS = ("auto", "fast", "accurate", "exact")
 _LAYOUTS = ("HND", "NHD")

@@ -6,6 +6,7 @@ import torch
 
 from . import _architectures
 from ._plan import MAX_HEAD_DIM, Hardware
+from ._shapes import Shape
 
 MAX_DECODE_DIM, MAX_SPLITS = 512, 1024
 _DECODE_QUERIES = 8
@@ -18,7 +19,7 @@ _MOST_CHOSEN_SPLITS = 128
 
 class Problem(NamedTuple):
     dtype: torch.dtype
-    q: _architectures.Shape  # (batch, queries, heads, head_dim)
+    q: Shape  # (batch, queries, heads, head_dim)
     kv_heads: int
     capacity: int  # keys of one sample
     page_keys: int | None  # None if each sample has one page

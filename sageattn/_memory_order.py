@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ._architectures import Shape
+from ._shapes import Shape
 
 
 def empty_output(q: Tensor, channels: int) -> Tensor:

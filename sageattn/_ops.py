@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from . import _architectures, _library
-from ._architectures import Shape
 from ._options import MAX_COUNT, NO_WINDOW, Options, scale_of
 from ._plan import Hardware
+from ._shapes import Shape
 from ._visibility import narrowed
 
 # Variant in csrc/host/variant.h.

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import torch
 
-from ._architectures import Architecture, Shape
+from ._architectures import Architecture
 from ._cost import Workload
 from ._options import MAX_COUNT, NO_WINDOW, Request
+from ._shapes import Shape
 
 MAX_HEAD_DIM = 256
 

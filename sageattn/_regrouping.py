@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ._constants import constant
 from ._recipes import TILE, repeat_heads
 from ._rounding import SAMPLE, sampled_ranks
 from ._sparse_ops import Grouping, Selection
+from ._tensor_cache import constant
 from ._visibility import HIDING_DEPTH, narrowed, without_repeats
 
 Ranges = Sequence[tuple[int, int]]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ._constants import constant
+from ._tensor_cache import constant
 
 Share = float | Sequence[float] | Tensor | None
 

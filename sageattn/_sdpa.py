@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from . import _masked_sdpa, _memory_order, _visibility, reference
-from ._architectures import Shape
 from ._options import NO_WINDOW, Options, scale_of
+from ._shapes import Shape
 
 torch_sdpa = torch._C._nn.scaled_dot_product_attention
 _FLASH, _EFFICIENT, _CUDNN = 1, 2, 3  # torch.nn.attention.SDPBackend

@@ -6,7 +6,7 @@ same heads, which divide q's.
 
 from torch import Tensor
 
-from ._architectures import Shape
+Shape = tuple[int, ...]
 
 
 def in_hnd(sizes: Shape, tensor_layout: str) -> Shape:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from . import _checks, _dense, _dispatch, _memory_order, _ops, _plan, _shapes
-from ._architectures import Shape
 from ._options import NO_WINDOW, Request
+from ._shapes import Shape
 from ._visibility import simplified, without_repeats
 
 
