@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from . import _ops
-from ._options import Options
+from ._options import MAX_COUNT, Options
 from ._recipes import TILE
 
 _native = torch.ops.sageattn
@@ -41,10 +41,12 @@ def decode(
     target: str, q: Tensor, cache: Cache, options: Options, splits: int, with_lse: bool
 ) -> tuple[Tensor, Tensor | None]:
     """q and the output are NHD. `options` has only a window for a mask."""
+    rows = q.shape[:3].numel()
+    check_rows("decode", rows)
     out, lse = empty_results(q, with_lse)
     if not has_aligned_rows(q):
         q = q.clone(memory_format=torch.contiguous_format)
-    floats = splits * (q.numel() + q.shape[:3].numel())
+    floats = splits * (q.numel() + rows)
     scratch = q.new_empty(floats, dtype=torch.float32) if splits > 1 else None
     q, k, v, results = (x.transpose(1, 2) for x in (q, cache.k, cache.v, out))
     numbers = _ops.TARGETS[target], splits, *_ops.scalars(q, options)[1:]
@@ -88,6 +90,12 @@ def _prefill(
         q, k, v, cache.table, q_offsets, k_offsets, keys, out, lse, scratch, *numbers
     )
     return lse
+
+
+def check_rows(verb: str, rows: int) -> None:
+    """The ops refuse too, but only once their results have been allocated."""
+    if rows > MAX_COUNT:
+        raise RuntimeError(f"too many rows to {verb}: at most 2^30 over all heads; got {rows}")
 
 
 def empty_results(q: Tensor, with_lse: bool) -> tuple[Tensor, Tensor | None]:

@@ -5,6 +5,15 @@ from torch import Tensor
 
 from . import _checks, _decode_check, _decode_ops, _dispatch, _ops, _shapes, reference
 from ._decode_ops import Parts
+from ._options import MAX_COUNT
+
+
+def check_rows(rows: int, device: torch.device) -> None:
+    """Only the kernel has a limit."""
+    if rows > MAX_COUNT:
+        hardware = _ops.hardware_of(device)
+        if hardware.architecture and not _decode_check.of_merge(hardware, device):
+            _decode_ops.check_rows("merge", rows)
 
 
 def merge(outs: Parts | None, lses: Parts, tensor_layout: str) -> tuple[Tensor | None, Tensor]:
@@ -60,6 +69,7 @@ def _shapes_only(outs: list[Tensor], lses: list[Tensor], tensor_layout: str) -> 
 
 
 def _run(outs: list[Tensor], lses: list[Tensor], tensor_layout: str) -> list[Tensor]:
+    check_rows(lses[0].numel(), lses[0].device)
     *out, lse = results = _shapes_only(outs, lses, tensor_layout)
     _write(outs or None, lses, tensor_layout, out[0] if out else None, lse)
     return results

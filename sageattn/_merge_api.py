@@ -43,6 +43,8 @@ def merge_attention_states(
     out, lse = None if outputs is None else outputs[0], lses[0]
     if inplace and (_is_expanded(lse) or (out is not None and _is_expanded(out))):
         raise ValueError("inplace=True cannot write to an expanded tensor; clone it first")
+    if not _checks.is_traced(lse):  # the op checks when it runs, which spares a graph the guard
+        _merge.check_rows(lse.numel() // (2 if second_half else 1), lse.device)
 
     if second_half:
         if not inplace:

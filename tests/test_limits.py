@@ -76,15 +76,16 @@ def too_many_blocks_to_choose_from(device):
 
 
 def too_many_rows_to_decode(device):
-    skip_unless_free(device, 24)
-    q, cache = repeated(device, 2**15, 1, 2**15 + 1, 8), repeated(device, 2**15, 16, 1, 8)
+    """Its output would take a terabyte, so the refusal must come before the allocation."""
+    q, cache = repeated(device, 2**15, 1, 2**15 + 1, 512), repeated(device, 2**15, 16, 1, 512)
     attention_with_kvcache(q, cache, cache, cache_seqlens=16)
 
 
 def too_many_rows_to_merge(device):
-    skip_unless_free(device, 8)
-    lse = torch.zeros(1, device=device).expand(1, 2**15, 2**15 + 1)
-    merge_attention_states(None, [lse, lse])
+    """Likewise."""
+    out = repeated(device, 1, 2**15, 2**15 + 1, 512)
+    lse = torch.zeros(1, device=device).expand(out.shape[:3])
+    merge_attention_states([out, out], [lse, lse])
 
 
 @pytest.mark.parametrize(
@@ -94,8 +95,8 @@ def too_many_rows_to_merge(device):
         (too_many_sequences, "too many heads or rows"),
         (too_many_tokens_to_regroup, r"more than 2\^24 tokens"),
         (too_many_blocks_to_choose_from, "too many, to choose from"),
-        (too_many_rows_to_decode, "too many heads or rows"),
-        (too_many_rows_to_merge, "too many parts, rows or channels"),
+        (too_many_rows_to_decode, "too many rows to decode"),
+        (too_many_rows_to_merge, "too many rows to merge"),
     ],
     ids=lambda x: getattr(x, "__name__", ""),
 )

@@ -9,6 +9,7 @@ import torch
 import test_kvcache
 import test_kvcache_calls
 import test_kvcache_models
+import test_limits
 import test_merge
 from cache_cases import assert_close, check, expected, filled
 from rdna import machine, runtime
@@ -66,6 +67,31 @@ del test
 def test_each_target_decodes_and_merges(each):
     with machine.emulating(each, with_self_check=False):
         check(filled("cpu", [70, 9], 2, page=16), 2, causal=True)
+
+
+def too_many_rows_in_a_second_half(device):
+    out = test_limits.repeated(device, 1, 2**15, 2**16 + 2, 512)
+    lse, half = torch.zeros(1).expand(out.shape[:3]), slice(2**15 + 1)
+    merge([out, out[:, :, half]], [lse, lse[:, :, half]], second_half=True)
+
+
+def too_many_rows_in_a_graph(device):
+    torch.compile(test_limits.too_many_rows_to_merge, backend="eager", fullgraph=True)(device)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        test_limits.too_many_rows_to_decode,
+        test_limits.too_many_rows_to_merge,
+        too_many_rows_in_a_second_half,
+        too_many_rows_in_a_graph,
+    ],
+    ids=lambda call: call.__name__,
+)
+def test_too_many_rows_are_refused_before_their_terabyte_is_allocated(device, call):
+    with pytest.raises(RuntimeError, match=f"too many rows to .* got {2**30 + 2**15}"):
+        call(device)
 
 
 def decode_kernels_of(target):
