@@ -22,8 +22,7 @@ def checked(blocks: Tensor, size: Any, q: Tensor, k: Tensor) -> tuple[Tensor, Bl
     _checks.check_dense("block_mask", blocks)
     if blocks.is_floating_point() or blocks.is_complex():
         raise TypeError(f"block_mask must be bool or integer; got {blocks.dtype}")
-    if blocks.device != q.device:
-        raise ValueError(f"block_mask must be on q's device, {q.device}; got {blocks.device}")
+    _checks.check_device("block_mask", blocks.device, q.device)
     leading = tuple(q.shape[:2])
     if blocks.dim() < 2 or _shapes.broadcast(leading, blocks.shape[:-2]) != leading:
         raise ValueError(

@@ -108,6 +108,17 @@ def check_dense(name: str, x: object) -> None:
         raise NotImplementedError(f"{name} must be a dense tensor; got {kind}")
 
 
+def check_indices(name: str, x: Tensor) -> None:
+    check_dense(name, x)
+    if x.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{name} must be int32 or int64; got {x.dtype}")
+
+
+def check_device(name: str, device: torch.device, of_q: torch.device) -> None:
+    if device != of_q:
+        raise ValueError(f"{name} must be on q's device, {of_q}; got {device}")
+
+
 def autocast(x: Tensor) -> Tensor:
     eligible = x.is_floating_point() and x.dtype != torch.float64 and (x.is_cuda or x.is_cpu)
     if eligible and torch.is_autocast_enabled(x.device.type):
@@ -129,8 +140,7 @@ def check_signature(tensors: Signature, tensor_layout: str) -> None:
         mask, dtype, device = given
         if dtype != torch.bool and not dtype.is_floating_point:
             raise TypeError(f"attn_mask must be bool or floating point; got {dtype}")
-        if device != devices[0]:
-            raise ValueError(f"attn_mask must be on q's device, {devices[0]}; got {device}")
+        check_device("attn_mask", device, devices[0])
         leading = _shapes.batch_and_heads(q, k, v) if max(len(q), len(k), len(v)) > 2 else ()
         scores = (*(leading or ()), q[-2], k[-2])
         if _shapes.broadcast(scores, mask) != scores:

@@ -84,12 +84,12 @@ def _check_tensors(q: Tensor, k: Tensor, v: Tensor, is_paged: bool) -> None:
 
 def _checked_cache(q: Tensor, k: Tensor, v: Tensor, lengths: Any, table: Tensor | None) -> Cache:
     if table is not None:
-        _check_indices("block_table", table, q, "(batch, columns)", 2)
+        _check_per_sample("block_table", table, q, "(batch, columns)", 2)
     cache = Cache(k, v, lengths, table)
     if cache.capacity() > MAX_COUNT:
         raise NotImplementedError(f"a sample's capacity is at most 2^30; got {cache.capacity()}")
     if isinstance(lengths, Tensor):
-        _check_indices("cache_seqlens", lengths, q, "(batch,)", 1)
+        _check_per_sample("cache_seqlens", lengths, q, "(batch,)", 1)
         return cache
     lengths = cache.capacity() if lengths is None else lengths
     if not _checks.is_integer(lengths):
@@ -102,11 +102,8 @@ def _checked_cache(q: Tensor, k: Tensor, v: Tensor, lengths: Any, table: Tensor 
     return Cache(k, v, filled, table).up_to(lengths)
 
 
-def _check_indices(name: str, x: Tensor, q: Tensor, shape: str, dims: int) -> None:
-    _checks.check_dense(name, x)
-    if x.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"{name} must be int32 or int64; got {x.dtype}")
-    if x.device != q.device:
-        raise ValueError(f"{name} must be on q's device, {q.device}; got {x.device}")
+def _check_per_sample(name: str, x: Tensor, q: Tensor, shape: str, dims: int) -> None:
+    _checks.check_indices(name, x)
+    _checks.check_device(name, x.device, q.device)
     if x.dim() != dims or x.shape[0] != q.shape[0]:
         raise ValueError(f"{name} must be {shape} with batch {q.shape[0]}; got {tuple(x.shape)}")

@@ -143,8 +143,7 @@ def _checked_per_head(
         _checks.check_dense(name, share)
         if not share.is_floating_point():
             raise TypeError(f"{name} must be floating point; got {share.dtype}")
-        if share.device != q.device:
-            raise ValueError(f"{name} must be on q's device, {q.device}; got {share.device}")
+        _checks.check_device(name, share.device, q.device)
         if _shapes.broadcast((heads,), share.shape) != (heads,):
             raise ValueError(f"{name} must have 1 or {heads} entries; got {tuple(share.shape)}")
         return share.expand(heads)

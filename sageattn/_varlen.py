@@ -67,9 +67,7 @@ def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
 
 def _check_offsets(cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, device: torch.device) -> None:
     for name, offsets in (("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k", cu_seqlens_k)):
-        _checks.check_dense(name, offsets)
-        if offsets.dtype not in (torch.int32, torch.int64):
-            raise TypeError(f"{name} must be int32 or int64; got {offsets.dtype}")
+        _checks.check_indices(name, offsets)
         if offsets.device != device and not offsets.is_cpu:
             raise ValueError(f"{name} must be on {device} or the CPU; got {offsets.device}")
         if offsets.dim() != 1 or offsets.numel() == 0:
