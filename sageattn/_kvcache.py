@@ -8,6 +8,7 @@ from torch import Tensor
 from . import _checks, _decode_check, _decode_ops, _dense, _dispatch, _kvcache_plan, _ops
 from ._decode_ops import Cache
 from ._options import Options, Request
+from ._visibility import in_window
 
 
 def attend(q: Tensor, cache: Cache, options: Options, splits: int, with_lse: bool) -> list[Tensor]:
@@ -73,15 +74,11 @@ def _through_sdpa(
 ) -> tuple[Tensor, Tensor | None]:
     if q.is_cpu:  # where reading the lengths costs nothing
         cache = cache.up_to(max(1, int(cache.lengths.max())))
-    capacity, queries, (left, right) = cache.capacity(), q.shape[1], options.window
+    capacity, queries = cache.capacity(), q.shape[1]
     lengths = cache.lengths.clamp(0, capacity)[:, None, None]
     key = torch.arange(capacity, device=q.device)
     past_diagonal = (key - lengths) - torch.arange(-queries, 0, device=q.device)[:, None]
-    mask = (key < lengths).expand(-1, queries, -1)
-    if left >= 0:
-        mask = mask & (past_diagonal >= -left)
-    if right >= 0:
-        mask = mask & (past_diagonal <= right)
+    mask = in_window((key < lengths).expand(-1, queries, -1), past_diagonal, options.window)
 
     is_unseen = ~mask.any(1)[:, :, None, None]  # such a key may hold NaN
     k, v = (_gathered(x, cache.table).masked_fill(is_unseen, 0) for x in (cache.k, cache.v))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from . import _checks, _dense, _dispatch, _memory_order, _ops, _plan, _shapes, _traceable
 from ._options import NO_WINDOW, Request
+from ._visibility import in_window
 
 _LARGEST_OFFSET = 2**31 - 1
 
@@ -102,12 +103,8 @@ def _through_a_mask(
     mask = (key >= k_bounds[start]) & (key < k_bounds[end])
     if request.is_causal:
         mask = mask & (key - k_bounds[start] <= query - q_bounds[start])
-    left, right = request.window
     past_diagonal = (key - k_bounds[end]) - (query - q_bounds[end])
-    if left >= 0:
-        mask = mask & (past_diagonal >= -left)
-    if right >= 0:
-        mask = mask & (past_diagonal <= right)
+    mask = in_window(mask, past_diagonal, request.window)
     request = request._replace(is_causal=False, window=NO_WINDOW)
     out, lse = _dense.attend(q[None], k[None], v[None], mask, "NHD", request)
     return [out[0]] if lse is None else [out[0], lse[0]]

@@ -69,6 +69,16 @@ def simplified(options: Options, queries: int, keys: int) -> Options:
     return Options(is_causal, (left, right), scale)
 
 
+def in_window(mask: Tensor, past_diagonal: Tensor, window: tuple[int, int]) -> Tensor:
+    """Bool `mask` cut to a window, for sequences whose diagonals only the device knows."""
+    left, right = window
+    if left >= 0:
+        mask = mask & (past_diagonal >= -left)
+    if right >= 0:
+        mask = mask & (past_diagonal <= right)
+    return mask
+
+
 def without_repeats(mask: Tensor) -> Tensor:
     """A view that has size 1 wherever `mask` is expanded."""
     return mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
