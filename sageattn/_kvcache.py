@@ -5,7 +5,16 @@ import math
 import torch
 from torch import Tensor
 
-from . import _checks, _decode_check, _decode_ops, _dense, _dispatch, _kvcache_plan, _ops
+from . import (
+    _checks,
+    _decode_check,
+    _decode_ops,
+    _dense,
+    _dispatch,
+    _kvcache_plan,
+    _ops,
+    _traceable,
+)
 from ._decode_ops import Cache
 from ._options import Options, Request
 from ._visibility import in_window
@@ -99,7 +108,4 @@ def _shapes_only(q: Tensor, *arguments: object) -> list[Tensor]:
     return [x for x in _decode_ops.empty_results(q, bool(arguments[-1])) if x is not None]
 
 
-_op = torch.library.custom_op(
-    "sageattn::_kvcache_attention", _run, mutates_args=(), tags=[torch.Tag.needs_exact_strides]
-)
-_op.register_fake(_shapes_only)
+_op = _traceable.define_forward_only("_kvcache_attention", _run, _shapes_only)

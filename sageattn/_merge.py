@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from . import _checks, _decode_check, _decode_ops, _dispatch, _ops, _shapes, reference
+from . import _checks, _decode_check, _decode_ops, _dispatch, _ops, _shapes, _traceable, reference
 from ._decode_ops import Parts
 from ._options import MAX_COUNT
 
@@ -76,7 +76,4 @@ def _run(outs: list[Tensor], lses: list[Tensor], tensor_layout: str) -> list[Ten
 
 
 # Opaque, or a compiler would fuse the reference's products with its sums.
-_op = torch.library.custom_op(
-    "sageattn::_merge_states", _run, mutates_args=(), tags=[torch.Tag.needs_exact_strides]
-)
-_op.register_fake(_shapes_only)
+_op = _traceable.define_forward_only("_merge_states", _run, _shapes_only)

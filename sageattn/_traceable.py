@@ -1,6 +1,6 @@
-"""Attention as one op, for torch.compile, torch.export, autograd and torch.func.
+"""Defining ops for torch.compile, torch.export, autograd and torch.func; and dense attention's.
 
-The op plans when it runs, so a graph with dynamic shapes holds no guard on the size from which
+That op plans when it runs, so a graph with dynamic shapes holds no guard on the size from which
 quantizing pays. It takes regular HND tensors, and returns the output and any log-sum-exp.
 """
 
@@ -26,7 +26,7 @@ def define(
     under_autograd: _Implementation,
     under_vmap: _Implementation,
 ) -> Any:
-    """An op on `tensors` and on what `flatten` returns."""
+    """An op on `tensors` and on what `flatten` returns, which changes its path for gradients."""
     _library.define(
         f"{name}({tensors}, bool is_causal, float? scale, bool with_lse, str precision, "
         'Tensor? mask=None, SymInt left=-1, SymInt right=-1, str qk_dtype="int8", '
@@ -38,6 +38,15 @@ def define(
     torch.library.register_fake(f"sageattn::{name}", shapes_only, lib=_library)
     torch.library.register_vmap(f"sageattn::{name}", under_vmap, lib=_library)
     return getattr(torch.ops.sageattn, name).default
+
+
+def define_forward_only(name: str, run: _Implementation, shapes_only: _Implementation) -> Any:
+    """An op with `run`'s signature, for a function that has already refused gradients."""
+    op = torch.library.custom_op(
+        f"sageattn::{name}", run, mutates_args=(), tags=[torch.Tag.needs_exact_strides]
+    )
+    op.register_fake(shapes_only)
+    return op
 
 
 def flatten(mask: Tensor | None, request: Request) -> tuple[Any, ...]:
