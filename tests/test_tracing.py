@@ -8,6 +8,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
 
 from cases import assert_same_bits, exact, gaussian, relative_l1
+from host_calls import nhd
 from oracle import random_mask
 from sageattn import explain, sageattn
 
@@ -15,10 +16,6 @@ from sageattn import explain, sageattn
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     torch.compiler.reset()
-
-
-def nhd(tensors):
-    return [x.transpose(1, 2).contiguous() for x in tensors]
 
 
 @pytest.mark.parametrize("dim", [40, 64, 96, 128])

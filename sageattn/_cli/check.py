@@ -86,5 +86,5 @@ def _try(recipe: _Recipe, shape: Shape, dtype: torch.dtype, device: str) -> Outc
     return (
         error.cosine >= recipe.lowest_cosine and lse_error <= recipe.lse_tolerance,
         plan.backend,
-        f"cosine {error.cosine:.6f}  relative L1 {error.relative_l1:.2%}  LSE {lse_error:.4f}",
+        error.line_with(lse_error),
     )

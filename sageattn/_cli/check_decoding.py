@@ -58,11 +58,12 @@ def try_cache(shape: Shape, dtype: torch.dtype, device: str) -> Outcome:
         causal=shape.is_causal,
         return_softmax_lse=True,
     )
-    error, lse_error = measure.error(out.transpose(1, 2), exact), (lse - exact_lse).abs().max()
+    error = measure.error(out.transpose(1, 2), exact)
+    lse_error = float((lse - exact_lse).abs().max())
     return (
-        error.cosine >= _LOWEST_COSINE and float(lse_error) <= _LSE_TOLERANCE,
+        error.cosine >= _LOWEST_COSINE and lse_error <= _LSE_TOLERANCE,
         hardware.architecture.target if hardware.architecture else "sdpa",
-        f"cosine {error.cosine:.6f}  relative L1 {error.relative_l1:.2%}  LSE {lse_error:.4f}",
+        error.line_with(lse_error),
     )
 
 

@@ -19,6 +19,9 @@ class Error(NamedTuple):
     cosine: float
     relative_l1: float
 
+    def line_with(self, lse_error: float) -> str:
+        return f"cosine {self.cosine:.6f}  relative L1 {self.relative_l1:.2%}  LSE {lse_error:.4f}"
+
 
 def error(out: Tensor, exact: Tensor) -> Error:
     out, exact = out.double().flatten(), exact.double().flatten()
