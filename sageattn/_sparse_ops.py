@@ -35,7 +35,7 @@ class Selection(NamedTuple):
 
 
 def block_queries(variant: _ops.Variant, head_dim: int) -> int:
-    """The queries that share one choice of key blocks: 64, 128 or 192. Those have TILE keys."""
+    """The queries that share one choice of key blocks: 64, 128 or 192. A key block is a tile."""
     return int(_native._block_queries(*variant, head_dim))
 
 
