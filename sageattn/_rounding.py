@@ -88,6 +88,8 @@ class Values(NamedTuple):
 
 def float_values(v: Tensor, dtype: torch.dtype, limit: float) -> Values:
     peak = v.abs().amax(2, keepdim=True).clamp_min(TINY)
+    if dtype == torch.float16:  # a power of two leaves V exact
+        peak = (peak.view(torch.int32) & 0x7F800000).view(torch.float32) + 0 * peak
     return Values((v * (limit / peak)).to(dtype).float(), peak / limit)
 
 

@@ -168,6 +168,7 @@ def small_cases():
     yield Case(merge, "exact", 40)
     # More work than Hopper has multiprocessors, so that its thread blocks take a second item.
     yield Case(dense, "fast", 128, queries=5, keys=5, heads=140)
+    yield Case(dense, "fast", 128, queries=130, keys=5, heads=140)  # its kernel for few keys
 
 
 if __name__ == "__main__":

@@ -1,9 +1,15 @@
 // Declares a kernel: its name for the host library, its one argument, and the class that it runs.
 #pragma once
+#include <type_traits>
+
 #include "platform.h"
+
+namespace sageattn {
+struct AwaitsEarlierKernels {};  // the base of a kernel that picks its own time to wait
+}  // namespace sageattn
 
 #define SAGEATTN_ENTRY(name, Argument, threads, resident_blocks, ...)                         \
   KERNEL_ENTRY(threads, (resident_blocks)) sageattn_##name(KERNEL_ARGUMENT Argument params) { \
-    await_earlier_kernels();                                                                  \
+    if (!std::is_base_of_v<AwaitsEarlierKernels, __VA_ARGS__>) await_earlier_kernels();       \
     __VA_ARGS__::run(params);                                                                 \
   }

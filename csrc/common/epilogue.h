@@ -6,9 +6,9 @@
 
 namespace sageattn {
 
-// `place` counts the sample's queries in the order that they are computed, and `row` in the
-// caller's.
-DEVICE void store_lse(const Params& params, const Work& work, int place, int row, float lse) {
+// `place` counts the sample's queries in the order that they are computed.
+DEVICE void store_lse(const Params& params, const Work& work, int place, float lse) {
+  const int row = query_row(params, work.batch, work.head, place);
   const Span queries = sequence_of(params, work.batch).queries;
   if (lane_in_row() != 0 || row >= queries.count) return;
   if (params.mask.peaks) lse += MaskPlane(params, work.batch, work.head).peak(place);
@@ -25,32 +25,35 @@ DEVICE const Estimate<kDim>* estimate_of(const Params& params, const Work& work)
   return estimate->log2_weight > minus_infinity() ? estimate : nullptr;
 }
 
-// `work.first_query` is the warp's own. P was scaled by 2^log2_gain to suit its format.
-// A row that saw no key gets zeros and -inf.
+// Stores the log-sum-exp, and leaves the output in `out`. `work.first_query` is the warp's own, and
+// P was scaled by 2^log2_gain to suit its format. A row that saw no key gets zeros and -inf.
 template <class Recipe, int kDim>
-DEVICE void store_results(const Params& params, Work work, const WeightedSums<kDim>& sums,
-                          float log2_gain, const QueryScales& scales) {
+DEVICE void find_results(const Params& params, Work work, const WeightedSums<kDim>& sums,
+                         float log2_gain, const QueryScales& scales,
+                         typename RowSlices<kDim>::Raw& out) {
   LaneConstants<kDim> value_step(statistics_of<kDim>(params, work.kv_head).value_step);
   const Estimate<kDim>* estimate = estimate_of<kDim>(params, work);
   float normaliser[kLaneRows], estimated[kLaneRows];
-  LaneComb comb = {{}, lane_channel(0)};
   UNROLL for (int row = 0; row < kLaneRows; ++row) {
-    const int place = work.first_query + lane_row(row);
-    comb.rows[row] = query_row(params, work.batch, work.head, place);
     const float total = sums.sum[sums.denominator(row)];
-    float log2_sum = sums.reference[row] + (binary_logarithm(total) - log2_gain);
     normaliser[row] = total == 0 ? 0 : reciprocal(total);
-    if (estimate) {
-      const float top = maximum(log2_sum, estimate->log2_weight);
-      const float own = power_of_two(log2_sum - top),
-                  other = power_of_two(estimate->log2_weight - top);
-      normaliser[row] *= own * reciprocal(own + other),
-          estimated[row] = other * reciprocal(own + other);
-      log2_sum = top + binary_logarithm(own + other);
-    }
-    if (params.lse) {
+  }
+  if (estimate || params.lse) {
+    UNROLL for (int row = 0; row < kLaneRows; ++row) {
+      const float total = sums.sum[sums.denominator(row)];
+      float log2_sum = sums.reference[row] + (binary_logarithm(total) - log2_gain);
+      if (estimate) {
+        const float top = maximum(log2_sum, estimate->log2_weight);
+        const float own = power_of_two(log2_sum - top);
+        const float other = power_of_two(estimate->log2_weight - top);
+        normaliser[row] *= own * reciprocal(own + other);
+        estimated[row] = other * reciprocal(own + other);
+        log2_sum = top + binary_logarithm(own + other);
+      }
       const float lse = log2_sum * kLn2 + scales.lse_shift[lane_row(row)];
-      store_lse(params, work, place, comb.rows[row], total == 0 ? minus_infinity() : lse);
+      if (params.lse)
+        store_lse(params, work, work.first_query + lane_row(row),
+                  total == 0 ? minus_infinity() : lse);
     }
   }
 
@@ -78,7 +81,21 @@ DEVICE void store_results(const Params& params, Work work, const WeightedSums<kD
                       result = multiply_add(value, estimated[row], result);
                     });
   }
-  query_rows(params, params.out, work.batch, work.head).store(results, comb);
+  pack(params.out, &results[0][0], out);
+}
+
+// The same, and stores the output too.
+template <class Recipe, int kDim>
+DEVICE void store_results(const Params& params, Work work, const WeightedSums<kDim>& sums,
+                          float log2_gain, const QueryScales& scales) {
+  typename RowSlices<kDim>::Raw out;
+  find_results<Recipe>(params, work, sums, log2_gain, scales, out);
+  LaneComb comb = {{}, lane_channel(0)};
+  UNROLL for (int row = 0; row < kLaneRows; ++row) {
+    comb.rows[row] = query_row(params, work.batch, work.head, work.first_query + lane_row(row));
+  }
+  query_rows(params, params.out, work.batch, work.head)
+      .template store<kLaneRows * kLaneChunks<kDim>>(comb, [&](int i) { return out[i]; });
 }
 
 }  // namespace sageattn

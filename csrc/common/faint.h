@@ -22,8 +22,8 @@ class RunningTops {
     UNROLL for (int row = 0; row < kLaneRows; ++row) {
       const float before = as_float(uint32_t(tops_[lane_row(row)]) << 16);
       const float top = row_maximum(map.score<Format>(lowest_cost(costs, row), row));
-      const float scale =
-          map.step[row] + map.base[row];  // where a NaN shows even if `top` hides it
+      // A NaN shows here even if `top` hides it.
+      const float scale = map.step[row] + map.base[row];
       is_faint &= before - top >= depth && scale == scale;
       sync_warp();
       if (lane_in_row() == 0) tops_[lane_row(row)] = rounded_down(maximum(before, top));

@@ -7,8 +7,8 @@ namespace sageattn {
 
 // Masks a warp's 16 queries, kKeys keys at a time. It lives in shared memory, and its code keeps
 // few values at once: the mainloops have no registers to spare for what is rare.
-// kHeld biases are in flight at a time.
-template <class Format, int kKeys, int kHeld>
+// kHeld biases are in flight at a time. If kIsShared, it serves all warps, in their queries' order.
+template <class Format, int kKeys, int kHeld, bool kIsShared = false>
 class Masker {
   using Cost = typename Format::Type;
   static constexpr int kColumns = kKeys / kRowLanes, kCount = kLaneRows * kColumns;
@@ -38,8 +38,11 @@ class Masker {
   }
 
  private:
+  DEVICE int first_query() const {
+    return first_query_ + (kIsShared ? thread_index() / kWarpLanes * kWarpRows : 0);
+  }
   DEVICE int row_in_mask(const Mask& mask, int row) const {
-    return mask_row(mask, first_query_ + lane_row(row));
+    return mask_row(mask, first_query() + lane_row(row));
   }
 
   DEVICE void hide(Costs& costs, Cost hidden, const Mask& mask, KeyBlock block,
@@ -54,7 +57,7 @@ class Masker {
         words[row] = reinterpret_cast<const Words*>(bits)[first_key % kTileKeys / kKeys];
     }
     UNROLL for (int row = 0; row < kLaneRows; ++row) {
-      const int query = first_query_ + lane_row(row);
+      const int query = first_query() + lane_row(row);
       const int first = band_.first(query) - first_key, end = band_.end(query) - first_key;
       UNROLL for (int word = 0; word < kKeys / 32; ++word) {
         uint32_t visible = words[row].of[word] & bits_between(first - 32 * word, end - 32 * word);
@@ -69,7 +72,7 @@ class Masker {
 
   // A large mask is not in L2. Two lanes take each row.
   DEVICE void prefetch_bias(const Mask& mask, int first_key) const {
-    const int row = mask_row(mask, first_query_ + lane_index() / 2);
+    const int row = mask_row(mask, first_query() + lane_index() / 2);
     const int key = minimum(first_key + int(lane_index() % 2) * kKeys / 2, band_.last_key());
     prefetch_to_l2(static_cast<const uint8_t*>(entries_) +
                    (row * mask.row_stride + key) * mask.entry_bytes);

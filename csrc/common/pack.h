@@ -48,6 +48,7 @@ class Packer {
     for_each_square([&](int i, Square square) {
       pack_values(values, raw_values[i], square, gains.value, tile + Layout::kKeyBytes);
     });
+    end_scheduling_window();  // V takes all the registers that K leaves
     uint8_t* operand = tile + warp_first_row() * Layout::kKeyRowBytes;
     float step = 1;
     if constexpr (kIsExact<Recipe>) {
@@ -117,10 +118,10 @@ class Packer {
     });
     slices.multiply(LaneConstants<kDim>(gains.key));
     slices.rotate();
-    Extent extent = slices.template extent<Recipe>(0);
-    UNROLL for (int row = 1; row < kLaneRows; ++row) {
-      extent = extent.joined(slices.template extent<Recipe>(row));
-    }
+    Extent of_rows[kLaneRows];
+    slices.template measure<Recipe>(of_rows);
+    Extent extent = of_rows[0];
+    UNROLL for (int row = 1; row < kLaneRows; ++row) extent = extent.joined(of_rows[row]);
     extent = across_tile(extent);
     const float level = extent.level<Recipe>();
     UNROLL for (int row = 0; row < kLaneRows; ++row) {

@@ -114,6 +114,7 @@ struct Params {
   int32_t scan_parts;       // thread blocks that share the scan of one head's K, or V
   int32_t heads_per_round;  // heads whose query blocks are scheduled together
   int32_t has_int8_values;
+  int32_t follows_packing;  // the same call launched the pack kernel
   int32_t is_causal;
   int32_t window_left, window_right;
   float scale;        // the caller's
@@ -124,7 +125,7 @@ struct Params {
   const float* faint_depths;  // [head], in octaves, for faint.h; or null
 };
 
-static_assert(sizeof(Tensor) == 56 && sizeof(Mask) == 88 && sizeof(Params) == 696,
+static_assert(sizeof(Tensor) == 56 && sizeof(Mask) == 88 && sizeof(Params) == 704,
               "host and device must agree");
 
 }  // namespace sageattn

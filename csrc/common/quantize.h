@@ -109,36 +109,44 @@ class RowSlices {
   }
 
   // Multiplies by the unnormalised Hadamard matrix, which spreads an outlier over all channels.
-  // Butterflies go from the lowest bit of the channel number to the highest.
+  // Butterflies go from the lowest bit of the channel number to the highest. For a lane's bit, two
+  // lanes trade half of their values, so the results have an order and signs that Q and K share.
   DEVICE void rotate() {
+    constexpr int kTraded = kChunkChannels / 2;  // the bit of the values that go
     const uint32_t lane = held(lane_index());
     UNROLL for (auto& x : x_) {
-      UNROLL for (int bit = 1; bit < kChunkChannels; bit *= 2) butterflies(x, bit);
+      UNROLL for (int bit = 1; bit < kTraded; bit *= 2) butterflies(x, bit);
       UNROLL for (int bit = kRowLaneStride; bit < kRowLanes * kRowLaneStride; bit *= 2) {
-        const float sign = lane & bit ? -1.0f : 1.0f;
-        UNROLL for (float& own : x) own = multiply_add(own, sign, shuffle_xor(own, bit));
+        butterflies(x, kTraded, lane & bit ? -1.0f : 1.0f);  // one keeps sums, one differences
+        UNROLL for (int i = 0; i < kValues; ++i) {
+          if (i & kTraded) x[i] = shuffle_xor(x[i], bit);
+        }
       }
-      UNROLL for (int bit = kChunkChannels; bit < kValues; bit *= 2) butterflies(x, bit);
+      UNROLL for (int bit = kTraded; bit < kValues; bit *= 2) butterflies(x, bit);
     }
   }
 
   // After rotate(), which spreads a NaN or an infinity over the whole row.
   template <class Recipe>
-  DEVICE Extent extent(int row) const {
-    float peak = kTiny;
-    UNROLL for (float x : x_[row]) peak = maximum(peak, absolute(x));
-    peak = row_maximum(peak);
+  DEVICE void measure(Extent (&extents)[kLaneRows]) const {
     constexpr bool kIsLimited = Recipe::kNormLimit < 127 * 16;  // the largest norm of 256 channels
-    if (!kIsLimited) return {peak, peak + 0 * peak + 0 * x_[row][0]};
-    const auto norm_in = [&](float unit) {
-      float squares = 0;
-      UNROLL for (float x : x_[row]) squares = multiply_add(x * unit, x * unit, squares);
-      return square_root(row_sum(squares));
+    const auto unit_for = [](float peak) {                      // that keeps the squares in range
+      return peak < 0x1p-40f ? 0x1p80f : peak > 0x1p40f ? 0x1p-80f : 1;
     };
-    const float unit = peak < 0x1p-40f  ? 0x1p80f
-                       : peak > 0x1p40f ? 0x1p-80f
-                                        : 1;  // for the squares
-    return {peak, any_lane(unit != 1) ? norm_in(unit) * reciprocal(unit) : norm_in(1)};
+    bool needs_units = false;
+    UNROLL for (int row = 0; row < kLaneRows; ++row) {
+      float peak = kTiny;
+      UNROLL for (float x : x_[row]) peak = maximum(peak, absolute(x));
+      peak = row_maximum(peak);
+      extents[row] = {peak, kIsLimited ? norm(row, 1) : peak + 0 * peak + 0 * x_[row][0]};
+      needs_units |= unit_for(peak) != 1;
+    }
+    if (kIsLimited && any_lane(needs_units)) {
+      UNROLL for (int row = 0; row < kLaneRows; ++row) {
+        const float unit = unit_for(extents[row].peak);
+        extents[row].norm = norm(row, unit) * reciprocal(unit);
+      }
+    }
   }
 
   // Writes x * multiplier to the warp's 8-bit rows. Q and K share the order of the channels.
@@ -157,12 +165,18 @@ class RowSlices {
  private:
   static constexpr int kValues = kChunks * kChunkChannels;
 
-  static DEVICE void butterflies(float (&x)[kValues], int bit) {
+  DEVICE float norm(int row, float unit) const {
+    float squares = 0;
+    UNROLL for (float x : x_[row]) squares = multiply_add(x * unit, x * unit, squares);
+    return square_root(row_sum(squares));
+  }
+
+  static DEVICE void butterflies(float (&x)[kValues], int bit, float sign = 1) {
     UNROLL for (int i = 0; i < kValues; ++i) {
       if (i & bit) continue;
       const float low = x[i], high = x[i | bit];
-      x[i] = low + high;
-      x[i | bit] = low - high;
+      x[i] = multiply_add(high, sign, low);
+      x[i | bit] = multiply_add(high, -sign, low);
     }
   }
 

@@ -11,11 +11,22 @@ class Queries {
  public:
   // Starts the loads, which whatever comes before store() hides. `work.first_query` is the warp's.
   DEVICE Queries(const Params& params, const Work& work) : Queries(params, work, !params.slabs) {}
-
   DEVICE void store(const Params& params, const Work& work, uint8_t* operand,
                     QueryScales& scales) const {
     params.slabs ? copy_slab(params, work, operand, scales)
                  : convert(params, work, operand, scales, params.lse);
+  }
+
+  // The same for rows and gains that the caller has loaded.
+  static DEVICE void store(const Params& params, const Work& work,
+                           const typename RowSlices<kDim>::Raw& raw,
+                           const LaneConstants<kDim>& gains, uint8_t* operand,
+                           QueryScales& scales) {
+    params.slabs ? copy_slab(params, work, operand, scales)
+                 : quantize(params, work, raw, gains, operand, scales, params.lse);
+  }
+  static DEVICE LaneConstants<kDim> gains_of(const Params& params, const Work& work) {
+    return LaneConstants<kDim>(statistics_of<kDim>(params, work.kv_head).query_gain);
   }
 
   static DEVICE void copy_slab(const Params& params, const Work& work, uint8_t* operand,
@@ -71,14 +82,20 @@ class Queries {
         scales.step[lane_index()] = params.score_scale, scales.lse_shift[lane_index()] = 0;
       }
     } else {
-      const auto& statistics = statistics_of<kDim>(params, work.kv_head);
-      const LaneConstants<kDim> gains(statistics.query_gain);
-      Slices slices(raw_, params.q);
-      slices.multiply(gains);
-      if (with_lse) find_shifts(slices, statistics.gained_centre, params.scale, scales);
-      slices.rotate();
-      round(slices, params, operand, scales);
+      quantize(params, work, raw_, gains_of(params, work), operand, scales, with_lse);
     }
+  }
+
+  static DEVICE void quantize(const Params& params, const Work& work,
+                              const typename Slices::Raw& raw, const LaneConstants<kDim>& gains,
+                              uint8_t* operand, QueryScales& scales, bool with_lse) {
+    Slices slices(raw, params.q);
+    slices.multiply(gains);
+    if (with_lse)
+      find_shifts(slices, statistics_of<kDim>(params, work.kv_head).gained_centre, params.scale,
+                  scales);
+    slices.rotate();
+    round(slices, params, operand, scales);
   }
 
   static DEVICE void find_shifts(Slices& slices, const float* centre, float scale,
@@ -94,8 +111,10 @@ class Queries {
 
   static DEVICE void round(const Slices& slices, const Params& params, uint8_t* operand,
                            QueryScales& scales) {
+    Extent extents[kLaneRows];
+    slices.template measure<Recipe>(extents);
     UNROLL for (int row = 0; row < kLaneRows; ++row) {
-      const Extent extent = slices.template extent<Recipe>(row);
+      const Extent extent = extents[row];
       const float level = extent.level<Recipe>();
       const float multiplier = (params.scale < 0 ? level : -level) * reciprocal(extent.peak);
       slices.template store<Recipe::kKeyType>(row, multiplier, operand);

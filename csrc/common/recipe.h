@@ -30,8 +30,8 @@ struct Fast {
 struct Accurate {
   static constexpr Number kKeyType = Number::kInt8, kValueType = Number::kFloat16;
   static constexpr int kValueKeys = kTileKeys;
-  static constexpr float kValueLimit = 0x1p15f;
-  static constexpr float kNormLimit = 0x1p15f;  // out of any row's reach
+  static constexpr float kValueLimit = 0x1p15f;  // for the power of two under a channel's peak
+  static constexpr float kNormLimit = 0x1p15f;   // out of any row's reach
 };
 
 // E4M3 Q and K, float16 P and V.

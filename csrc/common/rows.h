@@ -21,6 +21,21 @@ DEVICE void unpack(const Tensor& tensor, const Chunk (&chunks)[kCount], float* v
   }
 }
 
+// Rounds to the tensor's type.
+template <int kCount>
+DEVICE void pack(const Tensor& tensor, const float* values, Chunk (&chunks)[kCount]) {
+  const auto convert = [&](auto pair_of) {
+    UNROLL for (int i = 0; i < 4 * kCount; ++i) {
+      chunks[i / 4].pair[i % 4] = pair_of(values[2 * i], values[2 * i + 1]);
+    }
+  };
+  if (tensor.is_bfloat16) {
+    convert([](float low, float high) { return pack_bfloat16(low, high); });
+  } else {
+    convert([](float low, float high) { return pack_float16(low, high); });
+  }
+}
+
 constexpr int kNoRow = 0x7fffffff;
 
 struct Position {
@@ -50,7 +65,7 @@ class Rows {
   template <int kCount, class Locate>
   DEVICE void load(Chunk (&chunks)[kCount], Locate position_of) const {
     if (tensor_.is_chunked) {
-      UNROLL for (int i = 0; i < kCount; ++i) chunks[i] = at<Chunk>(position_of(i));
+      UNROLL for (int i = 0; i < kCount; ++i) chunks[i] = at(position_of(i));
     } else {
       UNROLL for (int i = 0; i < kCount; ++i) chunks[i] = gather(position_of(i));
     }
@@ -68,12 +83,11 @@ class Rows {
     }
   }
 
-  // Up to 8 channels of a chunked tensor.
-  template <class Run>
-  DEVICE Run at(Position first) const {
-    Run run = {};
-    if (holds(first)) run = *reinterpret_cast<const Run*>(row(first) + first.channel);
-    return run;
+  // From a chunked tensor.
+  DEVICE Chunk at(Position first) const {
+    Chunk chunk = {};
+    if (holds(first)) chunk = *reinterpret_cast<const Chunk*>(row(first) + first.channel);
+    return chunk;
   }
   // From a chunked tensor, in a stream that would flush the caches.
   template <class Run, int kCount, int kStride>
@@ -89,27 +103,14 @@ class Rows {
     sageattn::unpack(tensor_, chunks, values);
   }
 
-  // Converts everything first: a store holds its registers until memory has taken them.
-  template <int kCount, int kRows, int kStride>
-  DEVICE void store(const float (&values)[kCount][kChunkChannels],
-                    const Comb<kRows, kStride>& comb) const {
-    Chunk chunks[kCount];
-    const auto convert = [&](auto pack) {
-      UNROLL for (int i = 0; i < 4 * kCount; ++i) {
-        chunks[i / 4].pair[i % 4] = pack(values[i / 4][i % 4 * 2], values[i / 4][i % 4 * 2 + 1]);
-      }
-    };
-    if (tensor_.is_bfloat16) {
-      convert([](float low, float high) { return pack_bfloat16(low, high); });
-    } else {
-      convert([](float low, float high) { return pack_float16(low, high); });
-    }
+  template <int kCount, int kRows, int kStride, class ChunkAt>
+  DEVICE void store(const Comb<kRows, kStride>& comb, ChunkAt chunk_at) const {
     if (tensor_.is_chunked) {
       for_each_run<kCount>(comb, [&](int i, Position at, uint16_t* address) {
-        if (holds(at)) *reinterpret_cast<Chunk*>(address) = chunks[i];
+        store_if(holds(at), address, chunk_at(i));
       });
     } else {
-      for_each_run<kCount>(comb, [&](int i, Position at, auto) { scatter(at, chunks[i]); });
+      for_each_run<kCount>(comb, [&](int i, Position at, auto) { scatter(at, chunk_at(i)); });
     }
   }
 
@@ -123,11 +124,7 @@ class Rows {
                                     });
   }
 
- private:
   DEVICE bool holds(Position at) const { return at.row < count_ && at.channel < tensor_.channels; }
-  DEVICE uint16_t* row(Position at) const {
-    return first_ + at.head * tensor_.head_stride + at.row * tensor_.row_stride;
-  }
 
   // Calls visit(index, position, its address in a chunked tensor).
   template <int kCount, int kRows, int kStride, class Visit>
@@ -159,6 +156,11 @@ class Rows {
       low = low >> 16 | high << 48;
       high >>= 16;
     }
+  }
+
+ private:
+  DEVICE uint16_t* row(Position at) const {
+    return first_ + at.head * tensor_.head_stride + at.row * tensor_.row_stride;
   }
 
   const Tensor& tensor_;

@@ -32,11 +32,14 @@ struct WeightedSums {
   }
   DEVICE void raise_reference(const float (&top)[kLaneRows]) {
     float factor[kLaneRows];
+    bool has_sums = false;
     UNROLL for (int row = 0; row < kLaneRows; ++row) {
+      has_sums |= reference[row] > kLowestFloat;
       const float raised = maximum(reference[row], row_maximum(top[row]));
       factor[row] = power_of_two(reference[row] - raised);
       reference[row] = raised;
     }
+    if (!any_lane(has_sums)) return;
     UNROLL for (int i = 0; i < kElements; ++i) sum[i] *= factor[row_of_element(i)];
   }
 };
@@ -90,18 +93,13 @@ class Exponentials {
     return power_of_two(multiply_add(depth, -slope_[row], offset_[row]));
   }
 
-  // All of them, packed in the order of a product's results.
-  template <Number kType>
+  // All of them or a run of their pairs, packed in the order of a product's results.
+  template <Number kType, int kFirst = 0, int kCount = kLaneRows * kColumns / 2>
   DEVICE void pack(uint32_t (&pairs)[kLaneRows * kColumns / 2]) const {
-    UNROLL for (int i = 0; i < kLaneRows * kColumns / 2; ++i) {
+    UNROLL for (int i = kFirst; i < kFirst + kCount; ++i) {
       const int row = i % kLaneRows, n = i / kLaneRows * 2;
       pairs[i] = pack_pair<kType>((*this)(row, n), (*this)(row, n + 1));
     }
-  }
-
-  // Makes the row's later results wait for an earlier one, whose sign bit is 0.
-  DEVICE void order_after(int row, uint32_t result) {
-    origin_[row] = same_bits<Cost>(same_bits<uint32_t>(origin_[row]) + (result >> 31));
   }
 
  private:

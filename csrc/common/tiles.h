@@ -1,6 +1,7 @@
 // The layout of scratch memory, for the kernels that write it, those that read it and the host.
 #pragma once
 #include <cstdint>
+#include <type_traits>
 
 #include "common/params.h"
 #include "common/recipe.h"
@@ -11,8 +12,9 @@ constexpr int kWarpRows = 16;
 constexpr int kQuantizerWarps = 8, kQuantizerThreads = 32 * kQuantizerWarps;
 constexpr int kSampleRows = 256;
 constexpr int kMaxScanParts = 16;
-constexpr int kMaskRows = 64;     // that share one byte of a mask's flags for each tile
-constexpr int kSketchRows = 128;  // of a thread block
+// The queries that share one byte of a mask's flags for each tile.
+constexpr int kMaskRowShift = 6, kMaskRows = 1 << kMaskRowShift;
+constexpr int kSketchRows = 128;                      // of a thread block
 constexpr int kScoredQueries = 64, kScoredTiles = 4;  // likewise
 
 constexpr int ceil_div(int count, int size) { return (count + size - 1) / size; }
@@ -110,9 +112,16 @@ constexpr Estimate<kDim>* estimates_of(const Params& params) {
   return static_cast<Estimate<kDim>*>(params.selection.estimates);
 }
 
-// Of a work item of the Hopper loop, which says why.
+// Of a work item of the Hopper loop, 64 for each consumer. Something must run on the tensor cores
+// while a consumer exponentiates: its own last product, which takes the registers of a whole
+// consumer, or the products of two others. Head dim 256 has room for two, whose products are long.
 template <int kDim, class Recipe>
 constexpr int kHopperQueries = kDim > (Recipe::kValueType == Number::kE4m3 ? 64 : 128) ? 128 : 192;
+
+// With few keys, much of an item is the work around its loop, which three consumers hide best.
+constexpr int kFewKeys = 1024, kFewKeysQueries = 192;
+template <int kDim, class Recipe>
+constexpr bool kHasFewKeysKernel = kDim == 128 && std::is_same_v<Recipe, Fast>;
 
 // A thread block of the warp-level loop on NVIDIA. A warp's slabs fill its registers, and the block
 // fits the 99 KB of a consumer card.

@@ -1,304 +1,178 @@
-// The Hopper mainloop. One thread block stays on each multiprocessor. Its producer warp claims
-// work and streams tiles through a ring of stages; each consumer warpgroup owns 64 queries.
-//
-// A work item of n key blocks takes n + 1 stages: stage i holds K of block i and V of block i - 1,
-// the operands of two products that start together. Consumers learn all else from a stage's note,
-// so only the producer knows how key blocks are chosen.
+// The Hopper mainloop. One thread block stays on each multiprocessor. Each consumer warpgroup owns
+// 64 queries of a work item. The last warpgroup serves them: a porter for each, and one producer.
 #pragma once
+#include "common/entry.h"
 #include "common/epilogue.h"
-#include "common/faint.h"
-#include "common/mask.h"
 #include "common/queries.h"
-#include "recipes_sm90.cuh"
+#include "porter_sm90.cuh"
+#include "producer_sm90.cuh"
 
 namespace sageattn {
 
-template <int kDim, class Recipe>
-class HopperAttention {
-  using Sums = Accumulator<kDim, Recipe>;
-  using Layout = Tile<kDim, Recipe>;
-  using StageValues = Values<kDim, Recipe>;
-  using Masking = Masker<typename Sums::Format, kTileKeys, Sums::kIsPipelined ? 32 : 8>;
-  using Costs = typename Masking::Costs;
-  static constexpr bool kIsWide = StageValues::kPasses > 1;
-  // Something must run on the tensor cores while a consumer exponentiates: its own last product,
-  // which takes the registers of a whole consumer, or the products of two others. Wide sums leave
-  // room for two consumers only, but their products take longer.
-  static constexpr int kConsumers = Sums::kIsPipelined || kIsWide ? 2 : 3;
+template <int kDim, class Recipe, int kQueries = kHopperQueries<kDim, Recipe>>
+class HopperAttention : AwaitsEarlierKernels {
+  static constexpr int kConsumers = kQueries / kGroupRows;
+  using Shared = Ring<kDim, Recipe, kConsumers>;
 
  public:
-  static constexpr int kThreads = (kConsumers + 1) * kGroupThreads, kResidentBlocks = 1;
+  static constexpr int kThreads = Shared::kThreads, kResidentBlocks = 1;
 
   static DEVICE void run(const Params& params) {
-    Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared_memory());
-    initialize(shared);
+    Shared& ring = *reinterpret_cast<Shared*>(dynamic_shared_memory());
+    ring.initialize();
+    // Q is final once an earlier kernel of this call has started, so its first fetch need not wait.
+    if (!params.follows_packing) await_earlier_kernels();
     const int warp = from_first_lane(thread_index() / kWarpLanes);
     if (warp >= kConsumers * kGroupWarps) {
-      shrink_registers<kProducerRegisters>();
-      if (warp == kConsumers * kGroupWarps) produce(params, shared);
+      shrink_registers<kServerRegisters>();
+      const int group = warp - kConsumers * kGroupWarps;
+      if (group < kConsumers) Porter<kDim, Shared>::run(params, ring, group);
+      if (group == kConsumers) Producer<Shared>::run(params, ring);
     } else {
       grow_registers<kConsumerRegisters>();
-      consume(params, shared, warp);
+      await_earlier_kernels();
+      consume(params, ring, warp);
     }
   }
 
  private:
-  static constexpr int kQueries = kConsumers * kGroupRows;
-  static_assert(kQueries == kHopperQueries<kDim, Recipe>);
-  // A pipelined consumer holds two stages. Wide ones take all the room there is.
-  static constexpr int kStages = kIsWide ? 192 * 1024 / Layout::kBytes : Sums::kIsPipelined ? 6 : 4;
-  static constexpr int kProducerRegisters = kConsumers == 2 ? 24 : 32;
-  static constexpr int kConsumerRegisters = kConsumers == 2 ? 240 : 160;
-  static constexpr uint32_t kIsLast = 32;  // beside a block's own flags
-  static constexpr int kNoWork = -1;       // in place of a batch
-
-  struct alignas(8) BlockNote {
-    float key_step;
-    KeyBlock block;
-  };
-  struct Stage {
-    uint8_t keys[Layout::kKeyBytes];
-    uint8_t values[Layout::kValueBytes + (kIsWide ? 0 : 8 * Layout::kValueRowBytes)];  // and ones
-  };
-  // What a warp needs again after its loop, which has no registers to spare.
-  struct Parked {
-    Work work;
-    QueryScales scales;
-    Masking masker;
-    RunningTops tops;
-  };
-  struct Shared {
-    Stage stages[kStages];
-    uint8_t queries[kQueries * kDim];
-    uint8_t ones[kIsWide ? 1024 : 16];
-    Parked parked[kConsumers * kGroupWarps];
-    Barrier filled[kStages], emptied[kStages];
-    BlockNote notes[kStages];
-    Work work[kStages];  // written for an item's first stage
-    KeyBlocks blocks;    // the producer's, which has few registers
-  };
-  static_assert(sizeof(Stage) % 1024 == 0 && sizeof(Shared) <= 227 * 1024);
-
-  struct Cursor {
-    uint32_t stage = 0, parity = 0;
-    DEVICE Cursor next() const {
-      return stage + 1 < kStages ? Cursor{stage + 1, parity} : Cursor{0, parity ^ 1};
-    }
-  };
-
-  static DEVICE void initialize(Shared& shared) {
-    const auto fill_with_ones = [](uint8_t* first, int bytes) {
-      for (int i = thread_index(); i < bytes / 4; i += kThreads) {
-        reinterpret_cast<uint32_t*>(first)[i] = ones_of(Recipe::kValueType);
-      }
-    };
-    if (kIsWide) fill_with_ones(shared.ones, sizeof(shared.ones));
-    UNROLL for (Stage& stage : shared.stages) {
-      fill_with_ones(stage.values + Layout::kValueBytes,
-                     sizeof(stage.values) - Layout::kValueBytes);
-    }
-    if (thread_index() < kStages) {
-      shared.filled[thread_index()].initialize(1);
-      shared.emptied[thread_index()].initialize(kConsumers * kGroupWarps);
-    }
-    publish_to_async_units();
-    sync_block();
-  }
-
-  static DEVICE void produce(const Params& params, Shared& shared) {
-    Cursor cursor;
-    for (int item = block_index();
-         any_lane(uint32_t(item) < uint32_t(count_work(params, kQueries))); item = claim(params)) {
-      const Work work = work_at<kQueries>(params, item);
-      if (any_lane(is_idle(params, work))) continue;
-      if (!params.slabs) prefetch_queries(params, work);
-      stream_tiles(params, work, shared, cursor);
-    }
-    const int stage = await_empty(shared, cursor);
-    if (is_elected()) {
-      shared.work[stage].batch = kNoWork;
-      shared.filled[stage].arrive();
-    }
-  }
-
-  static DEVICE int claim(const Params& params) {
-    const int claimed = lane_index() == 0 ? atomicAdd(params.items_claimed, 1) : 0;
-    return block_count() + from_first_lane(claimed);
-  }
-
-  static DEVICE void prefetch_queries(const Params& params, const Work& work) {
-    const Rows queries = query_rows(params, params.q, work.batch, work.head);
-    NO_UNROLL for (int place = lane_index(); place < kQueries; place += kWarpLanes) {
-      queries.prefetch<kDim>(
-          {query_row(params, work.batch, work.head, work.first_query + place), 0});
-    }
-  }
-
-  static DEVICE int await_empty(Shared& shared, const Cursor& cursor) {
-    shared.emptied[cursor.stage].wait(cursor.parity ^ 1);
-    return cursor.stage;
-  }
-
-  static DEVICE void stream_tiles(const Params& params, const Work& work, Shared& shared,
-                                  Cursor& cursor) {
-    const int first_stage = await_empty(shared, cursor);
-    if (is_elected()) shared.work[first_stage] = work;
-    if (lane_index() == 0) shared.blocks = {params, work, kQueries};
-    sync_warp();
-    const KeyBlocks& blocks = shared.blocks;
-    const int first_tile = from_first_lane(first_tile_of(params, work.batch, work.kv_head));
-    const auto tile_of = [&](KeyBlock block) {
-      return params.tiles + int64_t(first_tile + block.tile()) * Layout::kBytes;
-    };
-
-    KeyBlockWalk walk;
-    KeyBlock last = KeyBlock::none(), block = walk.first(params, blocks);
-    NO_UNROLL while (any_lane(last.exists() || block.exists())) {
-      const int key_bytes = block.exists() ? Layout::kKeyBytes : 0;
-      const int value_bytes = last.exists() ? Layout::kValueBytes : 0;
-      const float key_step = params.key_steps[first_tile + block.tile()];
-      const KeyBlock next = walk.next(params, blocks);
-      const int stage = await_empty(shared, cursor);
-      if (is_elected()) {
-        shared.notes[stage] = {key_step, next.exists() ? block : block.with(kIsLast)};
-        Barrier& filled = shared.filled[stage];
-        filled.arrive_expecting(key_bytes + value_bytes);
-        if (key_bytes) filled.copy(shared.stages[stage].keys, tile_of(block), key_bytes);
-        if (value_bytes) {
-          filled.copy(shared.stages[stage].values, tile_of(last) + Layout::kKeyBytes, value_bytes);
-        }
-      }
-      last = block, block = next, cursor = cursor.next();
-    }
-    sync_warp();
-  }
+  using Sums = typename Shared::Sums;
+  using Costs = typename Shared::Masking::Costs;
+  using Cursor = typename Shared::Cursor;
+  using Item = typename Shared::Item;
+  using Parked = typename Shared::Parked;
+  using OwnQueries = Queries<kDim, Recipe>;
+  static constexpr bool kIsPipelined = Sums::kIsPipelined;
+  static constexpr int kServerRegisters = kConsumers == 2 ? 40 : 32;
+  static constexpr int kConsumerRegisters = kConsumers == 2 ? 232 : 160;
 
   // All lanes take the same branches. The votes prove that to the compiler, which then keeps the
   // cursor and the descriptors in uniform registers.
-  static DEVICE void consume(const Params& params, Shared& shared, int warp) {
+  static DEVICE void consume(const Params& params, Shared& ring, int warp) {
     const int group = warp / kGroupWarps;
-    const Operand<kDim> queries(shared.queries + group * kGroupRows * kDim);
-    Parked& parked = shared.parked[warp];
-    for (Cursor cursor;;) {
-      await_filled(shared, cursor);
-      Work work = shared.work[cursor.stage];
-      if (any_lane(work.batch == kNoWork)) return;
-      work.first_query += warp * kWarpRows;
-      const Queries<kDim, Recipe> own(params, work);
-      if (lane_index() == 0) parked.work = work, parked.masker = {params, work};
+    const Operand<kDim> queries(ring.queries + group * kGroupRows * kDim);
+    Parked& parked = ring.parked[warp];
+    typename RowSlices<kDim>::Raw rows;  // results on their way out, and then queries
+    fill(rows, Chunk{});
+    Cursor cursor;
+    for (uint32_t turn = 0;; ++turn) {
+      Shared::queries_fetched(group).wait();
+      const Item& item = ring.item(turn);
+      const Work work = item.work_of(warp);
+      const auto gains = OwnQueries::gains_of(params, work);  // the swap hides their loads
+      Porter<kDim, Shared>::swap(rows, ring.rows_at(cursor.stage, warp));
+      Shared::results_left(group).arrive();
+      if (any_lane(work.batch == Shared::kNoWork)) return;
+      cursor = cursor.next();
+
       parked.tops.reset();
-      own.store(params, work, shared.queries + warp * kWarpRows * kDim, parked.scales);
+      OwnQueries::store(params, work, rows, gains, ring.queries + warp * kWarpRows * kDim,
+                        parked.scales);
+      ring.await_filled(cursor);
       publish_to_async_units();
-      sync_group(group);
+      Shared::within(group).wait();
 
       Sums sums;
-      attend(params, shared, cursor, queries, parked, sums);
-      store_results<Recipe>(params, parked.work, sums, Sums::kLog2Gain, parked.scales);
-      sync_warp();  // before `parked` changes
+      attend(params, ring, cursor, queries, item, parked, sums);
+      find_results<Recipe>(params, item.work_of(warp), sums, Sums::kLog2Gain, parked.scales, rows);
     }
   }
 
   // A taken branch costs about 30 cycles, so all that is rare happens between runs of plain steps.
-  static DEVICE void attend(const Params& params, Shared& shared, Cursor& cursor,
-                            Operand<kDim> queries, Parked& parked, Sums& sums) {
+  static DEVICE void attend(const Params& params, Shared& ring, Cursor& cursor,
+                            Operand<kDim> queries, const Item& item, Parked& parked, Sums& sums) {
     const float* query_steps = parked.scales.step + lane_row(0);
     Costs costs;
-    BlockNote note;
+    typename Shared::Note note;
     ScoreMap map;
     const auto start_block = [&] {
-      start_costs(costs, queries, shared.stages[cursor.stage]);
-      note = shared.notes[cursor.stage];
+      start_costs(costs, queries, ring.stages[cursor.stage].keys);
+      note = ring.notes[cursor.stage];
       map = {{query_steps[0] * note.key_step, query_steps[8] * note.key_step}};
       pin(map.step);  // while the product runs
     };
 
     start_block();
-    await_costs<0>(shared, cursor, costs);
+    await_costs<0>(ring, cursor, costs);
     NO_UNROLL for (;;) {
-      if (Sums::kIsPipelined) sums.make_room();
+      if (kIsPipelined) sums.make_room();
       if (any_lane(note.block.has(kNeedsCare))) {
-        if (Sums::kIsPipelined) await_products<0>(), sums.collect();  // for its registers
-        parked.masker.apply(costs, map, params.mask, note.block, note.block.tile() * kTileKeys);
+        if (kIsPipelined) await_products<0>(), sums.collect();  // for its registers
+        item.masker.apply(costs, map, params.mask, note.block, note.block.tile() * kTileKeys);
         sums.clear_tile();
-        if (any_lane(note.block.has(kMayBeFaint)) && find_faint(params, parked, costs, map)) {
-          if (Sums::kIsPipelined) release(shared, cursor);
-          await_filled(shared, cursor);
-          if (any_lane(note.block.has(kIsLast))) return release(shared, cursor);
+        if (any_lane(note.block.has(kMayBeFaint)) && find_faint(params, item, parked, costs, map)) {
+          if (kIsPipelined) ring.release(cursor);
+          ring.await_filled(cursor);
+          if (any_lane(note.block.has(Shared::kIsLast))) return ring.release(cursor);
           start_block();
-          await_costs<0>(shared, cursor, costs);
+          await_costs<0>(ring, cursor, costs);
           continue;
         }
       }
       bool is_plain;
       NO_UNROLL do {
-        sums.exponentiate(costs, map);
-        if (Sums::kIsPipelined) {
+        if constexpr (kIsPipelined) {
+          sums.exponentiate(costs, map);
           // Waiting for the next stage first stops ptxas from hoisting the wait for the product.
-          await_filled(shared, cursor.next());
+          ring.await_filled(cursor.next());
           await_products<0>();
-          release(shared, cursor);
+          ring.release(cursor);
           sums.encode();
         } else {
-          sums.encode();
-          await_filled(shared, cursor);
+          ring.await_filled(cursor);
+          sums.start_tile(costs, map, values_at(ring, cursor));
         }
-        if (any_lane(note.block.has(kIsLast))) return finish(shared, cursor, sums);
-        if (!Sums::kIsPipelined) sums.start_values(values_at(shared, cursor)), await_products<0>();
+        if (any_lane(note.block.has(Shared::kIsLast))) return finish(ring, cursor, sums);
+        if (!kIsPipelined) await_products<0>();
         start_block();
         sums.collect();
-        if (Sums::kIsPipelined) sums.start_values(values_at(shared, cursor));
+        if constexpr (kIsPipelined) sums.start_values(values_at(ring, cursor));
         is_plain = !any_lane(note.block.has(kNeedsCare) | sums.needs_room());
-        await_costs<Sums::kIsPipelined>(shared, cursor, costs);
+        await_costs<kIsPipelined>(ring, cursor, costs);
       }
       while (is_plain);
     }
   }
 
   template <int kLaterProducts>
-  static DEVICE void await_costs(Shared& shared, Cursor& cursor, Costs& costs) {
+  static DEVICE void await_costs(Shared& ring, Cursor& cursor, Costs& costs) {
     await_products<kLaterProducts>();
     pin(costs);
-    if (!Sums::kIsPipelined) release(shared, cursor);
+    if (!kIsPipelined) ring.release(cursor);
   }
 
-  // Adds the last block, whose P is ready.
-  static DEVICE void finish(Shared& shared, Cursor& cursor, Sums& sums) {
-    if (Sums::kIsPipelined) sums.collect();
-    sums.start_values(values_at(shared, cursor));
-    if (Sums::kIsPipelined) sums.make_room();
+  // Adds the last block.
+  static DEVICE void finish(Shared& ring, Cursor& cursor, Sums& sums) {
+    if constexpr (kIsPipelined) {
+      sums.collect();
+      sums.start_values(values_at(ring, cursor));
+      sums.make_room();
+    }
     await_products<0>();
     sums.collect();
-    release(shared, cursor);
+    ring.release(cursor);
   }
 
-  static DEVICE StageValues values_at(const Shared& shared, const Cursor& cursor) {
-    return {shared.stages[cursor.stage].values, shared.ones};
+  static DEVICE Values<kDim, Recipe> values_at(const Shared& ring, const Cursor& cursor) {
+    return {ring.stages[cursor.stage].values, ring.ones};
   }
 
   // A warpgroup's products are joint, so its warps must agree.
-  static DEVICE bool find_faint(const Params& params, Parked& parked, const Costs& costs,
-                                const ScoreMap& map) {
-    const float depth = params.faint_depths[parked.work.head];
+  static DEVICE bool find_faint(const Params& params, const Item& item, Parked& parked,
+                                const Costs& costs, const ScoreMap& map) {
+    const float depth = params.faint_depths[item.work.head];
     const bool is_faint = parked.tops.template find_faint<typename Sums::Format>(costs, map, depth);
-    return any_lane(all_in_group(thread_index() / kGroupThreads, is_faint));
+    return any_lane(Shared::within(thread_index() / kGroupThreads).all(is_faint));
   }
 
-  static DEVICE void start_costs(Costs& costs, Operand<kDim> queries, const Stage& stage) {
-    const Operand<kDim> keys(stage.keys);
+  static DEVICE void start_costs(Costs& costs, Operand<kDim> queries, const uint8_t* key_rows) {
+    const Operand<kDim> keys(key_rows);
     begin_products();
     UNROLL for (int step = 0; step < keys.kSteps; ++step) {
       wgmma(costs, queries.descriptor(step), keys.descriptor(step), step > 0);
     }
     commit_product();
     end_scheduling_window();  // or ptxas holds most of it back behind other work
-  }
-
-  static DEVICE void await_filled(Shared& shared, const Cursor& cursor) {
-    shared.filled[cursor.stage].wait(cursor.parity);
-  }
-  static DEVICE void release(Shared& shared, Cursor& cursor) {
-    if (is_elected()) shared.emptied[cursor.stage].arrive();
-    cursor = cursor.next();
   }
 };
 

@@ -20,8 +20,9 @@ class Barrier {
   DEVICE void initialize(int arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals));
   }
-  DEVICE void arrive() {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  DEVICE void arrive(int arrivals = 1) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(arrivals)
+                 : "memory");
   }
   DEVICE void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
@@ -50,24 +51,40 @@ class Barrier {
   uint64_t state_;
 };
 
+// 16 bytes from global to shared memory, or zeros with no read.
+DEVICE void start_copy_or_clear(bool copies, void* to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(copies ? 16 : 0)
+               : "memory");
+}
+DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 // Makes this thread's shared-memory writes visible to the tensor cores and the copy engine.
 DEVICE void publish_to_async_units() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-// Hardware barrier 0 is sync_block()'s.
-DEVICE void sync_group(int group) {
-  asm volatile("bar.sync %0, %1;" ::"r"(group + 1), "n"(kGroupThreads) : "memory");
-}
-DEVICE bool all_in_group(int group, bool condition) {
-  int all;
-  asm volatile(
-      "{.reg .pred p; setp.ne.u32 p, %3, 0; bar.red.and.pred p, %1, %2, p; selp.u32 %0, 1, 0, p;}"
-      : "=r"(all)
-      : "r"(group + 1), "n"(kGroupThreads), "r"(int(condition))
-      : "memory");
-  return all;
-}
+// One of the hardware's 16 barriers, for kWarps warps. Number 0 is sync_block()'s.
+template <int kWarps>
+struct Meeting {
+  DEVICE void wait() const {
+    asm volatile("bar.sync %0, %1;" ::"r"(number), "n"(kWarps * kWarpLanes) : "memory");
+  }
+  DEVICE void arrive() const {
+    asm volatile("bar.arrive %0, %1;" ::"r"(number), "n"(kWarps * kWarpLanes) : "memory");
+  }
+  DEVICE bool all(bool condition) const {
+    int all;
+    asm volatile(
+        "{.reg .pred p; setp.ne.u32 p, %3, 0; bar.red.and.pred p, %1, %2, p; selp.u32 %0, 1, 0, p;}"
+        : "=r"(all)
+        : "r"(number), "n"(kWarps * kWarpLanes), "r"(int(condition))
+        : "memory");
+    return all;
+  }
+
+  int number;
+};
 
 template <int kRegisters>
 DEVICE void shrink_registers() {

@@ -68,6 +68,16 @@ DEVICE void load_once_if(bool condition, Run& run, const void* address) {
       : "+r"(run.pair[0]), "+r"(run.pair[1]), "+r"(run.pair[2]), "+r"(run.pair[3])
       : "l"(address), "r"(int(condition)));
 }
+// 16 bytes in one instruction, which the compiler would sometimes split into four.
+template <class Run>
+DEVICE void store_if(bool condition, void* address, Run run) {
+  static_assert(sizeof(run.pair) == 16);
+  asm volatile(
+      "{.reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.v4.u32 [%4], {%0,%1,%2,%3};}" ::"r"(
+          run.pair[0]),
+      "r"(run.pair[1]), "r"(run.pair[2]), "r"(run.pair[3]), "l"(address), "r"(int(condition))
+      : "memory");
+}
 DEVICE void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

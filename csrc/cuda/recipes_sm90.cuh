@@ -1,7 +1,8 @@
 // What each recipe does with a tile of costs on Hopper: turn it into P, and multiply P by V.
 //
-// For each tile the mainloop calls exponentiate(); encode(), once the product that reads the last
-// P is done; start_values(); and collect(), once that product is done.
+// For each tile the mainloop calls start_tile(), and collect() once its product is done. A
+// pipelined one takes the first apart: exponentiate(); encode(), once the product that reads the
+// last P is done; and start_values().
 #pragma once
 #include <cuda_fp16.h>
 
@@ -21,11 +22,14 @@ struct Values {
   static constexpr int kPasses = kDim > 128 ? 2 : 1;
   static constexpr int kPassElements = 64;  // of a lane's sums, before the last pass
   static constexpr int kRowBytes = Tile<kDim, Recipe>::kValueRowBytes;
+  static constexpr int kSteps = Operand<kRowBytes>::kSteps;
 
+  // Over kCount of the product's steps, from kFirst on.
+  template <int kFirst = 0, int kCount = kSteps>
   DEVICE void multiply(float* sums, const uint32_t* p, int pass, bool accumulate) const {
     constexpr Number kType = Recipe::kValueType;
     const Operand<kRowBytes> operand(rows + pass * 128 * kRowBytes);
-    UNROLL for (int step = 0; step < operand.kSteps; ++step) {
+    UNROLL for (int step = kFirst; step < kFirst + kCount; ++step) {
       const uint32_t* a = p + 4 * step;
       const bool adds = accumulate || step > 0;
       wgmma<kType, kPasses == 1 ? kDim + 8 : 128>(sums, a, operand.descriptor(step), adds);
@@ -37,37 +41,20 @@ struct Values {
 };
 
 // A true exponential, and one float16 product that runs on across all tiles.
-template <int kDim, class Recipe>
+template <int kDim, class Recipe, int kConsumers>
 class Accumulator : public WeightedSums<kDim> {
  public:
   using Format = CostsOf<Recipe, IntegerCosts<0, 0x3e000000>>;  // hidden: a huge float at any depth
-  static constexpr bool kIsPipelined = false;  // exponentiate() writes P and may rescale the sums
+  static constexpr bool kIsPipelined = false;  // a tile writes P and may rescale the sums
   static constexpr float kLog2Gain = kFloat16Gain;
 
-  DEVICE void exponentiate(const typename Format::Type (&costs)[kLaneRows * kLaneCosts],
-                           const ScoreMap& map) {
-    Exponentials<Format, kLaneCosts> weight(costs, map, kLog2Gain, *this);
-    UNROLL for (int row = 0; row < kLaneRows; ++row) {
-      UNROLL for (int i = 0; i < kPairs; ++i) {
-        // This makes ptxas start on the slow exponentials early and hide the other arithmetic
-        // among them. Left alone, it runs them all last.
-        if (const int earlier = row * kPairs + i - 8; i % 4 == 0 && earlier >= 0) {
-          weight.order_after(row, p_[earlier % kPairs * 2 + earlier / kPairs]);
-        }
-        p_[2 * i + row] = pack_float16(weight(row, 2 * i), weight(row, 2 * i + 1));
-      }
-    }
-  }
-
-  DEVICE void encode() { pin(p_); }
-
-  DEVICE void start_values(Values<kDim, Recipe> values) {
-    pin(p_), pin(this->sum);
-    begin_products();
-    UNROLL for (int pass = 0; pass < values.kPasses; ++pass) {
-      values.multiply(this->sum + pass * values.kPassElements, p_, pass, true);
-    }
-    commit_product();
+  // The first half's product runs while the second half is exponentiated.
+  DEVICE void start_tile(const typename Format::Type (&costs)[kLaneRows * kLaneCosts],
+                         const ScoreMap& map, Values<kDim, Recipe> values) {
+    const Exponentials<Format, kLaneCosts> weight(costs, map, kLog2Gain, *this);
+    pin(this->sum);
+    start_half<0>(weight, values);
+    start_half<1>(weight, values);
   }
 
   DEVICE void collect() { pin(this->sum); }
@@ -76,26 +63,47 @@ class Accumulator : public WeightedSums<kDim> {
   DEVICE void make_room() {}
 
  private:
+  template <int kHalf>
+  DEVICE void start_half(const Exponentials<Format, kLaneCosts>& weight,
+                         Values<kDim, Recipe> values) {
+    constexpr int kSteps = Values<kDim, Recipe>::kSteps / 2;
+    weight.template pack<Number::kFloat16, kHalf * kPairs, kPairs>(p_);
+    UNROLL for (int i = 0; i < kPairs; ++i) pin(p_[kHalf * kPairs + i]);
+    begin_products();
+    UNROLL for (int pass = 0; pass < values.kPasses; ++pass) {
+      values.template multiply<kHalf * kSteps, kSteps>(this->sum + pass * values.kPassElements, p_,
+                                                       pass, true);
+    }
+    commit_product();
+  }
+
   uint32_t p_[kLaneRows * kPairs];
 };
 
 // The FP8 tensor core truncates its running sum, and E4M3 spans only 15 octaves. So P is relative
 // to its own tile's top score, and each tile's product starts from zero and is added up in fp32.
-template <int kDim>
-class Accumulator<kDim, Fast> : public WeightedSums<kDim> {
+template <int kDim, int kConsumers>
+class Accumulator<kDim, Fast, kConsumers> : public WeightedSums<kDim> {
   using FastValues = Values<kDim, Fast>;
   static constexpr int kHidden = 0x780000;  // its depth reads as a float16 of 2^14 or more
 
  public:
   using Format = IntegerCosts<0, kHidden, 31>;
-  // At 64 a third consumer is faster. At 256 the sums leave no room for two products at once.
-  static constexpr bool kIsPipelined = kDim == 128;
+  // At 256 the sums leave no room for two products at once.
+  static constexpr bool kIsPipelined = kConsumers == 2 && kDim <= 128;
   static constexpr float kLog2Gain = 8.80735492f;  // log2(448)
 
   // A pipelined loop collects once before its first product.
   DEVICE Accumulator() { clear_tile(); }
   DEVICE void clear_tile() {
     if (kIsPipelined) fill(tile_, 0), fill(tile_top_, minus_infinity());
+  }
+
+  DEVICE void start_tile(const int (&costs)[kLaneRows * kLaneCosts], const ScoreMap& map,
+                         FastValues values) {
+    exponentiate(costs, map);
+    encode();
+    start_values(values);
   }
 
   // Two costs share each instruction, and none needs an exp:
@@ -151,12 +159,12 @@ class Accumulator<kDim, Fast> : public WeightedSums<kDim> {
       begin_products();
       values.multiply(tile_, p_, pass, false);
       commit_product();
-      if (kPasses > 1) await_products<0>(), fold(pass), end_scheduling_window();
+      if (kFoldsAtOnce) await_products<0>(), fold(pass), end_scheduling_window();
     }
   }
 
   DEVICE void collect() {
-    if (kPasses == 1) fold(0);
+    if (!kFoldsAtOnce) fold(0);
   }
 
   // A pipelined loop sees to this itself, between start_values() and collect().
@@ -166,6 +174,8 @@ class Accumulator<kDim, Fast> : public WeightedSums<kDim> {
  private:
   static constexpr float kRoom = 40;  // octaves that a tile may lie above the reference
   static constexpr int kPasses = FastValues::kPasses, kPassElements = FastValues::kPassElements;
+  // Where the registers cannot hold a product beside the next costs.
+  static constexpr bool kFoldsAtOnce = kDim > 64 && !kIsPipelined;
   static constexpr int kTileElements =
       WeightedSums<kDim>::kElements - (kPasses - 1) * kPassElements;
 

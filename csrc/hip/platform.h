@@ -83,6 +83,10 @@ template <class Run>
 DEVICE void load_once_if(bool condition, Run& run, const void* address) {
   if (condition) run = *static_cast<const Run*>(address);
 }
+template <class Run>
+DEVICE void store_if(bool condition, void* address, Run run) {
+  if (condition) *static_cast<Run*>(address) = run;
+}
 DEVICE void prefetch_to_l2(const void*) {}  // RDNA has no vector prefetch
 
 // Stops the compiler from moving the arithmetic on these registers across this point.

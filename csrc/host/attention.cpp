@@ -34,9 +34,8 @@ void derive_scalars(const Format& format, const Sizes& sizes, double scale, Para
   params.key_tiles = sizes.key_tiles();
   params.has_int8_values = format.has_int8_values;
 
-  const int64_t mean_keys = sizes.keys / std::max<int64_t>(sizes.offsets - 1, 1);
   const int64_t most_parts = (kMaxCount / (params.batch * sizes.kv_heads) - 3) / 2;
-  const int64_t passes = std::max(ceil_div(mean_keys, kSampleRows), 1);
+  const int64_t passes = std::max(ceil_div(sizes.mean_keys(), kSampleRows), 1);
   const int64_t each = ceil_div(passes, std::clamp<int64_t>(most_parts, 1, kMaxScanParts));
   params.scan_parts = ceil_div(passes, each);  // as few as end as soon
   const int64_t heads_in_cache = kRoundBytes / (params.key_tiles * format.tile_bytes);
@@ -58,6 +57,24 @@ void scan_mask(const Gpu& gpu, const Kernels& kernels, const Params& params) {
   gpu.launch(kernels.classify_mask, ceil_div(count_mask_blocks(params), kQuantizerWarps), &params);
 }
 
+// A wave of its larger blocks takes 11/8 as long. A selection is made for the other kernel's.
+bool suits_few_keys_kernel(const Gpu& gpu, const Format& format, const Sizes& sizes,
+                           const Params& params) {
+  const auto waves = [&](int queries) -> int64_t {
+    return ceil_div(count_work(params, queries), gpu.multiprocessors());
+  };
+  return format.has_few_keys_kernel && sizes.mean_keys() <= kFewKeys && !params.selection.chosen &&
+         11 * waves(kFewKeysQueries) < 8 * waves(format.block_queries);
+}
+
+void attend(const Gpu& gpu, const Kernels& kernels, const Format& format, const Sizes& sizes,
+            const Params& params) {
+  const bool has_few_keys = suits_few_keys_kernel(gpu, format, sizes, params);
+  const int blocks =
+      format.is_persistent ? gpu.multiprocessors() : count_work(params, format.block_queries);
+  gpu.launch(has_few_keys ? kernels.attend_few_keys : kernels.attend, blocks, &params);
+}
+
 }  // namespace
 
 void launch_attention(int gpu_index, Variant variant, const Sizes& sizes, int steps, double scale,
@@ -65,6 +82,7 @@ void launch_attention(int gpu_index, Variant variant, const Sizes& sizes, int st
   const Format format = format_of(variant, sizes.head_dim);
   point_into(scratch, ScratchLayout(format, sizes), sizes, params);
   derive_scalars(format, sizes, scale, params);
+  params.follows_packing = (steps & kPackKeys) != 0;
 
   Gpu& gpu = Gpu::at(variant.vendor(), gpu_index);
   const Kernels& kernels = kernels_for(gpu, variant, format);
@@ -82,10 +100,7 @@ void launch_attention(int gpu_index, Variant variant, const Sizes& sizes, int st
     gpu.launch(kernels.queries, count_work(params, kQuantizerWarps * kWarpRows), &params);
   }
   if (params.selection.chosen) launch_selection(gpu, kernels, format, params);
-  if (steps & kAttend) {
-    const int items = count_work(params, format.block_queries);
-    gpu.launch(kernels.attend, format.is_persistent ? gpu.multiprocessors() : items, &params);
-  }
+  if (steps & kAttend) attend(gpu, kernels, format, sizes, params);
 }
 
 }  // namespace sageattn

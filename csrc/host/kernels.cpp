@@ -40,6 +40,9 @@ Kernels load_kernels(Gpu& gpu, int target, const Format& format) {
   kernels.classify_mask = load("classify_mask");
   kernels.pack = load("pack_" + recipe);
   kernels.attend = load("attend_" + recipe, attend_bytes);
+  if (format.has_few_keys_kernel) {
+    kernels.attend_few_keys = load("attend_" + recipe + "_few_keys", attend_bytes);
+  }
   if (!format.is_exact) {
     kernels.statistics = load("statistics"), kernels.queries = load("queries_" + recipe);
     kernels.sketch = load("sketch"), kernels.split = load("split"), kernels.pool = load("pool");

@@ -8,7 +8,7 @@ namespace sageattn {
 // Of one variant and head dim.
 struct Kernels {
   Kernel find_sequences, clear_live_keys, find_mask_peaks, classify_mask;
-  Kernel pack, attend;
+  Kernel pack, attend, attend_few_keys;
   Kernel statistics, queries, sketch, split, pool, score, select;  // of quantized recipes only
 };
 

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <initializer_list>
 
+#include "common/tiles.h"
 #include "host/variant.h"
 
 namespace sageattn {
@@ -18,8 +19,9 @@ struct Sizes {
 
   // Offsets cut the rows into one more piece than there are offsets.
   int64_t samples() const { return offsets ? offsets + 1 : batch; }
+  int64_t mean_keys() const { return offsets > 1 ? keys / (offsets - 1) : keys; }
   // A mask has a row for all queries, for each, or for each kMaskRows.
-  int mask_row_shift() const { return mask_rows > 1 && mask_rows != queries ? 6 : 0; }
+  int mask_row_shift() const { return mask_rows > 1 && mask_rows != queries ? kMaskRowShift : 0; }
   int64_t key_tiles() const;  // of one head of k
 };
 

@@ -17,7 +17,8 @@ constexpr Format format_of(const char* name, Vendor vendor) {
                    sizeof(Estimate<kDim>),
                    kHopperQueries<kDim, Recipe>,
                    0,
-                   Recipe::kValueKeys == kTileKeys};
+                   Recipe::kValueKeys == kTileKeys,
+                   kHasFewKeysKernel<kDim, Recipe>};
   if constexpr (Recipe::kValueKeys == kStepKeys) {
     if (vendor == Vendor::kAmd) {
       format.block_queries = WaveTiling<kDim, Recipe>::kQueries;

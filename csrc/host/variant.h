@@ -32,6 +32,7 @@ struct Format {
   int block_queries;   // of a work item
   int shared_bytes;    // dynamic
   bool is_persistent;  // Hopper's loop is: one thread block takes all of each multiprocessor
+  bool has_few_keys_kernel;
 };
 
 Format format_of(Variant variant, int head_dim);

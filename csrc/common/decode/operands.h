@@ -47,7 +47,7 @@ class DecodeOperands {
     UNROLL for (int row = 0; row < kLaneRows; ++row) {
       const Position query = position_of(lane_row(row));
       UNROLL for (int i = 0; i < kChunks; ++i) {
-        queries_[row][i] = queries.at<Chunk>({query.row, channel_of_chunk(i), query.head});
+        queries_[row][i] = queries.at({query.row, channel_of_chunk(i), query.head});
       }
     }
   }

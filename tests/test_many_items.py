@@ -1,0 +1,65 @@
+"""Calls with several blocks of queries for each multiprocessor.
+
+On Hopper a thread block then hands one block's results out as it takes the next one's queries, and
+`fast` has a kernel of its own for few keys. Each head alone does neither, and has the same bits.
+"""
+
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+import cases
+import every_call
+from sageattn import sageattn
+
+HEADS, QUERIES, KEYS = 12, 6100, 300
+
+
+def unaligned_rows(q, k, v, recipe):
+    return cases.attend(q[..., 1:], k[..., 1:], v[..., 1:], recipe)
+
+
+def no_keys_for_most(q, k, v, recipe):
+    return cases.attend(q, k, v, recipe, window_size=(50, 0))
+
+
+CALLS = [
+    every_call.dense,
+    every_call.causal,
+    every_call.bool_mask,
+    every_call.additive_mask,
+    every_call.packed,
+    every_call.two_calls,
+    every_call.queries_later,
+    every_call.block_mask,
+    every_call.sparse,
+    unaligned_rows,
+    no_keys_for_most,
+]
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("call", CALLS)
+def test_all_heads_together_have_the_bits_of_each_alone(gpu, precision, dim, call):
+    q, k, v = cases.gaussian(gpu, QUERIES, KEYS, dim, heads=HEADS)
+    together = call(q, k, v, precision)
+    for head in range(HEADS):
+        alone = call(*(x[:, head, None] for x in (q, k, v)), precision)
+        for joint, own in zip(together, alone, strict=True):
+            assert torch.equal(joint[:, head, None], own)
+
+
+@pytest.mark.parametrize(
+    ("heads", "keys", "kernel"),
+    [(HEADS, KEYS, "fast_few_keys"), (1, KEYS, "fast"), (HEADS, 1025, "fast")],
+)
+def test_when_hopper_takes_its_kernel_for_few_keys(gpu, heads, keys, kernel):
+    multiprocessors = torch.cuda.get_device_properties(gpu).multi_processor_count
+    if cases.gpu_architecture().target != "sm90" or multiprocessors != 132:
+        pytest.skip("the choice depends on the number of multiprocessors")
+    q, k, v = cases.gaussian(gpu, QUERIES, keys, heads=heads)
+    with profile(activities=[ProfilerActivity.CUDA]) as trace:
+        out = sageattn(q, k, v, precision="fast", return_lse=True)
+        torch.cuda.synchronize()
+    assert f"sageattn_attend_{kernel}" in [event.name for event in trace.events()]
+    cases.assert_matches_reference(out, q, k, v, "fast")
