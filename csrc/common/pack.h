@@ -1,5 +1,6 @@
 // The kernel in which each thread block packs 128 keys and their values into one tile.
 #pragma once
+#include "common/entry.h"
 #include "common/gains.h"
 #include "common/live_keys.h"
 #include "common/pages.h"
@@ -8,9 +9,11 @@
 namespace sageattn {
 
 template <int kDim, class Recipe>
-class Packer {
+class Packer : AwaitsEarlierKernels {
  public:
   static DEVICE void run(const Params& params) {
+    // A quantized recipe follows the statistics, and only its gains wait for that kernel.
+    if (kIsExact<Recipe>) await_earlier_kernels();
     if (block_index() == 0 && thread_index() == 0) *params.items_claimed = 0;
     const int index = block_index() / params.key_tiles, head = index % params.kv_heads;
     const BlockStart start = locate_block<kTileKeys>(
@@ -42,6 +45,7 @@ class Packer {
 
     SHARED Gains gains;
     if constexpr (!kIsExact<Recipe>) {
+      await_earlier_kernels();
       auto& statistics = statistics_of<kDim>(params, start.batch * params.kv_heads + head);
       derive_gains(gains, statistics, params.scan_parts, start.row == 0);
     }

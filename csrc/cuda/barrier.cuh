@@ -68,10 +68,10 @@ DEVICE void publish_to_async_units() {
 template <int kWarps>
 struct Meeting {
   DEVICE void wait() const {
-    asm volatile("bar.sync %0, %1;" ::"r"(number), "n"(kWarps * kWarpLanes) : "memory");
+    asm volatile("barrier.sync %0, %1;" ::"r"(number), "n"(kWarps * kWarpLanes) : "memory");
   }
   DEVICE void arrive() const {
-    asm volatile("bar.arrive %0, %1;" ::"r"(number), "n"(kWarps * kWarpLanes) : "memory");
+    asm volatile("barrier.arrive %0, %1;" ::"r"(number), "n"(kWarps * kWarpLanes) : "memory");
   }
   DEVICE bool all(bool condition) const {
     int all;

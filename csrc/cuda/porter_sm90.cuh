@@ -28,8 +28,7 @@ class Porter {
         store_results(params, ring.item(turn - 1).work_of(warp), ring.rows_at(stage, warp));
       }
       if (is_over) return;
-      sync_warp();
-      if (is_elected()) ring.emptied[stage].arrive(kGroupWarps);
+      ring.emptied[stage].arrive(kGroupWarps);  // for its consumer
     }
   }
 

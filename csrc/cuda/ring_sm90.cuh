@@ -80,9 +80,9 @@ struct Ring {
 
   DEVICE void await_filled(const Cursor& cursor) { filled[cursor.stage].wait(cursor.parity); }
   DEVICE void await_emptied(const Cursor& cursor) { emptied[cursor.stage].wait(cursor.parity ^ 1); }
-  // For one consumer warp.
+  // Every consumer thread does. Electing one of each warp is no faster.
   DEVICE void release(Cursor& cursor) {
-    if (is_elected()) emptied[cursor.stage].arrive();
+    emptied[cursor.stage].arrive();
     cursor = cursor.next();
   }
 
@@ -100,7 +100,7 @@ struct Ring {
     }
     if (thread_index() < kStages) {
       filled[thread_index()].initialize(1);
-      emptied[thread_index()].initialize(kConsumers * kGroupWarps);
+      emptied[thread_index()].initialize(kConsumers * kGroupThreads);
     }
     publish_to_async_units();
     sync_block();
