@@ -29,9 +29,9 @@ DEVICE const Estimate<kDim>* estimate_of(const Params& params, const Work& work)
 // P was scaled by 2^log2_gain to suit its format. A row that saw no key gets zeros and -inf.
 template <class Recipe, int kDim>
 DEVICE void find_results(const Params& params, Work work, const WeightedSums<kDim>& sums,
-                         float log2_gain, const QueryScales& scales,
+                         float log2_gain, const QueryScales& scales, const float* value_steps,
                          typename RowSlices<kDim>::Raw& out) {
-  LaneConstants<kDim> value_step(statistics_of<kDim>(params, work.kv_head).value_step);
+  LaneConstants<kDim> value_step(value_steps);
   const Estimate<kDim>* estimate = estimate_of<kDim>(params, work);
   float normaliser[kLaneRows], estimated[kLaneRows];
   UNROLL for (int row = 0; row < kLaneRows; ++row) {
@@ -89,7 +89,8 @@ template <class Recipe, int kDim>
 DEVICE void store_results(const Params& params, Work work, const WeightedSums<kDim>& sums,
                           float log2_gain, const QueryScales& scales) {
   typename RowSlices<kDim>::Raw out;
-  find_results<Recipe>(params, work, sums, log2_gain, scales, out);
+  find_results<Recipe>(params, work, sums, log2_gain, scales,
+                       statistics_of<kDim>(params, work.kv_head).value_step, out);
   LaneComb comb = {{}, lane_channel(0)};
   UNROLL for (int row = 0; row < kLaneRows; ++row) {
     comb.rows[row] = query_row(params, work.batch, work.head, work.first_query + lane_row(row));

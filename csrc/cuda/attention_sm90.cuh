@@ -27,12 +27,13 @@ class HopperAttention : AwaitsEarlierKernels {
       shrink_registers<kServerRegisters>();
       const int group = warp - kConsumers * kGroupWarps;
       if (group < kConsumers) Porter<kDim, Shared>::run(params, ring, group);
-      if (group == kConsumers) Producer<Shared>::run(params, ring);
+      if (group == kConsumers) Producer<kDim, Shared>::run(params, ring);
     } else {
       grow_registers<kConsumerRegisters>();
       await_earlier_kernels();
       consume(params, ring, warp);
     }
+    Shared::all_done().wait();  // racecheck forgets the barriers of a warp that has ended
   }
 
  private:
@@ -56,14 +57,15 @@ class HopperAttention : AwaitsEarlierKernels {
     fill(rows, Chunk{});
     Cursor cursor;
     for (uint32_t turn = 0;; ++turn) {
-      Shared::queries_fetched(group).wait();
+      ring.await_filled(cursor);
       const Item& item = ring.item(turn);
       const Work work = item.work_of(warp);
       const auto gains = OwnQueries::gains_of(params, work);  // the swap hides their loads
+      Shared::queries_fetched(group).wait();
       Porter<kDim, Shared>::swap(rows, ring.rows_at(cursor.stage, warp));
       Shared::results_left(group).arrive();
+      ring.release(cursor, 1);
       if (any_lane(work.batch == Shared::kNoWork)) return;
-      cursor = cursor.next();
 
       parked.tops.reset();
       OwnQueries::store(params, work, rows, gains, ring.queries + warp * kWarpRows * kDim,
@@ -74,10 +76,14 @@ class HopperAttention : AwaitsEarlierKernels {
 
       Sums sums;
       attend(params, ring, cursor, queries, item, parked, sums);
-      find_results<Recipe>(params, item.work_of(warp), sums, Sums::kLog2Gain, parked.scales, rows);
+      const auto* value_steps = reinterpret_cast<const float*>(ring.stages[cursor.stage].keys);
+      find_results<Recipe>(params, item.work_of(warp), sums, Sums::kLog2Gain, parked.scales,
+                           value_steps, rows);
+      ring.release(cursor);
     }
   }
 
+  // Leaves the cursor at the item's last stage.
   // A taken branch costs about 30 cycles, so all that is rare happens between runs of plain steps.
   static DEVICE void attend(const Params& params, Shared& ring, Cursor& cursor,
                             Operand<kDim> queries, const Item& item, Parked& parked, Sums& sums) {
@@ -103,7 +109,7 @@ class HopperAttention : AwaitsEarlierKernels {
         if (any_lane(note.block.has(kMayBeFaint)) && find_faint(params, item, parked, costs, map)) {
           if (kIsPipelined) ring.release(cursor);
           ring.await_filled(cursor);
-          if (any_lane(note.block.has(Shared::kIsLast))) return ring.release(cursor);
+          if (any_lane(note.block.has(Shared::kIsLast))) return;
           start_block();
           await_costs<0>(ring, cursor, costs);
           continue;
@@ -142,7 +148,7 @@ class HopperAttention : AwaitsEarlierKernels {
   }
 
   // Adds the last block.
-  static DEVICE void finish(Shared& ring, Cursor& cursor, Sums& sums) {
+  static DEVICE void finish(const Shared& ring, const Cursor& cursor, Sums& sums) {
     if constexpr (kIsPipelined) {
       sums.collect();
       sums.start_values(values_at(ring, cursor));
@@ -150,7 +156,6 @@ class HopperAttention : AwaitsEarlierKernels {
     }
     await_products<0>();
     sums.collect();
-    ring.release(cursor);
   }
 
   static DEVICE Values<kDim, Recipe> values_at(const Shared& ring, const Cursor& cursor) {

@@ -28,7 +28,7 @@ class Porter {
         store_results(params, ring.item(turn - 1).work_of(warp), ring.rows_at(stage, warp));
       }
       if (is_over) return;
-      ring.emptied[stage].arrive(kGroupWarps);  // for its consumer
+      ring.emptied[stage].arrive(kGroupWarps);  // a share for each of four consumer threads
     }
   }
 

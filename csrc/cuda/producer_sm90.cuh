@@ -5,7 +5,7 @@
 
 namespace sageattn {
 
-template <class Ring>
+template <int kDim, class Ring>
 class Producer {
  public:
   static DEVICE void run(const Params& params, Ring& ring) {
@@ -16,6 +16,7 @@ class Producer {
          index = claim(params)) {
       const Work work = work_at<Ring::kQueries>(params, index);
       const bool has_queries = !any_lane(is_idle(params, work));
+      if (has_queries && !params.slabs) prefetch_queries(params, work);
       if (has_queries) post({work, {params, work}}, ring, cursor, turn++);
       await_earlier_kernels();
       if (has_queries) stream_tiles(params, work, ring, cursor);
@@ -32,12 +33,21 @@ class Producer {
     return block_count() + from_first_lane(claimed);
   }
 
+  // While the exchange is not yet free.
+  static DEVICE void prefetch_queries(const Params& params, const Work& work) {
+    const Rows queries = query_rows(params, params.q, work.batch, work.head);
+    NO_UNROLL for (int place = lane_index(); place < Ring::kQueries; place += kWarpLanes) {
+      queries.prefetch<kDim>(
+          {query_row(params, work.batch, work.head, work.first_query + place), 0});
+    }
+  }
+
   static DEVICE void post(typename Ring::Item item, Ring& ring, Cursor& cursor, uint32_t turn) {
     item.exchange = cursor.stage;
     ring.await_emptied(cursor);
     if (is_elected()) {
       ring.item(turn) = item;
-      ring.filled[cursor.stage].arrive();  // nobody waits, but its parity must follow the cursor's
+      ring.filled[cursor.stage].arrive();
     }
     Ring::item_posted().wait();
     cursor = cursor.next();
@@ -51,11 +61,14 @@ class Producer {
     const auto tile_of = [&](KeyBlock block) {
       return params.tiles + int64_t(first_tile + block.tile()) * Layout::kBytes;
     };
+    const float* value_steps =
+        statistics_of<kDim>(params, from_first_lane(work.kv_head)).value_step;
 
     KeyBlockWalk walk;
     KeyBlock last = KeyBlock::none(), block = walk.first(params, ring.blocks);
     NO_UNROLL while (any_lane(last.exists() || block.exists())) {
-      const int key_bytes = block.exists() ? Layout::kKeyBytes : 0;
+      const void* keys = block.exists() ? static_cast<const void*>(tile_of(block)) : value_steps;
+      const int key_bytes = block.exists() ? Layout::kKeyBytes : kDim * sizeof(float);
       const int value_bytes = last.exists() ? Layout::kValueBytes : 0;
       const float key_step = params.key_steps[first_tile + block.tile()];
       const KeyBlock next = walk.next(params, ring.blocks);
@@ -65,7 +78,7 @@ class Producer {
         Barrier& filled = ring.filled[cursor.stage];
         ring.notes[cursor.stage] = {key_step, next.exists() ? block : block.with(Ring::kIsLast)};
         filled.arrive_expecting(key_bytes + value_bytes);
-        if (key_bytes) filled.copy(stage.keys, tile_of(block), key_bytes);
+        filled.copy(stage.keys, keys, key_bytes);
         if (value_bytes) filled.copy(stage.values, tile_of(last) + Layout::kKeyBytes, value_bytes);
       }
       last = block, block = next, cursor = cursor.next();

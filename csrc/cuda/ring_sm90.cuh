@@ -2,7 +2,8 @@
 //
 // A work item of n key blocks takes n + 2 stages of the ring. The first is an exchange, where
 // consumers find their queries and leave the last item's results. Then stage i holds K of block i
-// and V of block i - 1, the operands of two products that start together.
+// and V of block i - 1, the operands of two products that start together. In place of K, the last
+// has the steps of V's channels.
 #pragma once
 #include <algorithm>
 
@@ -72,17 +73,18 @@ struct Ring {
     return reinterpret_cast<Chunk*>(&stages[stage]) + warp * kWarpRows * kDim / kChunkChannels;
   }
 
-  // The producer with the porters; then a consumer with its porter, twice; then a consumer alone.
+  // Of the producer and the porters; of a consumer and its porter, twice; of a consumer; of all.
   static DEVICE Meeting<1 + kConsumers> item_posted() { return {1}; }
   static DEVICE Meeting<kGroupWarps + 1> queries_fetched(int group) { return {2 + 3 * group}; }
   static DEVICE Meeting<kGroupWarps + 1> results_left(int group) { return {3 + 3 * group}; }
   static DEVICE Meeting<kGroupWarps> within(int group) { return {4 + 3 * group}; }
+  static DEVICE Meeting<kThreads / kWarpLanes> all_done() { return {0}; }
 
   DEVICE void await_filled(const Cursor& cursor) { filled[cursor.stage].wait(cursor.parity); }
   DEVICE void await_emptied(const Cursor& cursor) { emptied[cursor.stage].wait(cursor.parity ^ 1); }
-  // Every consumer thread does. Electing one of each warp is no faster.
-  DEVICE void release(Cursor& cursor) {
-    emptied[cursor.stage].arrive();
+  // Each consumer thread has two shares in a stage. In an exchange, one of them is its porter's.
+  DEVICE void release(Cursor& cursor, int shares = 2) {
+    emptied[cursor.stage].arrive(shares);
     cursor = cursor.next();
   }
 
@@ -100,7 +102,7 @@ struct Ring {
     }
     if (thread_index() < kStages) {
       filled[thread_index()].initialize(1);
-      emptied[thread_index()].initialize(kConsumers * kGroupThreads);
+      emptied[thread_index()].initialize(2 * kConsumers * kGroupThreads);
     }
     publish_to_async_units();
     sync_block();
