@@ -134,7 +134,7 @@ class RowSlices {
       return peak < 0x1p-40f ? 0x1p80f : peak > 0x1p40f ? 0x1p-80f : 1;
     };
     bool needs_units = false;
-    UNROLL for (int row = 0; row < kLaneRows; ++row) {
+    UNROLL for (int row = 0; row < kLaneRows; ++row) {  // with no branch between them
       float peak = kTiny;
       UNROLL for (float x : x_[row]) peak = maximum(peak, absolute(x));
       peak = row_maximum(peak);

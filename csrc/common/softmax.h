@@ -93,10 +93,10 @@ class Exponentials {
     return power_of_two(multiply_add(depth, -slope_[row], offset_[row]));
   }
 
-  // All of them or a run of their pairs, packed in the order of a product's results.
-  template <Number kType, int kFirst = 0, int kCount = kLaneRows * kColumns / 2>
+  // All of them, packed in the order of a product's results.
+  template <Number kType>
   DEVICE void pack(uint32_t (&pairs)[kLaneRows * kColumns / 2]) const {
-    UNROLL for (int i = kFirst; i < kFirst + kCount; ++i) {
+    UNROLL for (int i = 0; i < kLaneRows * kColumns / 2; ++i) {
       const int row = i % kLaneRows, n = i / kLaneRows * 2;
       pairs[i] = pack_pair<kType>((*this)(row, n), (*this)(row, n + 1));
     }

@@ -67,7 +67,12 @@ class Accumulator : public WeightedSums<kDim> {
   DEVICE void start_half(const Exponentials<Format, kLaneCosts>& weight,
                          Values<kDim, Recipe> values) {
     constexpr int kSteps = Values<kDim, Recipe>::kSteps / 2;
-    weight.template pack<Number::kFloat16, kHalf * kPairs, kPairs>(p_);
+    // Row by row is a percent faster than in P's order.
+    UNROLL for (int row = 0; row < kLaneRows; ++row) {
+      UNROLL for (int i = kHalf * kPairs / 2; i < (kHalf + 1) * kPairs / 2; ++i) {
+        p_[2 * i + row] = pack_float16_in_range(weight(row, 2 * i), weight(row, 2 * i + 1));
+      }
+    }
     UNROLL for (int i = 0; i < kPairs; ++i) pin(p_[kHalf * kPairs + i]);
     begin_products();
     UNROLL for (int pass = 0; pass < values.kPasses; ++pass) {
