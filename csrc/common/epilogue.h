@@ -50,10 +50,10 @@ DEVICE void find_results(const Params& params, Work work, const WeightedSums<kDi
         estimated[row] = other * reciprocal(own + other);
         log2_sum = top + binary_logarithm(own + other);
       }
+      if (!params.lse) continue;
       const float lse = log2_sum * kLn2 + scales.lse_shift[lane_row(row)];
-      if (params.lse)
-        store_lse(params, work, work.first_query + lane_row(row),
-                  total == 0 ? minus_infinity() : lse);
+      store_lse(params, work, work.first_query + lane_row(row),
+                total == 0 ? minus_infinity() : lse);
     }
   }
 

@@ -19,10 +19,11 @@ DEVICE float joined_peak(const float (&peaks)[kMaxScanParts][kDim], int parts, i
 template <class Recipe, int kDim>
 DEVICE float value_range(const HeadStatistics<kDim>& statistics, int parts, int channel) {
   const float peak = joined_peak(statistics.value_peak, parts, channel);
-  // A power of two leaves float16 V exact, and bfloat16's spare bits zero, which saves power.
-  if (Recipe::kValueType == Number::kFloat16)
-    return as_float(as_bits(peak) & 0x7f800000) + 0 * peak;
   if (Recipe::kValueType == Number::kE4m3) return peak;
+  if (Recipe::kValueType == Number::kFloat16) {
+    // A power of two leaves V exact, and bfloat16's spare bits zero, which saves power.
+    return as_float(as_bits(peak) & 0x7f800000) + 0 * peak;
+  }
   return minimum(statistics.value_size[channel], peak) + 0 * peak;  // NaN unless V is finite
 }
 

@@ -130,7 +130,8 @@ class RowSlices {
   template <class Recipe>
   DEVICE void measure(Extent (&extents)[kLaneRows]) const {
     constexpr bool kIsLimited = Recipe::kNormLimit < 127 * 16;  // the largest norm of 256 channels
-    const auto unit_for = [](float peak) {                      // that keeps the squares in range
+    // What keeps the squares in range.
+    const auto unit_for = [](float peak) {
       return peak < 0x1p-40f ? 0x1p80f : peak > 0x1p40f ? 0x1p-80f : 1;
     };
     bool needs_units = false;

@@ -11,6 +11,7 @@ class Queries {
  public:
   // Starts the loads, which whatever comes before store() hides. `work.first_query` is the warp's.
   DEVICE Queries(const Params& params, const Work& work) : Queries(params, work, !params.slabs) {}
+
   DEVICE void store(const Params& params, const Work& work, uint8_t* operand,
                     QueryScales& scales) const {
     params.slabs ? copy_slab(params, work, operand, scales)

@@ -26,7 +26,8 @@ DEVICE uint32_t lane_index() {
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
   return thread % kWarpLanes;
 }
-// On Hopper a kernel is launched while the one before it ends. This lets the next one do the same.
+// On Hopper a kernel is launched while the one before it ends. Only then does this let the next one
+// start, so all kernels but the one before have ended when one of ours follows another.
 DEVICE void await_earlier_kernels() {
 #if __CUDA_ARCH__ == 900
   asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
@@ -72,11 +73,11 @@ DEVICE void load_once_if(bool condition, Run& run, const void* address) {
 template <class Run>
 DEVICE void store_if(bool condition, void* address, Run run) {
   static_assert(sizeof(run.pair) == 16);
-  asm volatile(
-      "{.reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.v4.u32 [%4], {%0,%1,%2,%3};}" ::"r"(
-          run.pair[0]),
-      "r"(run.pair[1]), "r"(run.pair[2]), "r"(run.pair[3]), "l"(address), "r"(int(condition))
-      : "memory");
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.v4.u32 [%4], {%0,%1,%2,%3};}"
+               :
+               : "r"(run.pair[0]), "r"(run.pair[1]), "r"(run.pair[2]), "r"(run.pair[3]),
+                 "l"(address), "r"(int(condition))
+               : "memory");
 }
 DEVICE void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
