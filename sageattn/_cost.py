@@ -3,11 +3,12 @@
 from typing import NamedTuple
 
 from ._options import NO_WINDOW
+from ._recipes import TILE
 
-_TILE_KEYS = 128
-_MARGIN = 1.08  # covers the model's error, and leaves a tie to the exact result
+_MARGIN = 1.04  # covers the model's usual error, and leaves a tie to the exact result
 _MASKED_SDPA = 1.4  # times as long, under the cheapest of masks
 _MASK_SCAN = 10  # microseconds
+_HOST = 40  # microseconds, which no call of ours is shorter than
 
 
 class Workload(NamedTuple):
@@ -41,10 +42,11 @@ class _Kernel(NamedTuple):
 
 # The largest head dim of a row, then our kernels and cuDNN's.
 _KERNELS = (
-    (64, _Kernel(192, 25, 3.8, 0.82, 0.04), _Kernel(128, 9, 1.0, 1.05)),
-    (128, _Kernel(128, 25, 5.9, 0.78, 0.06), _Kernel(128, 9, 1.8, 1.48)),
-    (256, _Kernel(128, 35, 14, 1.9, 0.2), _Kernel(128, 9, 3.0, 2.9)),
+    (64, _Kernel(192, 18, 3.3, 0.79, 0.032), _Kernel(128, 1, 1.0, 1.26)),
+    (128, _Kernel(128, 19, 4.6, 0.74, 0.066), _Kernel(128, 11, 1.15, 1.67)),
+    (256, _Kernel(128, 47, 7.1, 1.4, 0.184), _Kernel(128, 14, 2.9, 2.92)),
 )
+_FEW_KEYS_KERNEL = _Kernel(192, 29, 4.8, 1.13, 0.059)  # for head dims 65 to 128, up to 1024 keys
 
 
 def is_long(work: Workload, multiprocessors: int) -> bool:
@@ -65,14 +67,17 @@ def pays_on_hopper(work: Workload, multiprocessors: int) -> bool:
 
     def microseconds(kernel: _Kernel) -> float:
         waves = _ceil_div(batch * heads * _ceil_div(queries, kernel.block_queries), multiprocessors)
-        wave = kernel.per_wave + _ceil_div(work.mean_keys, _TILE_KEYS) * kernel.per_wave_and_tile
-        packing = batch * kv_heads * _ceil_div(keys, _TILE_KEYS) * kernel.per_packed_tile
+        wave = kernel.per_wave + _ceil_div(work.mean_keys, TILE) * kernel.per_wave_and_tile
+        packing = batch * kv_heads * _ceil_div(keys, TILE) * kernel.per_packed_tile
         return kernel.per_call + packing + waves * wave
 
     ours, sdpa = next(kernels for widest, *kernels in _KERNELS if head_dim <= widest)
+    our_time, sdpa_time = microseconds(ours), microseconds(sdpa)
+    if 64 < head_dim <= 128 and keys <= 1024:
+        our_time = min(our_time, microseconds(_FEW_KEYS_KERNEL))
     if work.is_masked:
-        return (microseconds(ours) + _MASK_SCAN) * _MARGIN < microseconds(sdpa) * _MASKED_SDPA
-    return microseconds(ours) * _MARGIN < microseconds(sdpa)
+        our_time, sdpa_time = our_time + _MASK_SCAN, sdpa_time * _MASKED_SDPA
+    return max(our_time, _HOST) * _MARGIN < sdpa_time
 
 
 def _ceil_div(count: int, size: int) -> int:

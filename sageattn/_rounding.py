@@ -51,7 +51,10 @@ def _profile(magnitude: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def rotate(x: Tensor) -> Tensor:
-    """Pad to 64, 128 or 256 channels, flip fixed signs, apply the unnormalised Hadamard matrix."""
+    """Pad to 64, 128 or 256 channels, flip fixed signs, apply the unnormalised Hadamard matrix.
+
+    The kernels leave the results in another order and with other signs, which no score can show.
+    """
     width = max(64, 1 << (x.shape[-1] - 1).bit_length())
     mixed = torch.arange(1, width + 1, device=x.device) * 0x9E3779B1 % 2**32
     flipped = (mixed ^ mixed >> 15) * 0x2C1B3C6D >> 31 & 1

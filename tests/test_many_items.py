@@ -23,6 +23,12 @@ def no_keys_for_most(q, k, v, recipe):
     return cases.attend(q, k, v, recipe, window_size=(50, 0))
 
 
+def bias_in_some_rows(q, k, v, recipe):
+    bias = torch.zeros(QUERIES, KEYS, device=q.device)
+    bias[128:192] = torch.linspace(0, 3, KEYS)
+    return cases.attend(q, k, v, recipe, attn_mask=bias)
+
+
 CALLS = [
     every_call.dense,
     every_call.causal,
@@ -35,6 +41,7 @@ CALLS = [
     every_call.sparse,
     unaligned_rows,
     no_keys_for_most,
+    bias_in_some_rows,
 ]
 
 

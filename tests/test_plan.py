@@ -100,7 +100,9 @@ def test_one_notice_below_sm80(pretend):
     assert len(notices) == 1
 
 
-@pytest.mark.parametrize("name", ["wan1.3b", "wan14b", "cogvideox", "causal16k", "flux"])
+@pytest.mark.parametrize(
+    "name", ["wan1.3b", "wan14b", "cogvideox", "causal16k", "flux", "wan-cross"]
+)
 def test_auto_quantizes_long_attention(name):
     assert str(choose(NAMED[name])) == "fast on sm90: expected to be faster than SDPA"
 
@@ -108,7 +110,7 @@ def test_auto_quantizes_long_attention(name):
 @pytest.mark.parametrize(
     "shape",
     [
-        NAMED["wan-cross"],
+        Shape(1, 12, 32760, 257, 128),
         NAMED["sdxl"],
         Shape(16, 32, 1, 32768, 128),
         Shape(1, 48, 1024, 16384, 128),

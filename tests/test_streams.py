@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+import every_call
 from cases import assert_same_bits, attend, check, gaussian
 from sageattn import sageattn
 from sageattn._cli import measure, shapes
@@ -43,6 +44,25 @@ def test_waits_for_its_own_stream(precision):
         assert not torch.cuda.current_stream().query()  # the host did not wait
     torch.cuda.synchronize()
     assert_same_bits(result, expected)
+
+
+@pytest.mark.parametrize("call", ["dense", "bool_mask", "two_calls", "queries_later", "sparse"])
+def test_a_chain_of_calls_reads_nothing_stale(precision, call):
+    """Hopper's kernels start before the last has ended, and each call reuses the last's memory."""
+
+    def chain(pause):
+        q, k, v = tensors
+        for turn in range(12):
+            out = getattr(every_call, call)(q, k, v, precision)[0]
+            pause()
+            q, k, v = (out, k, v) if turn % 2 else (q, out, v)
+        return out
+
+    q, k, v = gaussian("cuda", 700, 700, heads=3)
+    tensors = q, k, 16 * v  # so that outputs are large enough to steer the next call
+    expected = chain(torch.cuda.synchronize)
+    torch.cuda._sleep(100_000_000)  # so that all launches wait in the queue
+    assert torch.equal(chain(lambda: None), expected)
 
 
 def test_fresh_threads_on_their_own_streams(precision):

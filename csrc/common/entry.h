@@ -5,11 +5,12 @@
 #include "platform.h"
 
 namespace sageattn {
-struct AwaitsEarlierKernels {};  // the base of a kernel that picks its own time to wait
+// The base of a kernel that calls await_earlier_kernels() itself, after work that need not wait.
+struct StartsEarly {};
 }  // namespace sageattn
 
 #define SAGEATTN_ENTRY(name, Argument, threads, resident_blocks, ...)                         \
   KERNEL_ENTRY(threads, (resident_blocks)) sageattn_##name(KERNEL_ARGUMENT Argument params) { \
-    if (!std::is_base_of_v<AwaitsEarlierKernels, __VA_ARGS__>) await_earlier_kernels();       \
+    if (!std::is_base_of_v<StartsEarly, __VA_ARGS__>) await_earlier_kernels();                \
     __VA_ARGS__::run(params);                                                                 \
   }

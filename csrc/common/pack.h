@@ -9,10 +9,11 @@
 namespace sageattn {
 
 template <int kDim, class Recipe>
-class Packer : AwaitsEarlierKernels {
+class Packer : StartsEarly {
  public:
   static DEVICE void run(const Params& params) {
-    // A quantized recipe follows the statistics, and only its gains wait for that kernel.
+    // A quantized recipe always follows the statistics kernel. Once that has started, all before it
+    // have ended, and only the gains depend on it.
     if (kIsExact<Recipe>) await_earlier_kernels();
     if (block_index() == 0 && thread_index() == 0) *params.items_claimed = 0;
     const int index = block_index() / params.key_tiles, head = index % params.kv_heads;

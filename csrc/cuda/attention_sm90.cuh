@@ -10,7 +10,7 @@
 namespace sageattn {
 
 template <int kDim, class Recipe, int kQueries = kHopperQueries<kDim, Recipe>>
-class HopperAttention : AwaitsEarlierKernels {
+class HopperAttention : StartsEarly {
   static constexpr int kConsumers = kQueries / kGroupRows;
   using Shared = Ring<kDim, Recipe, kConsumers>;
 

@@ -26,8 +26,8 @@ DEVICE uint32_t lane_index() {
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
   return thread % kWarpLanes;
 }
-// On Hopper a kernel is launched while the one before it ends. Only then does this let the next one
-// start, so all kernels but the one before have ended when one of ours follows another.
+// On Hopper a kernel is launched while the one before it ends. This waits for that one, and then
+// lets the next be launched: no more than two of ours ever overlap.
 DEVICE void await_earlier_kernels() {
 #if __CUDA_ARCH__ == 900
   asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");

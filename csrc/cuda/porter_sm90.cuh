@@ -25,7 +25,7 @@ class Porter {
       Ring::results_left(group).wait();
       publish_to_async_units();  // before the stores, which it would wait for
       if (turn > 0) {
-        store_results(params, ring.item(turn - 1).work_of(warp), ring.rows_at(stage, warp));
+        deliver_results(params, ring.item(turn - 1).work_of(warp), ring.rows_at(stage, warp));
       }
       if (is_over) return;
       ring.emptied[stage].arrive(kGroupWarps);  // a share for each of four consumer threads
@@ -63,7 +63,7 @@ class Porter {
     finish_copies();
   }
 
-  static DEVICE void store_results(const Params& params, const Work& work, Chunk* chunks) {
+  static DEVICE void deliver_results(const Params& params, const Work& work, Chunk* chunks) {
     const Rows out = query_rows(params, params.out, work.batch, work.head);
     for_each_row(params, work, chunks, [&](const RowComb& comb, const Chunk* own) {
       out.store<kChunks>(comb, [&](int i) { return own[i * kWarpLanes]; });

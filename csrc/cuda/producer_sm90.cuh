@@ -18,7 +18,7 @@ class Producer {
       const bool has_queries = !any_lane(is_idle(params, work));
       if (has_queries && !params.slabs) prefetch_queries(params, work);
       if (has_queries) post({work, {params, work}}, ring, cursor, turn++);
-      await_earlier_kernels();
+      await_earlier_kernels();  // for the tiles, and for the counter that claim() uses
       if (has_queries) stream_tiles(params, work, ring, cursor);
     }
     post({{Ring::kNoWork}}, ring, cursor, turn);

@@ -73,10 +73,12 @@ struct Ring {
     return reinterpret_cast<Chunk*>(&stages[stage]) + warp * kWarpRows * kDim / kChunkChannels;
   }
 
-  // Of the producer and the porters; of a consumer and its porter, twice; of a consumer; of all.
+  // The producer tells the porters.
   static DEVICE Meeting<1 + kConsumers> item_posted() { return {1}; }
+  // A porter tells its consumer, and the consumer answers.
   static DEVICE Meeting<kGroupWarps + 1> queries_fetched(int group) { return {2 + 3 * group}; }
   static DEVICE Meeting<kGroupWarps + 1> results_left(int group) { return {3 + 3 * group}; }
+
   static DEVICE Meeting<kGroupWarps> within(int group) { return {4 + 3 * group}; }
   static DEVICE Meeting<kThreads / kWarpLanes> all_done() { return {0}; }
 

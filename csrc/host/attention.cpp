@@ -57,14 +57,15 @@ void scan_mask(const Gpu& gpu, const Kernels& kernels, const Params& params) {
   gpu.launch(kernels.classify_mask, ceil_div(count_mask_blocks(params), kQuantizerWarps), &params);
 }
 
-// A wave of its larger blocks takes 11/8 as long. A selection is made for the other kernel's.
+// The kernel for few keys has larger blocks of queries, and a wave of them takes up to 4/3 as long.
+// They would span more of a selection, or of a mask with rows, and so skip fewer tiles.
 bool suits_few_keys_kernel(const Gpu& gpu, const Format& format, const Sizes& sizes,
                            const Params& params) {
   const auto waves = [&](int queries) -> int64_t {
     return ceil_div(count_work(params, queries), gpu.multiprocessors());
   };
   return format.has_few_keys_kernel && sizes.mean_keys() <= kFewKeys && !params.selection.chosen &&
-         11 * waves(kFewKeysQueries) < 8 * waves(format.block_queries);
+         sizes.mask_rows <= 1 && 4 * waves(kFewKeysQueries) < 3 * waves(format.block_queries);
 }
 
 void attend(const Gpu& gpu, const Kernels& kernels, const Format& format, const Sizes& sizes,
