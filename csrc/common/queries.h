@@ -92,15 +92,15 @@ class Queries {
                               uint8_t* operand, QueryScales& scales, bool with_lse) {
     Slices slices(raw, params.q);
     slices.multiply(gains);
-    if (with_lse)
-      find_shifts(slices, statistics_of<kDim>(params, work.kv_head).gained_centre, params.scale,
-                  scales);
+    const float* centre = statistics_of<kDim>(params, work.kv_head).gained_centre;
+    if (with_lse) find_shifts(slices, centre, params.scale, scales);
     slices.rotate();
     round(slices, params, operand, scales);
   }
 
   static DEVICE void find_shifts(Slices& slices, const float* centre, float scale,
                                  QueryScales& scales) {
+    end_scheduling_window();  // the centre needs the registers of the gains
     float dot[kLaneRows] = {};
     slices.for_each(LaneConstants<kDim>(centre),
                     [&](int row, float x, float c) { dot[row] = multiply_add(x, c, dot[row]); });
