@@ -60,6 +60,9 @@ class Exponentials {
   static constexpr bool kIsFloat = std::is_same_v<Cost, float>;
 
  public:
+  // Whether a depth reads as a negative float, which order_after() needs.
+  static constexpr bool kIsNegative = !kIsFloat && Format::kZero == 0;
+
   template <int kDim>
   DEVICE Exponentials(const Cost (&costs)[kLaneRows * kColumns], const ScoreMap& map,
                       float log2_gain, WeightedSums<kDim>& sums)
@@ -74,7 +77,7 @@ class Exponentials {
       } else if constexpr (Format::kZero != 0) {
         origin_[row] = 0, at_top[row] = is_hidden ? 1 : as_float(lowest);
       } else {
-        origin_[row] = as_bits(1.0f) - lowest, at_top[row] = 1;
+        origin_[row] = as_bits(-1.0f) - lowest, at_top[row] = 1;
       }
     }
     sums.keep_in_range(top, kHeadroom);
@@ -90,7 +93,8 @@ class Exponentials {
 
   DEVICE float operator()(int row, int n) const {
     const float depth = same_bits<float>(origin_[row] + costs_[element(row, n)]);
-    return power_of_two(multiply_add(depth, -slope_[row], offset_[row]));
+    return power_of_two(
+        multiply_add(depth, kIsNegative ? slope_[row] : -slope_[row], offset_[row]));
   }
 
   // All of them, packed in the order of a product's results.
@@ -100,6 +104,14 @@ class Exponentials {
       const int row = i % kLaneRows, n = i / kLaneRows * 2;
       pairs[i] = pack_pair<kType>((*this)(row, n), (*this)(row, n + 1));
     }
+  }
+
+  // Makes the row's later results wait for two earlier pairs. Their sign bits are 0, so as unsigned
+  // numbers they are below the origin, and change nothing.
+  DEVICE void order_after(int row, uint32_t first, uint32_t second) {
+    static_assert(kIsNegative);
+    const auto larger = [](uint32_t a, uint32_t b) { return a > b ? a : b; };
+    origin_[row] = larger(larger(origin_[row], first), second);
   }
 
  private:

@@ -115,6 +115,7 @@ class HopperAttention : StartsEarly {
           continue;
         }
       }
+      if (!kIsPipelined) ring.await_filled(cursor);
       bool is_plain;
       NO_UNROLL do {
         if constexpr (kIsPipelined) {
@@ -125,7 +126,6 @@ class HopperAttention : StartsEarly {
           ring.release(cursor);
           sums.encode();
         } else {
-          ring.await_filled(cursor);
           sums.start_tile(costs, map, values_at(ring, cursor));
         }
         if (any_lane(note.block.has(Shared::kIsLast))) return finish(ring, cursor, sums);
@@ -134,6 +134,7 @@ class HopperAttention : StartsEarly {
         sums.collect();
         if constexpr (kIsPipelined) sums.start_values(values_at(ring, cursor));
         is_plain = !any_lane(note.block.has(kNeedsCare) | sums.needs_room());
+        if (!kIsPipelined) ring.await_filled(cursor.next());
         await_costs<kIsPipelined>(ring, cursor, costs);
       }
       while (is_plain);

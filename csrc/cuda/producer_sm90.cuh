@@ -16,8 +16,10 @@ class Producer {
          index = claim(params)) {
       const Work work = work_at<Ring::kQueries>(params, index);
       const bool has_queries = !any_lane(is_idle(params, work));
-      if (has_queries && !params.slabs) prefetch_queries(params, work);
-      if (has_queries) post({work, {params, work}}, ring, cursor, turn++);
+      if (has_queries) {
+        if (params.k.rows <= kFewKeys && !params.slabs) prefetch_queries(params, work);
+        post({work, {params, work}}, ring, cursor, turn++);
+      }
       await_earlier_kernels();  // for the tiles, and for the counter that claim() uses
       if (has_queries) stream_tiles(params, work, ring, cursor);
     }
@@ -33,7 +35,7 @@ class Producer {
     return block_count() + from_first_lane(claimed);
   }
 
-  // While the exchange is not yet free.
+  // A short item frees the next one's exchange too late to hide a fetch from memory.
   static DEVICE void prefetch_queries(const Params& params, const Work& work) {
     const Rows queries = query_rows(params, params.q, work.batch, work.head);
     NO_UNROLL for (int place = lane_index(); place < Ring::kQueries; place += kWarpLanes) {

@@ -51,7 +51,7 @@ class Accumulator : public WeightedSums<kDim> {
   // The first half's product runs while the second half is exponentiated.
   DEVICE void start_tile(const typename Format::Type (&costs)[kLaneRows * kLaneCosts],
                          const ScoreMap& map, Values<kDim, Recipe> values) {
-    const Exponentials<Format, kLaneCosts> weight(costs, map, kLog2Gain, *this);
+    Weights weight(costs, map, kLog2Gain, *this);
     pin(this->sum);
     start_half<0>(weight, values);
     start_half<1>(weight, values);
@@ -63,15 +63,28 @@ class Accumulator : public WeightedSums<kDim> {
   DEVICE void make_room() {}
 
  private:
+  using Weights = Exponentials<Format, kLaneCosts>;
+  // Left alone, ptxas runs the arithmetic first and the slow exponentials back to back. Making each
+  // pair wait for an earlier one mixes them, which gains 2% at head dim 128 and loses at 64.
+  static constexpr bool kIsPaced = kDim == 128 && Weights::kIsNegative;
+  static constexpr int kLag = 8;                          // pairs
+  static constexpr int kRun = kIsPaced ? 2 : kPairs / 2;  // pairs of one row at a time
+
+  // Where in P the n-th pair to be computed belongs.
+  static constexpr int place_of(int n) {
+    return n / (2 * kRun) * 2 * kRun + n % kRun * 2 + n / kRun % 2;
+  }
+
   template <int kHalf>
-  DEVICE void start_half(const Exponentials<Format, kLaneCosts>& weight,
-                         Values<kDim, Recipe> values) {
+  DEVICE void start_half(Weights& weight, Values<kDim, Recipe> values) {
     constexpr int kSteps = Values<kDim, Recipe>::kSteps / 2;
-    // Row by row is a percent faster than in P's order.
-    UNROLL for (int row = 0; row < kLaneRows; ++row) {
-      UNROLL for (int i = kHalf * kPairs / 2; i < (kHalf + 1) * kPairs / 2; ++i) {
-        p_[2 * i + row] = pack_float16_in_range(weight(row, 2 * i), weight(row, 2 * i + 1));
+    UNROLL for (int n = kHalf * kPairs; n < (kHalf + 1) * kPairs; ++n) {
+      const int place = place_of(n), row = place % 2, column = place - row;
+      if constexpr (kIsPaced) {
+        if (n % 2 == 0 && n >= kLag)
+          weight.order_after(row, p_[place_of(n - kLag)], p_[place_of(n - kLag + 1)]);
       }
+      p_[place] = pack_float16_in_range(weight(row, column), weight(row, column + 1));
     }
     UNROLL for (int i = 0; i < kPairs; ++i) pin(p_[kHalf * kPairs + i]);
     begin_products();
