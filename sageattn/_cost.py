@@ -8,7 +8,7 @@ from ._recipes import TILE
 _MARGIN = 1.04  # covers the model's usual error, and leaves a tie to the exact result
 _MASKED_SDPA = 1.4  # times as long, under the cheapest of masks
 _MASK_SCAN = 10  # microseconds
-_HOST = 40  # microseconds, which no call of ours is shorter than
+_HOST = 40  # microseconds: about the host time of our call, which bounds it from below
 
 
 class Workload(NamedTuple):

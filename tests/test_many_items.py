@@ -52,8 +52,7 @@ def test_all_heads_together_have_the_bits_of_each_alone(gpu, precision, dim, cal
     together = call(q, k, v, precision)
     for head in range(HEADS):
         alone = call(*(x[:, head, None] for x in (q, k, v)), precision)
-        for joint, own in zip(together, alone, strict=True):
-            assert torch.equal(joint[:, head, None], own)
+        cases.assert_same_bits([x[:, head, None] for x in together], alone)
 
 
 @pytest.mark.parametrize(
