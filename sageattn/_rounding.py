@@ -93,7 +93,8 @@ def float_values(v: Tensor, dtype: torch.dtype, limit: float) -> Values:
     peak = v.abs().amax(2, keepdim=True).clamp_min(TINY)
     if dtype == torch.float16:  # a power of two leaves V exact
         peak = (peak.view(torch.int32) & 0x7F800000).view(torch.float32) + 0 * peak
-    return Values((v * (limit / peak)).to(dtype).float(), peak / limit)
+    largest = torch.finfo(dtype).max  # only float32 V could round past it
+    return Values((v * (limit / peak)).clamp(-largest, largest).to(dtype).float(), peak / limit)
 
 
 def int8_values(v: Tensor, live: Tensor) -> Values:
