@@ -73,10 +73,10 @@ def pays_on_hopper(work: Workload, multiprocessors: int) -> bool:
 
     ours, sdpa = next(kernels for widest, *kernels in _KERNELS if head_dim <= widest)
     our_time, sdpa_time = microseconds(ours), microseconds(sdpa)
-    if 64 < head_dim <= 128 and keys <= 1024:
-        our_time = min(our_time, microseconds(_FEW_KEYS_KERNEL))
-    if work.is_masked:
+    if work.is_masked:  # a mask with rows keeps a call off the kernel for few keys
         our_time, sdpa_time = our_time + _MASK_SCAN, sdpa_time * _MASKED_SDPA
+    elif 64 < head_dim <= 128 and keys <= 1024:
+        our_time = min(our_time, microseconds(_FEW_KEYS_KERNEL))
     return max(our_time, _HOST) * _MARGIN < sdpa_time
 
 

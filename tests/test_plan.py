@@ -124,6 +124,19 @@ def test_auto_leaves_to_sdpa_what_cannot_gain(shape):
     assert choose(shape).backend == "sdpa"
 
 
+@pytest.mark.parametrize(
+    ("shape", "backend"),
+    [
+        (Shape(1, 12, 32760, 256, 128), "sdpa"),  # a gain only on the kernel for few keys
+        (Shape(1, 32, 6144, 257, 128), "sdpa"),
+        (Shape(1, 32, 6144, 1024, 128), "sm90"),
+    ],
+    ids=str,
+)
+def test_auto_does_not_count_on_the_kernel_for_few_keys_under_a_mask(shape, backend):
+    assert choose(shape, mask_dtype=torch.bool).backend == backend
+
+
 @pytest.mark.parametrize("capability", [(8, 6), (9, 0), (10, 0)])
 @pytest.mark.parametrize("precision", ["auto", "exact"])
 @pytest.mark.parametrize(
