@@ -5,6 +5,7 @@ the kernels do between the two. It works on integers, so that they can match it 
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from torch.nn.functional import pad
 
 from ._recipes import TILE, repeat_heads
 from ._rounding import SAMPLE, sampled_ranks
-from ._sparse_ops import Grouping, Selection
+from ._selection import Selection
 from ._tensor_cache import constant
 from ._visibility import HIDING_DEPTH, narrowed, without_repeats
 
@@ -25,6 +26,16 @@ _DEVIATIONS = 3  # of the widest channel, that the sketch's levels cover
 _ITERATIONS = 5
 _BIN_BITS = 8
 _PINNED, _FREE, _HIDDEN = range(3)  # in the order of their places
+
+
+class Grouping(NamedTuple):
+    """What regrouping needs of q or of k. All but `rows` are contiguous."""
+
+    rows: Tensor
+    centre: Tensor  # float32 (batch, heads, head_dim)
+    gain: Tensor  # likewise; a row's sketch is round((row - centre) * gain), within +-127
+    order: Tensor  # int32 (batch, heads, length): the row at each place
+    spans: Tensor  # int32 (batch, heads, 2): the first place that may move, and how many
 
 
 def groupings(

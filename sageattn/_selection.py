@@ -1,6 +1,7 @@
 """Choosing key blocks and estimating the rest, in plain PyTorch: what the kernels are tested on."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,10 +10,19 @@ from torch.nn.functional import pad
 from . import _recipes
 from ._options import Options, scale_of
 from ._recipes import RECIPES, Operands, Tail, repeat_heads, tiles
-from ._sparse_ops import Selection
 from ._visibility import Visibility
 
 HIDDEN, ESTIMATED, COMPUTED = range(3)  # the entries of a block map
+
+
+class Selection(NamedTuple):
+    """How to choose key blocks. All are contiguous."""
+
+    rule: Tensor  # float32 (heads, 3): topk, cdf and floor
+    query_order: Tensor | None  # int32 (batch, heads, length): the row at each place
+    key_order: Tensor | None
+    pinned_queries: Tensor | None  # bool (batch, heads, query blocks), after ordering
+    pinned_keys: Tensor | None  # bool (batch, KV heads, key blocks)
 
 
 def attend(

@@ -11,7 +11,7 @@ from . import _ops, _plan_recipe, _regrouping, _sparse_ops, reference
 from ._options import Options
 from ._plan import Plan
 from ._recipes import TILE
-from ._selection import COMPUTED, ESTIMATED
+from ._selection import COMPUTED, ESTIMATED, Selection
 from ._sparse_ops import STRIPE
 
 _QUERIES, _KEYS = 150, 200  # two ragged blocks of each
@@ -143,7 +143,7 @@ def _sparse_trial(
     q, k = q + unit, (k + unit * raised).to(k.dtype)
 
     rule = torch.tensor([[0.5, 0, torch.inf]] * q.shape[1], dtype=torch.float32, device=device)
-    selection = _sparse_ops.Selection(rule, order[0].to(device), order[1].to(device), None, None)
+    selection = Selection(rule, order[0].to(device), order[1].to(device), None, None)
     out, lse, chosen = _sparse_ops.attend_selected(
         variant, q.to(device), k.to(device), v.to(device), None, Options(), True, selection
     )
@@ -163,7 +163,7 @@ def _checked_order(
     # Both sides start from the CPU's statistics, whose last bits a GPU's sums would change.
     groupings = _regrouping.groupings(q, k, None, (), ())
     queries, keys = map(_regrouping.regrouped, groupings, (block_queries, TILE))
-    moved = [_sparse_ops.Grouping(*(x.to(device) for x in each)) for each in groupings]
+    moved = [_regrouping.Grouping(*(x.to(device) for x in each)) for each in groupings]
     _sparse_ops.regroup(variant, *moved)
     if not (torch.equal(moved[0].order.cpu(), queries) and torch.equal(moved[1].order.cpu(), keys)):
         raise MismatchError("regrouping found another order")

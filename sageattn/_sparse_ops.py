@@ -1,37 +1,17 @@
 """The native ops of sparse attention. Tensors are 4-D, HND and not empty."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
 from . import _ops
 from ._options import Options
 from ._recipes import TILE
+from ._regrouping import Grouping
+from ._selection import Selection
 
 STRIPE = 64  # queries, or keys, of an entry in the block masks that the kernels take
 
 _native = torch.ops.sageattn
-
-
-class Grouping(NamedTuple):
-    """What regrouping needs of q or of k. All but `rows` are contiguous."""
-
-    rows: Tensor
-    centre: Tensor  # float32 (batch, heads, head_dim)
-    gain: Tensor  # likewise; a row's sketch is round((row - centre) * gain), within +-127
-    order: Tensor  # int32 (batch, heads, length): the row at each place
-    spans: Tensor  # int32 (batch, heads, 2): the first place that may move, and how many
-
-
-class Selection(NamedTuple):
-    """How to choose key blocks. All are contiguous."""
-
-    rule: Tensor  # float32 (heads, 3): topk, cdf and floor
-    query_order: Tensor | None  # as in Grouping
-    key_order: Tensor | None
-    pinned_queries: Tensor | None  # bool (batch, heads, query blocks), after ordering
-    pinned_keys: Tensor | None  # bool (batch, KV heads, key blocks)
 
 
 def block_queries(variant: _ops.Variant, head_dim: int) -> int:

@@ -19,11 +19,13 @@ from sageattn import (
     sageattn,
     sparse_sageattn,
 )
+from sageattn._regrouping import Grouping
+from sageattn._selection import Selection
 
 FAST, ACCURATE, EXACT = 0, 1, 3
 SCALARS = "target recipe is_causal left right scale"
-SIDES = " ".join(f"{x}{field}" for x in "qk" for field in ("", *_sparse_ops.Grouping._fields[1:]))
-SELECTION = " ".join(_sparse_ops.Selection._fields)
+SIDES = " ".join(f"{x}{field}" for x in "qk" for field in ("", *Grouping._fields[1:]))
+SELECTION = " ".join(Selection._fields)
 
 
 @pytest.fixture
