@@ -1,49 +1,97 @@
 """Times precision="auto" on real models' shapes, just past its threshold, and on a tiny call."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from sageattn import _cost, explain, sageattn
 from sageattn._cli import measure
 from sageattn._cli.shapes import Shape
 
-# Heads, tokens, head dim, the key counts of its cross-attention, and whether keys are padded.
-MODELS = {
-    "Wan 1.3B": (12, 32760, 128, (512, 257), False),
-    "Wan 5B": (24, 27280, 128, (512,), False),
-    "Wan 14B, 480p": (40, 32760, 128, (512, 257), False),
-    "Wan 14B, 720p": (40, 75600, 128, (512, 257), False),
-    "HunyuanVideo": (24, 119056, 128, (), True),
-    "Mochi": (24, 44776, 128, (), False),
-    "CogVideoX 2B": (30, 17776, 64, (), False),
-    "LTX-Video 2B": (32, 7392, 64, (128,), True),
-    "LTX-Video 13B": (32, 7392, 128, (128,), True),
-    "LTX-2": (32, 6144, 128, (1024,), True),
-    "Flux.1": (24, 4608, 128, (), False),
-    "Flux.2": (48, 4608, 128, (), False),
-    "Qwen-Image": (24, 7017, 128, (), True),
-    "Z-Image": (30, 4224, 128, (), True),
-    "Ideogram 4": (18, 4608, 256, (), True),
-    "SDXL": (10, 4096, 64, (77,), False),
-    "SDXL, deeper": (20, 1024, 64, (), False),
-    "SD 1.5": (8, 4096, 40, (), False),
-}
 LEAST_SECONDS = 200e-6  # a shorter call waits for the host
-PADDED_KEYS = 50
+PADDED_KEYS, CHECKED_QUERIES = 50, 1024
 
 
-def real_shapes() -> Iterator[tuple[str, Shape, bool]]:
+def padding(shape: Shape, device: str) -> Tensor:
+    is_real = torch.arange(shape.keys, device=device) < shape.keys - PADDED_KEYS
+    return is_real.repeat(shape.batch, 1, 1, 1)
+
+
+def additive(shape: Shape, device: str) -> Tensor:
+    return (~padding(shape, device) * -10000.0).bfloat16().repeat(1, shape.heads, 1, 1)
+
+
+def matrix(shape: Shape, device: str) -> Tensor:
+    is_real = padding(shape, device)
+    return is_real & is_real.mT
+
+
+MakeMask = Callable[[Shape, str], Tensor] | None
+
+
+class Call(NamedTuple):
+    name: str
+    shape: Shape
+    make_mask: MakeMask = None
+    group: int = 1  # query heads for each KV head
+
+
+class Model(NamedTuple):
+    heads: int
+    tokens: int
+    head_dim: int
+    mask: MakeMask = None
+    cross_keys: tuple[int, ...] = ()
+    cross_mask: MakeMask = None
+    group: int = 1
+
+
+MODELS = {
+    "Wan 1.3B": Model(12, 32760, 128, None, (512, 257)),
+    "Wan 5B": Model(24, 27280, 128, None, (512, 257)),
+    "Wan 14B, 480p": Model(40, 32760, 128, None, (512, 257)),
+    "Wan 14B, 720p": Model(40, 75600, 128, None, (512, 257)),
+    "HunyuanVideo": Model(24, 119056, 128, padding),
+    "The same, ComfyUI": Model(24, 119056, 128, additive),
+    "HunyuanVideo 1.5": Model(16, 113585, 128, matrix),
+    "Mochi": Model(24, 44776, 128),
+    "MiniMax H3, short": Model(56, 40000, 128),
+    "MiniMax H3, long": Model(56, 315000, 128),
+    "CogVideoX 2B": Model(30, 17776, 64),
+    "CogVideoX 5B": Model(48, 17776, 64),
+    "LTX-Video 2B": Model(32, 7392, 64, None, (128,), additive),
+    "LTX-Video 13B": Model(32, 7392, 128, None, (128,), additive),
+    "LTX-2": Model(32, 6144, 128, None, (1024,), additive),
+    "LTX-2 audio": Model(32, 126, 64, None, (6144,)),
+    "Flux.1": Model(24, 4608, 128),
+    "Flux.2": Model(48, 4608, 128),
+    "Qwen-Image": Model(24, 7017, 128, padding),
+    "Z-Image": Model(30, 4224, 128, padding),
+    "Krea 2": Model(48, 4608, 128, padding, group=4),
+    "Ideogram 4": Model(18, 4608, 256, padding),
+    "SDXL": Model(10, 4096, 64, None, (77,)),
+    "SDXL, deeper": Model(20, 1024, 64, None, (77,)),
+    "SD 1.5": Model(8, 4096, 40, None, (77,)),
+    "SD 1.5, deeper": Model(8, 1024, 80, None, (77,)),
+    "SD 1.5, deepest": Model(8, 256, 160, None, (77,)),
+}
+
+
+def real_calls() -> Iterator[Call]:
     """Short calls also come in the batch of two that guidance makes."""
-    for name, (heads, tokens, head_dim, cross, is_padded) in MODELS.items():
-        for keys in (tokens, *cross):
+    for name, model in MODELS.items():
+        cross = dict.fromkeys(model.cross_keys, model.cross_mask)
+        for keys, make_mask in ({model.tokens: model.mask} | cross).items():
             for batch in (1, 2) if keys < 5000 else (1,):
-                yield name, Shape(batch, heads, tokens, keys, head_dim), is_padded
+                shape = Shape(batch, model.heads, model.tokens, keys, model.head_dim)
+                yield Call(name, shape, make_mask, model.group)
+    yield Call("LTX-2, to audio", Shape(1, 32, 6144, 126, 64))
 
 
 def pays(shape: Shape, shrink: float = 1) -> bool:
@@ -63,21 +111,23 @@ def shapes_just_past_the_threshold() -> Iterator[Shape]:
             yield shape
 
 
-def compare(name: str, shape: Shape, is_padded: bool = False) -> dict[str, float]:
+def compare(call: Call, device: str = "cuda") -> dict[str, float]:
     """Prints and returns the seconds of SDPA, of `fast`, and of the one that `auto` takes."""
-    q, k, v = shape.inputs("cuda")
-    options: dict[str, Any] = {"is_causal": shape.is_causal}
-    if is_padded:
-        is_real = torch.arange(shape.keys, device="cuda") < shape.keys - PADDED_KEYS
-        options["attn_mask"] = is_real.repeat(shape.batch, 1, 1, 1)
-    calls: dict[str, measure.Call] = {
+    name, shape, make_mask, group = call
+    q, k, v = shape.inputs(device)
+    k, v = (x[:, : shape.heads // group] for x in (k, v))
+    options: dict[str, Any] = {"is_causal": shape.is_causal, "enable_gqa": group > 1}
+    options["attn_mask"] = make_mask(shape, device) if make_mask else None
+    calls: dict[str, Callable[[], Any]] = {
         "exact": partial(sdpa, q, k, v, **options),
         "fast": partial(sageattn, q, k, v, precision="fast", **options),
     }
-    seconds = measure.seconds(calls, "cuda", round_seconds=0.02)
+    error = measure.error(*(calls[each]()[-1, -1, :CHECKED_QUERIES] for each in ("fast", "exact")))
+    seconds = measure.seconds(calls, device, round_seconds=0.02)
     choice = explain(q, k, v, **options).precision
     times = "".join(f"{each * 1e6:10.0f}" for each in seconds.values())
-    print(f"{name:16}{shape!s:32}{'padded' * is_padded:7}{times}  {choice}", flush=True)
+    mask = make_mask.__name__ if make_mask else ""
+    print(f"{name:19}{shape!s:32}{mask:9}{times}{error.relative_l1:9.1%}  {choice}", flush=True)
     return seconds | {"auto": seconds[choice]}
 
 
@@ -99,11 +149,11 @@ def tiny_call_microseconds() -> dict[str, float]:
 def main() -> None:
     for name, microseconds in tiny_call_microseconds().items():
         print(f"{name}: {microseconds:.1f} us for a tiny call")
-    print(f"{'':55}{'SDPA us':>10}{'fast us':>10}  auto")
-    real = [compare(*case) for case in real_shapes()]
+    print(f"{'':60}{'SDPA us':>10}{'fast us':>10}{'rel. L1':>9}  auto")
+    real = [compare(call) for call in real_calls()]
     losses = [x["auto"] / min(x.values()) - 1 for x in real if x["auto"] >= LEAST_SECONDS]
     print(f"On {len(losses)} real shapes, auto is within {max(losses):.1%} of the better one.")
-    drawn = [compare("", shape) for shape in islice(shapes_just_past_the_threshold(), 40)]
+    drawn = [compare(Call("", shape)) for shape in islice(shapes_just_past_the_threshold(), 40)]
     gains = sorted(x["exact"] / x["auto"] for x in drawn)
     print(f"Just past the threshold, the least gain is {gains[0]:.2f}x, of {len(gains)} shapes.")
 
