@@ -114,7 +114,7 @@ def test_constant_values_come_back(device, precision, keys, value, dtype):
 @pytest.mark.parametrize("value", [3.9999, -3.9999, 2.0**100 * (1 - 2.0**-24)])
 def test_the_reference_takes_float32_values_just_under_a_power_of_two(recipe, value):
     q, k, v = gaussian("cpu", 8, 8, dtype=torch.float32)
-    out, _ = reference_of(q, recipe)(q, k, v.fill_(value))
+    out, _ = reference_of(q, recipe)(q.zero_(), k, v.fill_(value))
     torch.testing.assert_close(out, v, rtol=1e-3, atol=0)
 
 
