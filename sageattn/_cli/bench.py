@@ -43,6 +43,7 @@ _HOW_TO_CALL = {
 }
 
 _Prepare = Callable[[], tuple[str, measure.Call]]  # gives a call and its path, or raises
+_Peer = Callable[[Tensor, Tensor, Tensor, bool], tuple[str, measure.Call]]  # the same, from inputs
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ class Failure:
     failure: str
 
 
-def run(requested: list[shapes.Shape], as_json: bool) -> int:
+def run(requested: list[shapes.Shape], as_json: bool, **peers: _Peer) -> int:
     device, machine = measure.choose_device()
     print(machine, file=sys.stderr)
     chosen = requested or (list(shapes.NAMED.values()) if device == "cuda" else [shapes.SMALL])
@@ -74,7 +75,7 @@ def run(requested: list[shapes.Shape], as_json: bool) -> int:
     for number, shape in enumerate(chosen, 1):
         print(f"[{number}/{len(chosen)}] {shape.name}", file=sys.stderr, flush=True)
         try:
-            rows += compare(shape, device)
+            rows += compare(shape, device, **peers)
         except torch.OutOfMemoryError:
             print("  skipped: it does not fit in this GPU's memory", file=sys.stderr)
     if as_json:
@@ -85,14 +86,14 @@ def run(requested: list[shapes.Shape], as_json: bool) -> int:
     return exit_status(rows)
 
 
-def compare(shape: shapes.Shape, device: str) -> list[Row | Failure]:
-    """One row for SDPA, and one for each precision that can serve the shape."""
+def compare(shape: shapes.Shape, device: str, **peers: _Peer) -> list[Row | Failure]:
+    """One row for SDPA, one for each peer, and one for each precision that can serve the shape."""
     q, k, v = shape.inputs(device)
     checked = (slice(-1, None), slice(-1, None), slice(_CHECKED_QUERIES))
     exact, _ = reference.exact(q[checked].float(), k[-1:, -1:], v[-1:, -1:], shape.is_causal)
 
     paths, calls, errors, failures = {}, {}, {}, {}
-    for name, prepare in _candidates(q, k, v, shape.is_causal):
+    for name, prepare in _candidates(q, k, v, shape.is_causal, peers):
         try:
             paths[name], call = prepare()
             errors[name] = measure.error(cast(Tensor, call())[checked], exact)
@@ -137,8 +138,11 @@ def _radeon(device: torch.device) -> _architectures.Architecture | None:
     return architecture if name in _architectures.AMD else None
 
 
-def _candidates(q: Tensor, k: Tensor, v: Tensor, is_causal: bool) -> Iterator[tuple[str, _Prepare]]:
-    yield "sdpa", partial(_sdpa, q, k, v, is_causal)
+def _candidates(
+    q: Tensor, k: Tensor, v: Tensor, is_causal: bool, peers: dict[str, _Peer]
+) -> Iterator[tuple[str, _Prepare]]:
+    for name, peer in {"sdpa": _sdpa, **peers}.items():
+        yield name, partial(peer, q, k, v, is_causal)
     for name, keywords in _CALLS.items():
         yield name, partial(_ours, sageattn, q, k, v, is_causal=is_causal, **keywords)
     # ROCm's SDPA may be unfused, and on RDNA3 only skipping blocks is likely to gain.
