@@ -10,7 +10,7 @@ from functools import partial
 
 from torch import Tensor
 
-from sageattn._cli import bench, measure, shapes
+from sageattn._cli import bench, measure
 
 
 def from_nhd(
@@ -22,8 +22,7 @@ def from_nhd(
 
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shapes", nargs="*", type=shapes.parse, help=f"names, or {shapes.SYNTAX}")
-    parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
+    bench.add_arguments(parser)
     options = parser.parse_args(arguments)
     if any(shape.is_causal and shape.queries != shape.keys for shape in options.shapes):
         parser.error("FlashAttention's causal mask is SDPA's only for as many queries as keys")

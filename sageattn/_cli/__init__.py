@@ -2,7 +2,7 @@
 
 import argparse
 
-from . import bench, check, demo, info, shapes
+from . import bench, check, demo, info
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -13,15 +13,7 @@ def main(arguments: list[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command")
     commands.add_parser("info", help="print the GPU, the build and its kernels, for a bug report")
     commands.add_parser("check", help="test each precision, decoding and merging on this machine")
-    timing = commands.add_parser("bench", help="time each precision beside SDPA")
-    timing.add_argument(
-        "shapes",
-        nargs="*",
-        type=shapes.parse,
-        metavar="SHAPE",
-        help=f"one of {', '.join(shapes.NAMED)}, or {shapes.SYNTAX}; by default all the named ones",
-    )
-    timing.add_argument("--json", action="store_true", help="print JSON in place of the table")
+    bench.add_arguments(commands.add_parser("bench", help="time each precision beside SDPA"))
 
     options = parser.parse_args(arguments)
     if options.command == "bench":

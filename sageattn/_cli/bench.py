@@ -1,5 +1,6 @@
 """Whole calls, quantization included, timed beside SDPA, with the error next to each speed."""
 
+import argparse
 import json
 import sys
 from collections.abc import Callable, Iterator
@@ -65,6 +66,17 @@ class Failure:
     call: str
     path: str
     failure: str
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "shapes",
+        nargs="*",
+        type=shapes.parse,
+        metavar="SHAPE",
+        help=f"one of {', '.join(shapes.NAMED)}, or {shapes.SYNTAX}; by default all the named ones",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
 
 
 def run(requested: list[shapes.Shape], as_json: bool, **peers: _Peer) -> int:
