@@ -150,6 +150,9 @@ class Case(NamedTuple):
         return self.call(*cases.gaussian(device, *sizes, 1, self.dtype), self.recipe)
 
 
+FEW_KEYS = Case(dense, "fast", 128, queries=130, keys=5, heads=140)  # takes Hopper's kernel for it
+
+
 def small_cases():
     """Between them they launch every kernel of every code object. All their tiles are ragged."""
     quantized = ["fast", "accurate", *(["fp8"] if cases.has_fp8() else [])]
@@ -168,7 +171,7 @@ def small_cases():
     yield Case(merge, "exact", 40)
     # More work than Hopper has multiprocessors, so that its thread blocks take a second item.
     yield Case(dense, "fast", 128, queries=5, keys=5, heads=140)
-    yield Case(dense, "fast", 128, queries=130, keys=5, heads=140)  # its kernel for few keys
+    yield FEW_KEYS
 
 
 if __name__ == "__main__":

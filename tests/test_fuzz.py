@@ -15,7 +15,7 @@ from torch import Tensor
 import every_call
 from cache_cases import kernels_run
 from cases import assert_same_bits
-from every_call import Case
+from every_call import FEW_KEYS, Case
 from fuzzing import Recorder, spoiled
 from rdna import machine
 from rdna.marks import needs_llvm
@@ -92,8 +92,10 @@ def described(x):
     return (x.dtype, tuple(x.shape), x.stride(), x.storage_offset()) if isinstance(x, Tensor) else x
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.call.__name__)
+@pytest.mark.parametrize("case", [*CASES, FEW_KEYS], ids=lambda case: case.call.__name__)
 def test_a_spoiled_call_raises_or_is_harmless(device, case, pytestconfig):
+    if case is FEW_KEYS and device == "cpu":
+        pytest.skip("too large to emulate")
     with kernels_run(torch.empty(0, device=device)) as kernels:
         expected = case.run(device)
     every_call.assert_ran(kernels, case.call)
@@ -115,12 +117,11 @@ def test_a_spoiled_call_raises_or_is_harmless(device, case, pytestconfig):
     assert_same_bits(case.run(device), expected)
 
 
-@needs_llvm
-def test_the_fuzzed_cases_reach_every_op_on_rdna():
+def test_the_fuzzed_cases_reach_every_op(device):
     source = (Path(__file__).parents[1] / "csrc" / "host" / "ops.cpp").read_text()
-    with machine.emulating("gfx1201", with_self_check=False), Recorder() as recorder:
+    with Recorder() as recorder:
         for case in CASES:
-            case.run("cpu")
+            case.run(device)
     recorded = {call.op.overloadpacket.__name__ for call in recorder.calls}
     assert recorded == set(re.findall(r'library\.impl\(\s*"(\w+)"', source))
 

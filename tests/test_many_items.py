@@ -6,10 +6,10 @@ On Hopper a thread block then hands one block's results out as it takes the next
 
 import pytest
 import torch
-from torch.profiler import ProfilerActivity, profile
 
 import cases
 import every_call
+from cache_cases import kernels_run
 from sageattn import sageattn
 
 HEADS, QUERIES, KEYS = 12, 6100, 300
@@ -56,16 +56,22 @@ def test_all_heads_together_have_the_bits_of_each_alone(gpu, precision, dim, cal
 
 
 @pytest.mark.parametrize(
-    ("heads", "keys", "kernel"),
-    [(HEADS, KEYS, "fast_few_keys"), (1, KEYS, "fast"), (HEADS, 1025, "fast")],
+    ("heads", "keys", "mask_rows", "kernel"),
+    [
+        (HEADS, KEYS, None, "fast_few_keys"),
+        (HEADS, KEYS, 1, "fast_few_keys"),
+        (HEADS, KEYS, QUERIES, "fast"),
+        (1, KEYS, None, "fast"),
+        (HEADS, 1025, None, "fast"),
+    ],
 )
-def test_when_hopper_takes_its_kernel_for_few_keys(gpu, heads, keys, kernel):
+def test_when_hopper_takes_its_kernel_for_few_keys(gpu, heads, keys, mask_rows, kernel):
     multiprocessors = torch.cuda.get_device_properties(gpu).multi_processor_count
     if cases.gpu_architecture().target != "sm90" or multiprocessors != 132:
         pytest.skip("the choice depends on the number of multiprocessors")
     q, k, v = cases.gaussian(gpu, QUERIES, keys, heads=heads)
-    with profile(activities=[ProfilerActivity.CUDA]) as trace:
-        out = sageattn(q, k, v, precision="fast", return_lse=True)
-        torch.cuda.synchronize()
-    assert f"sageattn_attend_{kernel}" in [event.name for event in trace.events()]
-    cases.assert_matches_reference(out, q, k, v, "fast")
+    mask = mask_rows and q[0, 0, :mask_rows, :1] < k[0, 0, :, 0] + 1
+    with kernels_run(q) as kernels:
+        out = sageattn(q, k, v, attn_mask=mask, precision="fast", return_lse=True)
+    assert f"attend_{kernel}" in kernels
+    cases.assert_matches_reference(out, q, k, v, "fast", attn_mask=mask)

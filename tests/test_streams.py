@@ -52,10 +52,10 @@ def test_a_chain_of_calls_reads_nothing_stale(precision, call):
 
     def chain(pause):
         q, k, v = tensors
-        for turn in range(12):
+        for fed_back in "kq" * 5 + "vvv":  # V last, as each mean of it is more alike in all rows
             out = getattr(every_call, call)(q, k, v, precision)[0]
             pause()
-            q, k, v = (out, k, v) if turn % 2 else (q, out, v)
+            q, k, v = {"q": (out, k, v), "k": (q, out, v), "v": (q, k, out)}[fed_back]
         return out
 
     q, k, v = gaussian("cuda", 700, 700, heads=3)
