@@ -1,4 +1,7 @@
-"""Times precision="auto" on real models' shapes, just past its threshold, and on a tiny call."""
+"""Times precision="auto" on real models' shapes, just past its threshold, and on a tiny call.
+
+Exits with 1 if on a real shape it takes 5% longer than the better of SDPA and `fast`.
+"""
 
 import random
 from collections.abc import Callable, Iterator
@@ -15,6 +18,7 @@ from sageattn._cli import measure
 from sageattn._cli.shapes import Shape
 
 LEAST_SECONDS = 200e-6  # a shorter call waits for the host
+MOST_LOSS = 0.05
 PADDED_KEYS, CHECKED_QUERIES = 50, 1024
 
 
@@ -146,7 +150,7 @@ def tiny_call_microseconds() -> dict[str, float]:
     return {name: each * 1e6 for name, each in seconds.items()}
 
 
-def main() -> None:
+def main() -> int:
     for name, microseconds in tiny_call_microseconds().items():
         print(f"{name}: {microseconds:.1f} us for a tiny call")
     print(f"{'':60}{'SDPA us':>10}{'fast us':>10}{'rel. L1':>9}  auto")
@@ -156,7 +160,8 @@ def main() -> None:
     drawn = [compare(Call("", shape)) for shape in islice(shapes_just_past_the_threshold(), 40)]
     gains = sorted(x["exact"] / x["auto"] for x in drawn)
     print(f"Just past the threshold, the least gain is {gains[0]:.2f}x, of {len(gains)} shapes.")
+    return int(max(losses) > MOST_LOSS)
 
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(main())
