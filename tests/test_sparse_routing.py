@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.profiler import ProfilerActivity, profile
 
 from sageattn import (
     _architectures,
@@ -144,7 +145,7 @@ def test_the_tensors_are_as_the_ops_need_them(calls, mask):
 def test_a_plain_call_runs_no_torch_kernel(calls):
     x = half(5000)
     sparse_sageattn(x, x, x, topk=0.5)
-    with torch.profiler.profile() as trace:
+    with profile(activities=[ProfilerActivity.CPU]) as trace:
         sparse_sageattn(x, x, x, topk=0.5)
     assert ran(calls) == ["selected"] * 2
     assert {event.name for event in trace.events() if "empty" not in event.name} == set()
