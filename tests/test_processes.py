@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import cases
 import sageattn
 from sageattn import _cli
 
@@ -143,7 +144,8 @@ def test_bench_prints_progress_and_json(capsys):
     assert _cli.main(["bench", "--json", "1,2,300,200,64,causal"]) == 0
     printed = capsys.readouterr()
     rows = {row["call"]: row for row in json.loads(printed.out)["results"]}
-    assert list(rows) == ["sdpa", "auto", "fast", "accurate", "fp8"] and "[1/1]" in printed.err
+    fp8 = ["fp8"] if cases.has_fp8() else []
+    assert list(rows) == ["sdpa", "auto", "fast", "accurate", *fp8] and "[1/1]" in printed.err
     assert rows["sdpa"]["relative_l1"] < rows["accurate"]["relative_l1"]
     assert rows["accurate"]["relative_l1"] < rows["fast"]["relative_l1"] < 0.05
 
