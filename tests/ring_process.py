@@ -40,6 +40,8 @@ def planted(fault):
 
 def measure_attention(device, config):
     whole = make_inputs(device)
+    for keys in whole[1].chunk(dist.get_world_size(), 1):
+        keys += keys.mean(1, keepdim=True) / 2  # the shards' means, and so their LSEs, move apart
     q, k, v = (x.transpose(1, 2) for x in (shard(whole[0]), *whole[1:]))
     expected = float_sdpa(q, k, v).transpose(1, 2)
 

@@ -65,7 +65,7 @@ def test_shards_that_go_to_sdpa_merge_too(ranks):
 def test_a_planted_wrong_lse_fails(ranks, fault):
     for result in (rank[fault] for rank in ranks):
         assert result["recipes"] == ["fast"] * 2
-        assert result["error"] > cases.RELATIVE_L1["fast"]
+        assert result["error"] > 2 * cases.RELATIVE_L1["fast"]
         assert result["error"] > 2 * result["error_alone"]
 
 
