@@ -22,21 +22,21 @@ MOST_LOSS = 0.05
 PADDED_KEYS, CHECKED_QUERIES = 50, 1024
 
 
-def padding(shape: Shape, device: str) -> Tensor:
-    is_real = torch.arange(shape.keys, device=device) < shape.keys - PADDED_KEYS
+def padding(shape: Shape) -> Tensor:
+    is_real = torch.arange(shape.keys, device="cuda") < shape.keys - PADDED_KEYS
     return is_real.repeat(shape.batch, 1, 1, 1)
 
 
-def additive(shape: Shape, device: str) -> Tensor:
-    return (~padding(shape, device) * -10000.0).bfloat16().repeat(1, shape.heads, 1, 1)
+def additive(shape: Shape) -> Tensor:
+    return (~padding(shape) * -10000.0).bfloat16().repeat(1, shape.heads, 1, 1)
 
 
-def matrix(shape: Shape, device: str) -> Tensor:
-    is_real = padding(shape, device)
+def matrix(shape: Shape) -> Tensor:
+    is_real = padding(shape)
     return is_real & is_real.mT
 
 
-MakeMask = Callable[[Shape, str], Tensor] | None
+MakeMask = Callable[[Shape], Tensor] | None
 
 
 class Call(NamedTuple):
@@ -115,19 +115,19 @@ def shapes_just_past_the_threshold() -> Iterator[Shape]:
             yield shape
 
 
-def compare(call: Call, device: str = "cuda") -> dict[str, float]:
+def compare(call: Call) -> dict[str, float]:
     """Prints and returns the seconds of SDPA, of `fast`, and of the one that `auto` takes."""
     name, shape, make_mask, group = call
-    q, k, v = shape.inputs(device)
+    q, k, v = shape.inputs("cuda")
     k, v = (x[:, : shape.heads // group] for x in (k, v))
     options: dict[str, Any] = {"is_causal": shape.is_causal, "enable_gqa": group > 1}
-    options["attn_mask"] = make_mask(shape, device) if make_mask else None
+    options["attn_mask"] = make_mask(shape) if make_mask else None
     calls: dict[str, Callable[[], Any]] = {
         "exact": partial(sdpa, q, k, v, **options),
         "fast": partial(sageattn, q, k, v, precision="fast", **options),
     }
     error = measure.error(*(calls[each]()[-1, -1, :CHECKED_QUERIES] for each in ("fast", "exact")))
-    seconds = measure.seconds(calls, device, round_seconds=0.02)
+    seconds = measure.seconds(calls, "cuda", round_seconds=0.02)
     choice = explain(q, k, v, **options).precision
     times = "".join(f"{each * 1e6:10.0f}" for each in seconds.values())
     mask = make_mask.__name__ if make_mask else ""
