@@ -78,25 +78,33 @@ class Masker {
                    (row * mask.row_stride + key) * mask.entry_bytes);
   }
 
+  DEVICE void load_bias(float (&bias)[kHeld], const Mask& mask, int row, int first_key,
+                        int first) const {
+    const int key = first_key + first_column();
+    with_additive_entry(mask, [&](auto zero) {
+      const auto* entries = static_cast<const decltype(zero)*>(entries_) +
+                            row_in_mask(mask, row) * mask.row_stride + key;
+      UNROLL for (int i = 0; i < kHeld; ++i) {
+        const int column = column_after_first(first + i);
+        auto entry = zero;
+        if (column <= band_.last_key() - key) entry = entries[column];
+        bias[i] = entry.bias();
+      }
+    });
+  }
+
   DEVICE void add_bias(Costs& costs, const ScoreMap& map, const Mask& mask, int first_key) const {
     prefetch_bias(mask, first_key + kTileKeys);
-    UNROLL for (int first = 0; first < kCount; first += kHeld) {
-      const int row = first / kColumns, key = first_key + first_column();
+    UNROLL for (int first = 0; first < kColumns; first += kHeld) {
       float bias[kHeld];
-      with_additive_entry(mask, [&](auto zero) {
-        const auto* entries = static_cast<const decltype(zero)*>(entries_) +
-                              row_in_mask(mask, row) * mask.row_stride + key;
+      UNROLL for (int row = 0; row < kLaneRows; ++row) {
+        // A mask with one row, however it is expanded, gives all of a lane's rows the same biases.
+        if (row == 0 || mask.row_stride != 0) load_bias(bias, mask, row, first_key, first);
         UNROLL for (int i = 0; i < kHeld; ++i) {
-          const int column = column_after_first(first % kColumns + i);
-          auto entry = zero;
-          if (column <= band_.last_key() - key) entry = entries[column];
-          bias[i] = entry.bias();
+          Cost& cost = costs[element(row, first + i)];
+          cost = same_bits<Cost>(multiply_add(Format::value(cost), map.step[row] * -kLn2, bias[i]));
+          pin(cost);
         }
-      });
-      UNROLL for (int i = 0; i < kHeld; ++i) {
-        Cost& cost = costs[element(row, first % kColumns + i)];
-        cost = same_bits<Cost>(multiply_add(Format::value(cost), map.step[row] * -kLn2, bias[i]));
-        pin(cost);
       }
     }
   }
