@@ -26,7 +26,8 @@ def merge_attention_states(
             tensor that stacks them. Each is float16, bfloat16 or float32. With None, only the
             log-sum-exps are merged.
         lses: their float32 log-sum-exps, each (batch, heads, length) in either layout. A row of
-            -inf is an empty shard, which changes nothing, whatever its output holds.
+            -inf, or of +inf as FlashAttention-2 gives it, is an empty shard. That changes nothing,
+            whatever its output holds.
         inplace: write the results over the first output and log-sum-exp, and return those.
         second_half: the other parts have half the first one's length, and join its later rows.
 

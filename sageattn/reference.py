@@ -147,7 +147,8 @@ def merge(
     outputs: Tensor | Sequence[Tensor] | None, lses: Tensor | Sequence[Tensor]
 ) -> tuple[Tensor | None, Tensor]:
     """`merge_attention_states`, to the bit: every operation is one rounded float32 step."""
-    top = torch.stack(list(lses)).amax(0)
+    lses = [lse.masked_fill(lse.isposinf(), -math.inf) for lse in lses]  # both mean no keys
+    top = torch.stack(lses).amax(0)
     weights = [_exp_log.exp(lse - top) for lse in lses]
     total = sum(weights[1:], weights[0])
     merged_lse = (top + _exp_log.log(total)).where(top.isfinite(), top)

@@ -83,23 +83,23 @@ def test_extreme_outputs(device, dtype):
     assert not merged(outs.to(device), lses.to(device))[0][..., -1].isfinite().any()
 
 
-def test_an_empty_part_is_the_identity(device):
+@pytest.mark.parametrize("mark", [-math.inf, math.inf], ids=["ours", "FlashAttention-2's"])
+def test_an_empty_part_is_the_identity(device, mark):
     outs, lses = (list(x) for x in parts(device, 18))
-    nothing = torch.full_like(outs[0], math.nan), torch.full_like(lses[0], -math.inf)
+    nothing = torch.full_like(outs[0], math.nan), torch.full_like(lses[0], mark)
     expected = merged(outs, lses)
     for at in (0, 7, 18):
         more = ([*x[:at], y, *x[at:]] for x, y in zip((outs, lses), nothing, strict=True))
         assert_same_bits(merged(*more), expected)
     assert_same_bits(merged(*zip(nothing, expected, strict=True)), expected)
-    zeros = torch.zeros_like(outs[0]), nothing[1]
+    zeros = torch.zeros_like(outs[0]), torch.full_like(lses[0], -math.inf)
     assert_same_bits(merged(*zip(nothing, nothing, strict=True)), zeros)
 
 
-@pytest.mark.parametrize("value", [math.nan, math.inf])
-def test_a_bad_lse_is_shown_and_stays_in_its_row(device, value):
+def test_a_bad_lse_is_shown_and_stays_in_its_row(device):
     outs, lses = parts(device, 3)
     expected_out, expected_lse = merged(outs, lses)
-    lses[1, 1, 2, 3], expected_out[1, 2, 3], expected_lse[1, 2, 3] = value, math.nan, value
+    lses[1, 1, 2, 3] = expected_out[1, 2, 3] = expected_lse[1, 2, 3] = math.nan
     exactly = {"rtol": 0, "atol": 0, "equal_nan": True}
     torch.testing.assert_close(merged(outs, lses), (expected_out, expected_lse), **exactly)
 

@@ -64,7 +64,7 @@ class Merger {
     rest_.load(of_rest, 0, others_, channels);
     weigh();
     fill(sums, top_ == minus_infinity() ? 0.0f : -0.0f);  // only -0 + x is x for every x
-    add(sums, first_, of_first, *first_.lse(0));
+    add(sums, first_, of_first, lse_of(first_, 0));
     NO_UNROLL for (int part = 0; part < others_; part += kBatch) {
       if (part > 0) rest_.load(of_rest, part, others_, channels);
       add(sums, rest_, of_rest, lse_of_lane(part));
@@ -88,7 +88,7 @@ class Merger {
   }
 
   DEVICE void weigh() {
-    const float first = *first_.lse(0);
+    const float first = lse_of(first_, 0);
     top_ = first;
     NO_UNROLL for (int part = 0; part < others_; part += kWarpLanes) {
       top_ = maximum_or_nan(top_, lse_of_lane(part));
@@ -101,9 +101,14 @@ class Merger {
     }
   }
 
+  // FlashAttention-2 marks a row that saw no key with +inf.
+  static DEVICE float lse_of(const StateRow& row, int part) {
+    const float lse = *row.lse(part);
+    return lse == -minus_infinity() ? minus_infinity() : lse;
+  }
   DEVICE float lse_of_lane(int first_part) const {
     const int part = first_part + lane_index();
-    return part < others_ ? *rest_.lse(part) : minus_infinity();
+    return part < others_ ? lse_of(rest_, part) : minus_infinity();
   }
   DEVICE float weight_of(float lse) const { return reproducible_exp(lse - top_); }
 
