@@ -43,15 +43,15 @@ def sageattn_varlen(
         "NHD", is_causal, sm_scale, return_lse, window_size, precision, qk_dtype
     )
     q, k, v, _ = _checks.inputs(q, k, v, None)
+    if keywords:  # first, because a feature that we lack may give k and v another shape
+        request, causal = _keywords.translate(keywords, (q, k, v), "NHD", request)
+        if causal:  # the lengths are on the GPU, so it keeps FlashAttention's meaning
+            request = request._replace(window=(request.window[0], 0))
     _check_tensors(q, k, v)
     _check_offsets(cu_seqlens_q, cu_seqlens_k, q.device)
     for name, hint in (("max_seqlen_q", max_seqlen_q), ("max_seqlen_k", max_seqlen_k)):
         if not (hint is None or isinstance(hint, Tensor) or _checks.is_integer(hint)):
             raise TypeError(f"{name} must be an integer; got a {type(hint).__name__}")
-    if keywords:
-        request, causal = _keywords.translate(keywords, (q, k, v), "NHD", request)
-        if causal:  # the lengths are on the GPU, so it keeps FlashAttention's meaning
-            request = request._replace(window=(request.window[0], 0))
     out, *lse = _packed.attend(q, k, v, cu_seqlens_q, cu_seqlens_k, request)
     return (out, lse[0]) if lse else out
 

@@ -118,3 +118,10 @@ def test_vmap(device):
     (q, k, v), offsets = packed(device), OFFSETS["whole"][:2]
     results = torch.vmap(lambda x: call(x, k, v, *offsets))(torch.stack([q, -q]))
     assert_same_bits([x[1] for x in results], call(-q, k, v, *offsets))
+
+
+def test_a_paged_cache_is_refused_as_a_missing_feature_and_not_for_its_shape():
+    q, pages = torch.zeros(5, 2, 64), torch.zeros(3, 16, 2, 64)
+    offsets, table = torch.tensor([0, 5]), torch.zeros(1, 1, dtype=torch.int32)
+    with pytest.raises(NotImplementedError, match="block_table"):
+        sageattn_varlen(q, pages, pages, offsets, offsets, 5, 5, block_table=table)
