@@ -9,7 +9,7 @@ from . import _cost
 
 class Architecture(NamedTuple):
     target: str  # the code objects that serve it
-    pays: Callable[[_cost.Workload, int], bool] | None  # None: `auto` never quantizes
+    pays: Callable[[_cost.Workload, int], bool] | None  # None: only if a recipe is named
     has_fp8: bool = True
     cheapest: str = "fast"  # the precision that `auto` quantizes to
     needs_self_check: bool = False
@@ -19,11 +19,11 @@ class Architecture(NamedTuple):
 
 # By compute capability. A code object serves later minor versions of its own major one.
 _TABLE = {
-    (8, 0): Architecture("sm80", _cost.is_long, has_fp8=False),  # A100, RTX 30
-    (8, 9): Architecture("sm89", _cost.is_long),  # RTX 40, L40
+    (8, 0): Architecture("sm80", _cost.pays_untimed, has_fp8=False),  # A100, RTX 30
+    (8, 9): Architecture("sm89", _cost.pays_untimed),  # RTX 40, L40
     (9, 0): Architecture("sm90", _cost.pays_on_hopper, tile=(128, 128)),  # H100, H200
     (10, 0): Architecture("sm100", None),  # B200: SDPA uses instructions that our loop does not
-    (12, 0): Architecture("sm120", _cost.is_long),  # RTX 50
+    (12, 0): Architecture("sm120", _cost.pays_untimed),  # RTX 50
 }
 _UNKNOWN = Architecture("ptx", None)
 _STAND_INS = {"sm80": (8, 0), "sm89": (8, 9)}
@@ -32,7 +32,7 @@ _STAND_INS = {"sm80": (8, 0), "sm89": (8, 9)}
 _RDNA3 = Architecture("", None, has_fp8=False, cheapest="accurate", needs_self_check=True)
 _RDNA4 = Architecture(
     "",
-    _cost.is_long,
+    _cost.pays_untimed,
     needs_self_check=True,
     why_it_pays="chosen from instruction counts, and not timed; see `python -m sageattn bench`",
 )

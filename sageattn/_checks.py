@@ -31,7 +31,9 @@ def signature(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Si
         k.shape, k.stride(), k.dtype, k.device,
         v.shape, v.stride(), v.dtype, v.device,
     )  # fmt: skip
-    return tensors if mask is None else (*tensors, mask.shape, mask.dtype, mask.device)
+    return (
+        tensors if mask is None else (*tensors, mask.shape, mask.stride(), mask.dtype, mask.device)
+    )
 
 
 def fields(tensors: Signature) -> list[tuple[Any, ...]]:
@@ -41,8 +43,13 @@ def fields(tensors: Signature) -> list[tuple[Any, ...]]:
 
 class Mask(NamedTuple):
     shape: Shape
+    strides: Shape
     dtype: torch.dtype
     device: torch.device
+
+    def has_rows(self) -> bool:
+        """Whether it can differ between queries."""
+        return len(self.shape) > 1 and self.shape[-2] > 1 and self.strides[-2] != 0
 
 
 def mask_of(tensors: Signature) -> Mask | None:
@@ -137,7 +144,7 @@ def check_signature(tensors: Signature, tensor_layout: str) -> None:
             f"with tensor_layout={tensor_layout!r}"
         )
     if (given := mask_of(tensors)) is not None:
-        mask, dtype, device = given
+        mask, _, dtype, device = given
         if dtype != torch.bool and not dtype.is_floating_point:
             raise TypeError(f"attn_mask must be bool or floating point; got {dtype}")
         check_device("attn_mask", device, devices[0])

@@ -1,6 +1,6 @@
 """Whether precision="fast" beats SDPA on a call. docs/performance.md says how that is checked."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ._options import NO_WINDOW
 from ._recipes import TILE
@@ -8,6 +8,7 @@ from ._recipes import TILE
 _MARGIN = 1.04  # covers the model's usual error, and leaves a tie to the exact result
 _MASKED_SDPA = 1.4  # times as long, under the cheapest of masks
 _MASK_SCAN = 10  # microseconds
+_KEY_BIAS = 1.2  # microseconds more for each wave and tile
 _HOST = 40  # microseconds: about the host time of our call, which bounds it from below
 
 
@@ -19,6 +20,9 @@ class Workload(NamedTuple):
     is_causal: bool = False
     window: tuple[int, int] = NO_WINDOW
     is_masked: bool = False
+    # An additive mask that SDPA would take. It may only spell padding, but its entries are on the
+    # GPU, so it is priced as a real bias.
+    bias: Literal["of keys", "of scores"] | None = None
 
     @property
     def mean_keys(self) -> int:
@@ -50,9 +54,13 @@ _FEW_KEYS_KERNEL = _Kernel(192, 29, 4.8, 1.13, 0.059)  # for head dims 65 to 128
 
 
 def is_long(work: Workload, multiprocessors: int) -> bool:
-    """For GPUs that have not been timed: about where Hopper starts to gain."""
+    """About where Hopper starts to gain."""
     batch, heads, queries, _ = work.q
     return min(queries, work.mean_keys) >= 2048 and batch * heads * queries >= 192 * multiprocessors
+
+
+def pays_untimed(work: Workload, multiprocessors: int) -> bool:
+    return is_long(work, multiprocessors) and work.bias != "of scores"
 
 
 def pays_on_hopper(work: Workload, multiprocessors: int) -> bool:
@@ -64,15 +72,18 @@ def pays_on_hopper(work: Workload, multiprocessors: int) -> bool:
         return False
     if head_dim % 8 and min(queries, keys) < 8192:  # such rows are read one element at a time
         return False
+    if work.bias == "of scores":  # our loop reads each from global memory, and loses at any size
+        return False
 
-    def microseconds(kernel: _Kernel) -> float:
+    def microseconds(kernel: _Kernel, per_tile_more: float = 0) -> float:
         waves = _ceil_div(batch * heads * _ceil_div(queries, kernel.block_queries), multiprocessors)
-        wave = kernel.per_wave + _ceil_div(work.mean_keys, TILE) * kernel.per_wave_and_tile
+        per_tile = kernel.per_wave_and_tile + per_tile_more
+        wave = kernel.per_wave + _ceil_div(work.mean_keys, TILE) * per_tile
         packing = batch * kv_heads * _ceil_div(keys, TILE) * kernel.per_packed_tile
         return kernel.per_call + packing + waves * wave
 
     ours, sdpa = next(kernels for widest, *kernels in _KERNELS if head_dim <= widest)
-    our_time, sdpa_time = microseconds(ours), microseconds(sdpa)
+    our_time, sdpa_time = microseconds(ours, _KEY_BIAS if work.bias else 0), microseconds(sdpa)
     if work.is_masked:  # a mask with rows keeps a call off the kernel for few keys
         our_time, sdpa_time = our_time + _MASK_SCAN, sdpa_time * _MASKED_SDPA
     elif 64 < head_dim <= 128 and keys <= 1024:

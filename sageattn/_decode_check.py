@@ -1,4 +1,4 @@
-"""The self-check of the kernels that read a KV cache, and of the one that merges."""
+"""The self-check of the kernels that read a KV cache, and of those that merge and mend results."""
 
 import itertools
 from collections.abc import Callable, Hashable, Iterator
@@ -23,6 +23,10 @@ def of_cache(hardware: Hardware, q: Tensor, is_prefill: bool) -> str | None:
 
 def of_merge(hardware: Hardware, device: torch.device) -> str | None:
     return _fault(hardware, device, _merge_trials)
+
+
+def of_mending(hardware: Hardware, device: torch.device) -> str | None:
+    return _fault(hardware, device, mending_trials)
 
 
 def _fault(
@@ -75,3 +79,17 @@ def _merge_trials(target: str, device: torch.device) -> Iterator[Trial]:
         if not (torch.equal(out.cpu(), expected_out) and torch.equal(lse.cpu(), expected_lse)):
             raise _self_check.MismatchError("merging gave other bits")
         yield "merged", (out, lse), (expected_out, expected_lse)
+
+
+def mending_trials(target: str, device: torch.device) -> Iterator[Trial]:
+    generator = torch.Generator().manual_seed(0)
+    q, k, v, bias = torch.randn(4, 1, 2, 40, 40, generator=generator, dtype=torch.bfloat16)
+    bias[:, :, 3], bias[:, :, 5], bias[:, :, 5, ::2] = -torch.inf, -torch.inf, -1e38
+    expected = reference.exact(q, k, v, attn_mask=bias)
+    out, lse = (x.to(device, copy=True) for x in expected)
+    out[:, :, 3:6:2], lse[:, :, 3:6:2] = torch.nan, torch.nan
+    _decode_ops.mend_rows(target, bias.to(device), v.to(device), out, lse)
+    if out[:, :, 3].any() or not lse[:, :, 3].isneginf().all():
+        raise _self_check.MismatchError("mending left an empty row wrong")
+    others = slice(None), slice(None), slice(4, None)
+    yield "mended", (out[others], lse[others]), (expected[0][others], expected[1][others])

@@ -1,4 +1,4 @@
-"""The native ops that read a KV cache, and the one that merges."""
+"""The native ops that read a KV cache, and those that merge and mend results."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,6 +11,7 @@ from ._options import MAX_COUNT, Options
 from ._recipes import TILE
 
 _native = torch.ops.sageattn
+_mend_rows = _native._mend_rows.default  # small calls feel each look-up
 _MOST_PREFILL_BYTES = 2**30  # of scratch memory, unless one sample alone needs more
 
 Parts = Tensor | Sequence[Tensor]  # a tensor stacks them
@@ -117,6 +118,11 @@ def merge(target: str, outs: Parts | None, lses: Parts, out: Tensor | None, lse:
         first = None if outs is None else outs[0], lses[0]
     rest = None if outs is None else _after_first(outs), _after_first(lses)
     _native._merge.default(*first, *rest, out, lse, _ops.TARGETS[target])
+
+
+def mend_rows(target: str, bias: Tensor, v: Tensor, out: Tensor, lse: Tensor | None) -> None:
+    """Rewrite the rows of SDPA's 4-D results that see no key, or whose bias absorbs the scores."""
+    _mend_rows(bias, v, out, lse, _ops.TARGETS[target])
 
 
 def _after_first(parts: Parts) -> Tensor:

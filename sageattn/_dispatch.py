@@ -1,5 +1,6 @@
 """Planning a call on real tensors, and running it on the path that its plan names."""
 
+import contextlib
 import functools
 import math
 import os
@@ -10,7 +11,9 @@ import torch
 from torch import Tensor
 
 from . import (
+    _checkpoint,
     _checks,
+    _decode_check,
     _memory_order,
     _ops,
     _plan,
@@ -19,7 +22,7 @@ from . import (
     _self_check,
     _shapes,
 )
-from ._options import Options, Request
+from ._options import MAX_COUNT, NO_WINDOW, Options, Request
 from ._visibility import simplified, without_repeats
 
 _VARIABLE = "SAGEATTN_PRECISION"
@@ -41,7 +44,16 @@ def route(
     if _self_check.postponed:  # a route that skipped its check must not be used again
         _self_check.postponed.clear()
         _route.cache_clear()
-    return _route(tensors, tensor_layout, request, needs_gradients, _raw_setting())
+    settings = _raw_setting(), _sdpa.enabled_kernels()
+    chosen = _route(tensors, tensor_layout, request, needs_gradients, settings)
+    if chosen and not chosen.sdpa_layout and is_checkpointed(request):
+        return _route(tensors, tensor_layout, request, True, settings)
+    return chosen
+
+
+def is_checkpointed(request: Request) -> bool:
+    """Whether "auto" must plan as if for gradients, because the call will be repeated with them."""
+    return request.precision == "auto" and _checkpoint.is_running()
 
 
 def regular_route(
@@ -65,7 +77,7 @@ def _route(
     tensor_layout: str,
     request: Request,
     needs_gradients: bool,
-    _setting: object,  # `plan` reads it; here it keeps old routes from outliving a change
+    _settings: object,  # planning reads them; here they keep old routes from outliving a change
 ) -> Route | None:
     _checks.check_signature(tensors, tensor_layout)
     shapes, strides, dtypes, devices = _checks.fields(tensors)
@@ -74,16 +86,43 @@ def _route(
         return None
     options = simplified(request.options(), q[-2], k[-2])
     batch, mask = math.prod(q[:-3]), _checks.mask_of(tensors)
-    mask_dtype = None if mask is None else mask.dtype
-    chosen = plan(
-        request._replace(is_causal=options.is_causal, window=options.window),
-        devices[0],
-        _plan.Problem(
-            dtypes[0], (batch, *q[-3:]), (batch, *k[-3:]), v[-1], mask_dtype, needs_gradients
-        ),
+    problem = _plan.Problem(
+        dtypes[0],
+        (batch, *q[-3:]),
+        (batch, *k[-3:]),
+        v[-1],
+        None if mask is None else mask.dtype,
+        needs_gradients,
+        has_mask_rows=mask is not None and mask.has_rows(),
     )
-    layout = _sdpa.describe(q, v, hnd_strides) if chosen.backend == "sdpa" else None
+    hardware = _ops.hardware_of(devices[0])
+    if hardware.architecture:
+        fuses = _sdpa.fuses((q, k, v), hnd_strides, dtypes[0], devices[0], mask, options.is_causal)
+        problem = problem._replace(torch_fuses=fuses)
+    request = request._replace(is_causal=options.is_causal, window=options.window)
+    chosen = plan(request, devices[0], problem)
+    if chosen.backend != "sdpa":
+        return Route(chosen, options, request.with_lse, None)
+    layout = _sdpa.describe(q, v, hnd_strides, mask, request.is_stand_in)
+    if len(q) == 4 and not request.is_stand_in:
+        layout = layout._replace(mend_target=_mend_target(request, hardware, devices[0], problem))
     return Route(chosen, options, request.with_lse, layout)
+
+
+def _mend_target(
+    request: Request, hardware: _plan.Hardware, device: torch.device, problem: _plan.Problem
+) -> str | None:
+    """The target whose kernel can mend SDPA's rows after this masked call, if there is one."""
+    can_mend = (
+        problem.dtype in (torch.float16, torch.bfloat16)
+        and problem.mask_dtype in (torch.bool, problem.dtype)
+        and not request.is_causal
+        and request.window == NO_WINDOW
+        and max(math.prod(problem.q[:3]), problem.k[2]) <= MAX_COUNT
+    )
+    if not can_mend or not hardware.architecture or _decode_check.of_mending(hardware, device):
+        return None
+    return hardware.architecture.target
 
 
 def plan(request: Request, device: torch.device, problem: _plan.Problem) -> _plan.Plan:
@@ -118,6 +157,31 @@ def attend(
     if plan.backend == "reference":
         return attend_by_reference(plan, q, k, v, mask, options, with_lse)
     return _ops.attend(variant_of(plan, q.dtype), q, k, v, mask, options, with_lse)
+
+
+def attend_in_less_memory(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, chosen: Route, request: Request
+) -> tuple[Tensor, Tensor | None]:
+    """For an "auto" call whose scratch could not be had: one KV head at a time, or else SDPA."""
+    with contextlib.suppress(torch.OutOfMemoryError):
+        return _attend_by_heads(q, k, v, mask, chosen)
+    return attend(q, k, v, mask, regular_route(q, k, v, mask, request._replace(lacks_memory=True)))
+
+
+def _attend_by_heads(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, chosen: Route
+) -> tuple[Tensor, Tensor | None]:
+    out, lse = torch.empty_like(q), _ops.empty_lse(q) if chosen.with_lse else None
+    mask = None if mask is None else mask.expand(*q.shape[:-1], k.shape[-2])
+    group = q.shape[-3] // k.shape[-3]
+    for head in range(k.shape[-3]):
+        heads = head * group, group
+        inputs = q.narrow(-3, *heads), k.narrow(-3, head, 1), v.narrow(-3, head, 1)
+        part, part_lse = attend(*inputs, None if mask is None else mask.narrow(-3, *heads), chosen)
+        out.narrow(-3, *heads).copy_(part)
+        if lse is not None and part_lse is not None:
+            lse.narrow(-2, *heads).copy_(part_lse)
+    return out, lse
 
 
 def variant_of(plan: _plan.Plan, dtype: torch.dtype) -> _ops.Variant:

@@ -1,6 +1,8 @@
 """A stand-in for torch's scaled_dot_product_attention, and the patch that puts it in its place."""
 
 import functools
+import inspect
+import math
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -12,61 +14,54 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.jit._builtins import _register_builtin
 
-from . import _checks, _dense, _dispatch, _sdpa, _sparse_switch
+from . import _checks, _dense, _dispatch, _hooks, _sdpa, _shapes, _sparse_switch
 from ._options import Request
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
 
 
+_MOST_UNFUSED_SCORES = 2**24  # torch's math path holds them all
+
+
 @functools.cache  # one function for each setting, so that compiled code knows it again
 def _stand_in(auto_precision: str | None, auto_sparse: str | None) -> Callable[..., Tensor]:
-    def scaled_dot_product_attention(
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        attn_mask: Tensor | None = None,
-        dropout_p: float = 0.0,
-        is_causal: bool = False,
-        *,
-        scale: float | None = None,
-        enable_gqa: bool = False,
-    ) -> Tensor:
+    # Hooks and torch must get each argument as it was passed, by position or by name.
+    def scaled_dot_product_attention(*args: Any, **kwargs: Any) -> Tensor:
         """torch.nn.functional.scaled_dot_product_attention, quantized where that is faster.
 
         It is `sageattn` with precision="auto". Every other call, a bad one included, is torch's.
         """
-        arguments = query, key, value, attn_mask, dropout_p, is_causal
-        out = _attend(*arguments, scale, enable_gqa, auto_precision, auto_sparse)
-        if out is not None:
-            return out
-        if type(attn_mask).__name__ == "CausalBias":
-            # It knows SDPA only as the function now in F, and any other reads its empty storage.
-            keywords = {"scale": scale, "enable_gqa": enable_gqa}
-            return attn_mask._dispatch(*arguments, **keywords)  # type: ignore[union-attr, no-any-return]
-        return _sdpa.torch_sdpa(*arguments, scale=scale, enable_gqa=enable_gqa)
+        if _hooks.are_active((*args, *kwargs.values())):
+            return _hooks.dispatch(scaled_dot_product_attention, args, kwargs)  # type: ignore[no-any-return]
+        out = _attend(auto_precision, auto_sparse, *args, **kwargs)
+        return _sdpa.torch_sdpa(*args, **kwargs) if out is None else out
 
-    scaled_dot_product_attention.__qualname__ = scaled_dot_product_attention.__name__
+    stand_in = scaled_dot_product_attention
+    stand_in.__qualname__ = stand_in.__name__
+    of_torch = inspect.signature(functools.partial(_attend, None, None))
+    stand_in.__signature__ = of_torch.replace(return_annotation=Tensor)  # type: ignore[attr-defined]
     # TorchScript cannot read this function, and gets torch's.
-    _register_builtin(scaled_dot_product_attention, "aten::scaled_dot_product_attention")
-    return scaled_dot_product_attention
-
-
-scaled_dot_product_attention = _stand_in(None, None)
+    _register_builtin(stand_in, "aten::scaled_dot_product_attention")
+    _hooks.SDPA_FUNCTIONS.append(stand_in)
+    return stand_in
 
 
 def _attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    dropout_p: float,
-    is_causal: bool,
-    scale: float | None,
-    enable_gqa: bool,
     auto_precision: str | None,
     auto_sparse: str | None,
+    /,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
 ) -> Tensor | None:
     """The output, or None for a call that torch should get as it came."""
+    q, k, v, mask = query, key, value, attn_mask
     if not (type(q) in _PLAIN_TYPES and type(k) in _PLAIN_TYPES and type(v) in _PLAIN_TYPES):
         return None
     if mask is not None and type(mask) not in _PLAIN_TYPES:
@@ -74,33 +69,45 @@ def _attend(
     if not (q.is_cuda or q.is_cpu) or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         return None
     try:
-        q, k, v, mask = _checks.inputs(q, k, v, mask)
         request = Request(
             _checks.flag("is_causal", is_causal),
             None if scale is None else _checks.finite_number("scale", scale),
             dropout_p=_checks.probability("dropout_p", dropout_p),
             auto_precision=auto_precision,
             auto_sparse=auto_sparse,
+            is_stand_in=True,
         )
         _checks.flag("enable_gqa", enable_gqa)
+        q, k, v, mask = _checks.inputs(q, k, v, mask)
     except (TypeError, ValueError, NotImplementedError):
         return None
     is_traced, tensors = _checks.is_traced(q), _checks.signature(q, k, v, mask)
     if not (_is_valid if is_traced else _is_known_valid)(tensors, is_causal, enable_gqa):
         return None
-
-    # torch's GPU kernels disagree on some masks, so those go to it by way of `_dense`.
-    if mask is None or not q.is_cuda:
-        needs_gradients = _checks.needs_gradients(q, k, v, mask, "auto")
-        if is_traced:
-            if needs_gradients or request.dropout_p:
-                return None
-        elif (route := _dispatch.route(tensors, "HND", request, needs_gradients)) and (
-            route.sdpa_layout
-        ):
-            return None
+    needs_gradients = _checks.needs_gradients(q, k, v, mask, "auto")
+    # Planning also gives the notice, if gradients or dropout cost a gain.
+    route = None if is_traced else _dispatch.route(tensors, "HND", request, needs_gradients)
+    if route and route.sdpa_layout and (enable_gqa or not route.sdpa_layout.is_grouped):
+        return None
+    if needs_gradients or request.dropout_p:
+        return None
+    if (route is None or route.sdpa_layout) and _is_short_broadcast(q, k, v, enable_gqa):
+        return None
     out = _dense.attend(q, k, v, mask, "HND", request)[0]
     return out if out.dim() == 4 else out.contiguous()  # as torch's unfused path leaves it
+
+
+scaled_dot_product_attention = _stand_in(None, None)
+
+
+def _is_short_broadcast(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> bool:
+    """torch fuses broadcast inputs only once they are expanded, which changes its rounding."""
+    if _shapes.are_regular(q.shape, k.shape, v.shape) and (
+        enable_gqa or q.shape[-3] == k.shape[-3]
+    ):
+        return False
+    leading = _shapes.batch_and_heads(q.shape, k.shape, v.shape) or ()
+    return math.prod([*leading, q.shape[-2], k.shape[-2]]) <= _MOST_UNFUSED_SCORES
 
 
 def _is_valid(tensors: _checks.Signature, is_causal: bool, enable_gqa: bool) -> bool:
@@ -173,4 +180,7 @@ def patch_sdpa(*, precision: str | None = None, sparse: bool | float | None = No
     """
     if precision is not None and precision not in _checks.PRECISIONS:
         raise _checks.bad_choice("precision", precision, _checks.PRECISIONS)
+    # torch lists its overridable functions once, from the names in F. Listed under the patch, its
+    # own SDPA would be missing for good, and torch.compile would show it to no hook.
+    torch.overrides.get_overridable_functions()
     return Patch(_stand_in(precision, _sparse_switch.setting_of(sparse)))

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ._options import NO_WINDOW, Options
 from ._visibility import Visibility, narrowed
@@ -16,6 +17,7 @@ from ._visibility import Visibility, narrowed
 Kernel = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor | None]]  # q, k, v, bias
 
 _ENTRIES_AT_ONCE = 2**26
+_ZERO_KEYS = 8  # one would do, but would misalign the bias's rows
 _LARGEST_PLAIN_PEAK = 1024  # beyond it, the entries that count lose no bit when it is subtracted
 
 
@@ -80,7 +82,7 @@ def _attend_chunk(
     is_empty, shift = peak.isneginf(), None
     if is_additive:
         size = peak.abs()
-        shift = peak.where(size > _LARGEST_PLAIN_PEAK, 0)
+        shift = peak.where((size > _LARGEST_PLAIN_PEAK) & ~is_empty, 0)
         bias = bias - shift
         if q.dtype != torch.float16:
             # In SDPA's own sum, a bias this large rounds the scores away.
@@ -89,8 +91,23 @@ def _attend_chunk(
     if bias.requires_grad and not q.requires_grad:
         q = q + bias[..., :0].sum()  # or the efficient kernel saves no LSE, and its backward fails
 
+    if torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v, bias)):
+        return kernel(q, *_with_zero_keys(k, v, bias, is_empty))
     out, lse = kernel(q, k, v, bias.masked_fill(is_empty, 0).contiguous())
     if lse is not None:
         lse = lse if shift is None else (lse + shift[..., 0]).float()
         lse = lse.masked_fill(is_empty[..., 0], -math.inf)
-    return (out.clone() if out.requires_grad else out).masked_fill_(is_empty, 0), lse
+    return out.masked_fill(is_empty, 0), lse
+
+
+def _with_zero_keys(
+    k: Tensor, v: Tensor, bias: Tensor, is_empty: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """More keys, with values of 0, that only the empty rows see.
+
+    Zeroing the output instead would change the strides of its gradient. torch reuses cuDNN's
+    backward plan whatever those are, so this call or the caller's next would get wrong gradients.
+    """
+    seen = bias.new_zeros(()).where(is_empty, -math.inf).expand(*bias.shape[:-1], _ZERO_KEYS)
+    k, v = (pad(x, (0, 0, 0, _ZERO_KEYS)) for x in (k, v))
+    return k, v, torch.cat([bias, seen], -1).contiguous()

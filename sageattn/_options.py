@@ -27,6 +27,8 @@ class Request(NamedTuple):
     dropout_p: float = 0.0
     auto_precision: str | None = None  # what "auto" takes, if not SAGEATTN_PRECISION
     auto_sparse: str | None = None  # likewise for SAGEATTN_SPARSE
+    is_stand_in: bool = False  # what goes to SDPA then has torch's meaning, and not `sageattn`'s
+    lacks_memory: bool = False  # our kernels were tried, and their scratch could not be allocated
 
     def options(self) -> Options:  # not a property, which torch 2.10 cannot trace
         return Options(self.is_causal, self.window, self.scale)

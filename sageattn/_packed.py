@@ -36,14 +36,31 @@ def _attend_eagerly(
     needs_gradients: bool = False,
 ) -> list[Tensor]:
     sequences = q_offsets.numel() - 1
+    needs_gradients = needs_gradients or _dispatch.is_checkpointed(request)
     q_shape, k_shape = ((1, *_shapes.in_hnd(x.shape, "NHD")) for x in (q, k))
     problem = _plan.Problem(q.dtype, q_shape, k_shape, v.shape[2], None, needs_gradients, sequences)
     plan = _dispatch.plan(request, q.device, problem)
     if sequences == 0 or q.numel() == 0 or k.numel() == 0 or q.is_meta:
         return _one_by_one(q, k, v, [(slice(0), slice(0))], request)
-    if plan.backend in ("sdpa", "reference"):
-        spans = zip(_spans(q_offsets, len(q)), _spans(k_offsets, len(k)), strict=True)
-        return _one_by_one(q, k, v, list(spans), request)
+    if plan.backend not in ("sdpa", "reference"):
+        try:
+            return _by_kernels(plan, q, k, v, q_offsets, k_offsets, request)
+        except torch.OutOfMemoryError:
+            if request.precision != "auto":
+                raise
+    spans = zip(_spans(q_offsets, len(q)), _spans(k_offsets, len(k)), strict=True)
+    return _one_by_one(q, k, v, list(spans), request)
+
+
+def _by_kernels(
+    plan: _plan.Plan,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_offsets: Tensor,
+    k_offsets: Tensor,
+    request: Request,
+) -> list[Tensor]:
     out, lse = _ops.attend_packed(
         _dispatch.variant_of(plan, q.dtype),
         q.transpose(0, 1)[None],

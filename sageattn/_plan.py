@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from ._architectures import Architecture
-from ._cost import Workload
+from ._cost import Workload, is_long
 from ._options import MAX_COUNT, NO_WINDOW, Request
 from ._shapes import Shape
 
@@ -31,6 +31,8 @@ class Problem(NamedTuple):
     sequences: int | None = None  # of a packed batch
     must_quantize: bool = False  # whether or not that pays
     has_block_mask: bool = False
+    has_mask_rows: bool = False  # its mask can differ between queries
+    torch_fuses: bool = True  # torch would pick a fused kernel for these tensors
 
 
 @dataclass(frozen=True)
@@ -82,15 +84,19 @@ def choose(request: Request, hardware: Hardware, problem: Problem) -> Plan:
         return Plan(precision, target, f"precision={precision!r} was asked for", qk_dtype)
     if request.auto_precision == "exact":
         return _unquantized(target, request, problem, "'auto' is set to 'exact'")
-    is_accurate = request.auto_precision == "accurate" or qk_dtype == "fp8"
-    recipe = "accurate" if is_accurate else architecture.cheapest
+    named = _named_recipe(request)
+    recipe = named or architecture.cheapest
     if problem.must_quantize:
         return Plan(recipe, target, "quantizing lets the inputs be freed", qk_dtype)
     if _pays(request, hardware, problem):
-        return Plan(recipe, target, architecture.why_it_pays, qk_dtype)
-    reason = "the sequences are too short for quantizing to pay"
-    if architecture.pays is None:
+        reason = architecture.why_it_pays if architecture.pays else f"'auto' is set to {recipe!r}"
+        return Plan(recipe, target, reason, qk_dtype)
+    if architecture.pays is None and not named:
         reason = f"our kernels are not known to beat SDPA on {hardware.name}"
+    elif _pays(request, hardware, problem._replace(mask_dtype=None)):
+        reason = "quantizing would not pay under this mask"
+    else:
+        reason = "the sequences are too short for quantizing to pay"
     return _unquantized(target, request, problem, reason)
 
 
@@ -124,10 +130,24 @@ def report_of(kernels: str, fault: str) -> str:
     )
 
 
+def _named_recipe(request: Request) -> str | None:
+    """The one that the user has chosen for "auto"."""
+    if request.qk_dtype == "fp8":
+        return "accurate"
+    return request.auto_precision if request.auto_precision in ("fast", "accurate") else None
+
+
 def _unquantized(target: str | None, request: Request, problem: Problem, reason: str) -> Plan:
     """SDPA where it has a fused kernel for the request, or we have none."""
-    is_fused = (
-        problem.sequences is None
+    if target is None or 0 in problem.q or 0 in problem.k or _is_fused(request, problem):
+        return Plan("exact", "sdpa", reason)
+    return Plan("exact", target, f"{reason}, and torch has no fused kernel for this call")
+
+
+def _is_fused(request: Request, problem: Problem) -> bool:
+    return (
+        problem.torch_fuses
+        and problem.sequences is None
         and not problem.has_block_mask
         and request.window == NO_WINDOW
         and (
@@ -135,20 +155,21 @@ def _unquantized(target: str | None, request: Request, problem: Problem, reason:
             or (problem.mask_dtype in (torch.bool, problem.dtype) and not request.is_causal)
         )
     )
-    is_empty = 0 in problem.q or 0 in problem.k
-    return Plan("exact", "sdpa" if target is None or is_fused or is_empty else target, reason)
 
 
 def _pays(request: Request, hardware: Hardware, problem: Problem) -> bool:
-    if hardware.architecture is None or hardware.architecture.pays is None:
+    if hardware.architecture is None:
         return False
+    pays = hardware.architecture.pays or (is_long if _named_recipe(request) else None)
     parts = problem.sequences or 1
     q, k = (
         (batch * parts, heads, length // parts, min(head_dim, MAX_HEAD_DIM))
         for batch, heads, length, head_dim in (problem.q, problem.k)
     )
     work = Workload(q, k, request.is_causal, request.window, problem.mask_dtype is not None)
-    return hardware.architecture.pays(work, hardware.multiprocessors)
+    if problem.mask_dtype == problem.dtype and _is_fused(request, problem):
+        work = work._replace(bias="of scores" if problem.has_mask_rows else "of keys")
+    return pays is not None and pays(work, hardware.multiprocessors)
 
 
 def _obstacle(request: Request, problem: Problem) -> _Obstacle | None:
@@ -156,6 +177,8 @@ def _obstacle(request: Request, problem: Problem) -> _Obstacle | None:
     head_dim = problem.q[3]
     if problem.needs_gradients:
         return _Obstacle("inputs without gradients", "one that requires them")
+    if request.lacks_memory:
+        return _Obstacle("more free memory than SDPA", "too little")
     if request.dropout_p:
         return _Obstacle("dropout_p=0", request.dropout_p)
     if problem.dtype not in (torch.float16, torch.bfloat16):

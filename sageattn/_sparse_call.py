@@ -61,8 +61,19 @@ def attend(
     """The output, then those asked for of the log-sum-exp, the density and the two orders."""
     if _checks.is_traced(q) and not request.dropout_p:
         return list(_op(q, k, v, *sparsity, *_traceable.flatten(mask, request)))
+    return _attend_eagerly(q, k, v, mask, request, sparsity)
+
+
+def _attend_eagerly(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, request: Request, sparsity: Sparsity
+) -> list[Tensor]:
     route = None if request.dropout_p else _route(q, k, v, mask, request, sparsity)
-    return _attend(q, k, v, mask, request, sparsity, route)
+    try:
+        return _attend(q, k, v, mask, request, sparsity, route)
+    except torch.OutOfMemoryError:
+        if route is None or request.precision != "auto":
+            raise
+    return _attend(q, k, v, mask, request, sparsity, None)  # the dense call can do with less
 
 
 def _attend(
@@ -102,7 +113,8 @@ def _route(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, request: Request, sparsity: Sparsity
 ) -> _dispatch.Route | None:
     """None if the dense call serves."""
-    if _checks.needs_gradients(q, k, v, mask, request.precision) or 0 in (q.numel(), k.numel()):
+    needs_gradients = _checks.needs_gradients(q, k, v, mask, request.precision)
+    if needs_gradients or _dispatch.is_checkpointed(request) or 0 in (q.numel(), k.numel()):
         return None
     route = _dispatch.regular_route(q, k, v, mask, request)
     problem = Problem(q.dtype, q.shape, k.shape, v.shape[3])
@@ -162,8 +174,7 @@ def _unflatten(arguments: tuple[Any, ...]) -> tuple[Tensor | None, Request, Spar
 
 
 def _run(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> list[Tensor]:
-    call = q, k, v, *_unflatten(arguments)
-    return _attend(*call, _route(*call))
+    return _attend_eagerly(q, k, v, *_unflatten(arguments))
 
 
 def _shapes_only(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> list[Tensor]:

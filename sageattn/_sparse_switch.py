@@ -6,6 +6,7 @@ A setting is "0" for off, "1" for the default rule, or a fraction between them f
 import dataclasses
 import os
 
+import torch
 from torch import Tensor
 
 from . import _checks, _dispatch, _rule, _sparse
@@ -32,12 +33,18 @@ def attend(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, route: _dispatch.Route, request: Request
 ) -> tuple[Tensor, Tensor | None]:
     """As `_dispatch.attend`."""
-    plan, options, with_lse, _ = route
-    level = plan.qk_dtype and _level(q, k, mask, request)
-    if not level:
-        return _dispatch.attend(q, k, v, mask, route)
-    pattern = _sparse.Pattern(_rule.as_tensor(level if level < 1 else None, None, q))
-    return _sparse.attend(plan, q, k, v, mask, options, with_lse, pattern)[:2]
+    plan, options, with_lse, sdpa_layout = route
+    try:
+        level = plan.qk_dtype and _level(q, k, mask, request)
+        if not level:
+            return _dispatch.attend(q, k, v, mask, route)
+        pattern = _sparse.Pattern(_rule.as_tensor(level if level < 1 else None, None, q))
+        return _sparse.attend(plan, q, k, v, mask, options, with_lse, pattern)[:2]
+    except torch.OutOfMemoryError:
+        if sdpa_layout or request.precision != "auto":
+            raise
+    # Outside the handler, whose traceback holds all that the attempt allocated.
+    return _dispatch.attend_in_less_memory(q, k, v, mask, route, request)
 
 
 def explained(q: Tensor, k: Tensor, mask: Tensor | None, plan: Plan, request: Request) -> Plan:

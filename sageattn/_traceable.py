@@ -12,6 +12,7 @@ from torch import Tensor
 
 from . import _checks, _dispatch, _memory_order, _ops, _sdpa, _shapes, _sparse_switch, reference
 from ._options import Request, scale_of
+from ._recipes import repeat_heads
 
 _library = torch.library.Library("sageattn", "FRAGMENT")
 _Implementation = Callable[..., Any]
@@ -30,7 +31,7 @@ def define(
     _library.define(
         f"{name}({tensors}, bool is_causal, float? scale, bool with_lse, str precision, "
         'Tensor? mask=None, SymInt left=-1, SymInt right=-1, str qk_dtype="int8", '
-        "str? auto_precision=None, str? auto_sparse=None) -> Tensor[]",
+        "str? auto_precision=None, str? auto_sparse=None, bool is_stand_in=False) -> Tensor[]",
         tags=[torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides],
     )
     _library.impl(name, run, "CompositeExplicitAutograd")
@@ -50,7 +51,7 @@ def define_forward_only(name: str, run: _Implementation, shapes_only: _Implement
 
 
 def flatten(mask: Tensor | None, request: Request) -> tuple[Any, ...]:
-    is_causal, scale, with_lse, precision, window, qk_dtype, _, *settings = request
+    is_causal, scale, with_lse, precision, window, qk_dtype, _, *settings, _ = request
     return is_causal, scale, with_lse, precision, mask, *window, qk_dtype, *settings
 
 
@@ -65,11 +66,10 @@ def unflatten(
     qk_dtype: str = "int8",
     auto_precision: str | None = None,
     auto_sparse: str | None = None,
+    is_stand_in: bool = False,
 ) -> tuple[Tensor | None, Request]:
-    window = left, right
-    return mask, Request(
-        is_causal, scale, with_lse, precision, window, qk_dtype, 0.0, auto_precision, auto_sparse
-    )
+    window, settings = (left, right), (auto_precision, auto_sparse, is_stand_in)
+    return mask, Request(is_causal, scale, with_lse, precision, window, qk_dtype, 0.0, *settings)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, request: Request) -> list[Tensor]:
@@ -101,6 +101,9 @@ def _under_autograd(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> list[Te
 def _in_torch(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, request: Request
 ) -> list[Tensor]:
+    if request.is_stand_in:
+        result = _sdpa.attend_as_torch(q, k, v, mask, request.options())
+        return [_memory_order.empty_output(q, v.shape[-1]).copy_(result)]
     out = _sdpa.attend_with_gradients(q, k, v, mask, request.options(), request.dropout_p)
     return [out, _lse_with_gradients(q, k, v, mask, request)] if request.with_lse else [out]
 
@@ -113,11 +116,16 @@ def _lse_with_gradients(
         return reference.exact(q, k, v, is_causal, scale, attn_mask=mask, window_size=window)[1]
     # No fused kernel has a gradient for its log-sum-exp. The mean score under fixed weights has
     # the same one, and is itself attention, with K for values.
-    fixed_q, fixed_k = q.detach(), k.detach()
     exact = Request(is_causal, scale, True, "exact", window)
-    lse: Tensor = _op(fixed_q, fixed_k, v.detach(), *flatten(mask, exact))[1]
-    mean_key = _sdpa.attend_with_gradients(fixed_q, fixed_k, k, mask, options)
-    mean_score = (q.float() * mean_key.float()).sum(-1)
+    lse: Tensor = _op(q.detach(), k.detach(), v.detach(), *flatten(mask, exact))[1]
+    # In float32, or cuDNN would take it for the output's own call, and give both the backward plan
+    # of whichever came first. Only a call with as many KV heads as query heads is fused then.
+    wide_q, wide_k = q.float(), repeat_heads(k, q).float()
+    with torch.autocast("cuda" if q.is_cuda else "cpu", enabled=False):
+        mean_key = _sdpa.attend_with_gradients(
+            wide_q.detach(), wide_k.detach(), wide_k, mask, options
+        )
+    mean_score = (wide_q * mean_key).sum(-1)
     return lse + (mean_score - mean_score.detach()) * scale_of(q, scale)
 
 

@@ -80,6 +80,13 @@ def merge(q, k, v, _):
     return sageattn.merge_attention_states(parts, [x[..., 0].float() for x in parts])
 
 
+def mended(q, k, v, _):
+    """SDPA, under a bias that empties some rows and absorbs the scores of others."""
+    of_row = torch.where(q[..., :1] < 0, torch.finfo(q.dtype).min, q[..., :1])
+    bias = of_row.masked_fill(q[..., :1] > 1, -torch.inf)
+    return sageattn.sageattn(q, k, v, attn_mask=bias.repeat(1, 1, 1, k.shape[2]), return_lse=True)
+
+
 def _keywords(recipe):
     return cases.keywords_of(recipe) | {"return_lse": True}
 
@@ -169,6 +176,7 @@ def small_cases():
         yield Case(prefill, "exact", dim - 8, torch.float16, queries=20)
         yield from (Case(decode, "exact", dim, dtype) for dtype in (torch.float16, torch.bfloat16))
     yield Case(merge, "exact", 40)
+    yield Case(mended, "exact", 64, heads=1)
     # More work than Hopper has multiprocessors, so that its thread blocks take a second item.
     yield Case(dense, "fast", 128, queries=5, keys=5, heads=140)
     yield FEW_KEYS

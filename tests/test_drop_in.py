@@ -75,13 +75,6 @@ def test_it_does_as_torch_does(device, name):
         assert got.is_contiguous() or not expected.is_contiguous()
 
 
-def test_an_empty_row_is_zero(device):
-    q, k, v = gaussian(device, 40, 80, 64)
-    mask = random_mask(device, 40, 80)
-    out = scaled_dot_product_attention(q, k, v, mask)
-    assert not out[:, :, 1].any() and relative_l1(out, masked(q, k, v, mask)[0]) < 0.01
-
-
 def test_gradients_under_autocast(device):
     q, k, v = gaussian(device, 40, 80, 64, dtype=torch.float32)
     bias = torch.randn(40, 80, device=device)
@@ -94,14 +87,8 @@ def test_gradients_under_autocast(device):
     assert relative_l1(*gradients) < 0.01
 
 
-def test_subclasses_and_nested_tensors_are_torch_s():
-    class Watched(torch.Tensor):
-        @classmethod
-        def __torch_function__(cls, function, types, arguments=(), keywords=None):
-            return function
-
-    q, k, v = gaussian("cpu", 40, 80, 64, dtype=torch.float32)
-    assert scaled_dot_product_attention(q, k.as_subclass(Watched), v) is TORCH_SDPA
+def test_nested_tensors_are_torch_s():
+    q, k, _ = gaussian("cpu", 40, 80, 64, dtype=torch.float32)
     nested = torch.nested.nested_tensor([q[0], k[0]])
     outs = [f(nested, nested, nested).unbind() for f in (scaled_dot_product_attention, TORCH_SDPA)]
     torch.testing.assert_close(*outs, atol=0, rtol=0)

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import every_call
+import sageattn
 from cache_cases import kernels_run
 from cases import assert_same_bits, gaussian
 
@@ -43,6 +44,20 @@ def room_for(more_bytes):
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
         torch.cuda.synchronize()
+
+
+@pytest.mark.filterwarnings("ignore:sageattn leaves")
+@pytest.mark.parametrize("function", [sageattn.sageattn, sageattn.scaled_dot_product_attention])
+@pytest.mark.parametrize(("spare_mib", "is_quantized"), [(0, False), (44, True)])
+def test_auto_fits_where_sdpa_does(function, spare_mib, is_quantized):
+    """The output takes 64 MiB, the whole call's scratch as much again, and one head's 8 MiB."""
+    tensors = [x.repeat(1, 8, 1, 1) for x in gaussian("cuda", 32768, 32768, heads=1)]
+    quantized = function(*tensors)
+    exact = torch.nn.functional.scaled_dot_product_attention(*tensors)
+    assert not torch.equal(quantized, exact)
+    with room_for((64 + 4 + spare_mib) * 2**20):
+        out = function(*tensors)
+    assert torch.equal(out, quantized if is_quantized else exact)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from cases import exact, gaussian, relative_l1
-from sageattn import explain, sageattn
+from sageattn import attend, explain, quantize, reference, sageattn
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -136,3 +136,27 @@ def test_dropout_is_torch_s(device, precision):
     out, lse = sageattn(q, k, v, return_lse=True, precision=precision, dropout_p=0.5)
     assert torch.equal(out, expected)
     torch.testing.assert_close(lse.double(), exact(q, k, v)[1], atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("return_lse", [False, True])
+def test_head_dim_1_in_memory_that_is_also_channels_last(device, return_lse):
+    q, k, v = (x.transpose(1, 2).contiguous() for x in gaussian(device, 70, 90, 1, batch=2))
+    result = attend(quantize(q, k, v, "NHD", precision="exact"), return_lse=return_lse)
+    out = result[0] if return_lse else result
+    assert (
+        relative_l1(out.transpose(1, 2), exact(*(x.transpose(1, 2) for x in (q, k, v)))[0]) < 0.01
+    )
+
+
+def test_the_efficient_kernel_gets_a_single_kv_head_expanded(monkeypatch):
+    """Newer torch chooses it for such a call, and expands the head before it."""
+
+    def efficient(q, k, v, *_, **__):
+        assert k.shape[1] == v.shape[1] == q.shape[1]
+        return reference.exact(q, k, v)
+
+    monkeypatch.setattr(
+        torch, "_fused_sdp_choice", lambda *_, **__: int(SDPBackend.EFFICIENT_ATTENTION)
+    )
+    monkeypatch.setattr(torch, "_scaled_dot_product_efficient_attention", efficient)
+    check_exact(*gaussian("cpu", 70, 90, heads=4, kv_heads=1))

@@ -22,13 +22,13 @@ from sageattn._cli.shapes import NAMED, Shape
 from sageattn._options import Request
 
 
-def choose(shape, precision="auto", capability=(9, 0), mask_dtype=None, **request):
+def choose(shape, precision="auto", capability=(9, 0), mask_dtype=None, has_rows=False, **request):
     q = (shape.batch, shape.heads, shape.queries, shape.head_dim)
     k = (shape.batch, shape.heads, shape.keys, shape.head_dim)
     return _plan.choose(
         Request(shape.is_causal, precision=precision, **request),
         _plan.Hardware("sm{}{}".format(*capability), _architectures.of(capability), 132),
-        _plan.Problem(torch.bfloat16, q, k, shape.head_dim, mask_dtype),
+        _plan.Problem(torch.bfloat16, q, k, shape.head_dim, mask_dtype, has_mask_rows=has_rows),
     )
 
 
@@ -158,6 +158,37 @@ def test_our_exact_kernels_serve_what_torch_has_none_for(
     assert plan.backend == ("sdpa" if is_fused else _architectures.of(capability).target)
     wide = choose(Shape(1, 2, 300, 300, 384, is_causal), precision, capability, **options)
     assert wide.backend == "sdpa"
+
+
+@pytest.mark.parametrize("capability", [(8, 9), (9, 0)])
+def test_auto_prices_an_additive_mask_as_a_real_bias(capability):
+    def plan(mask_dtype, has_rows):
+        return choose(NAMED["wan1.3b"], "auto", capability, mask_dtype, has_rows)
+
+    assert (
+        plan(torch.bfloat16, True).backend == "sdpa" and "mask" in plan(torch.bfloat16, True).reason
+    )
+    assert plan(torch.bfloat16, False).precision == plan(torch.bool, True).precision == "fast"
+    assert plan(torch.float32, True).precision == "fast"  # SDPA has no fused kernel for it
+
+
+@pytest.mark.parametrize(
+    "architecture",
+    [_architectures.AMD["gfx1100"], _architectures.of((10, 0))],
+    ids=["RDNA3", "B200"],
+)
+def test_a_named_recipe_runs_on_long_calls_where_auto_alone_would_not(architecture, precision):
+    def plan(length, setting):
+        shape = 1, 24, length, 128
+        hardware = _plan.Hardware(architecture.target, architecture, 48)
+        problem = _plan.Problem(torch.float16, shape, shape, 128)
+        return _plan.choose(Request(auto_precision=setting), hardware, problem)
+
+    assert (plan(4096, precision).precision, plan(4096, precision).backend) == (
+        precision,
+        architecture.target,
+    )
+    assert plan(4096, "auto").backend == plan(1024, precision).backend == "sdpa"
 
 
 @pytest.mark.parametrize("precision", ["auto", "accurate"])

@@ -137,7 +137,23 @@ def test_check_passes_and_can_fail(capsys, monkeypatch):
     monkeypatch.setattr(_cli.check, "sageattn", with_a_wrong_scale)
     assert _cli.main(["check"]) == 1
     lines = capsys.readouterr().out.splitlines()
-    assert {line.split()[1] for line in lines if line.startswith("ok")} == {"cache", "merge"}
+    assert {line.split()[1] for line in lines if line.startswith("ok")} - {"mend"} == {
+        "cache",
+        "merge",
+    }
+
+
+def test_check_names_a_broken_sdpa_and_blames_no_kernel(capsys, monkeypatch):
+    def zeros(q, *_, **__):
+        return torch.zeros_like(q)
+
+    monkeypatch.setattr("sageattn._sdpa.torch_sdpa", zeros)
+    monkeypatch.setattr(torch.ops.aten, "scaled_dot_product_attention", zeros)
+    monkeypatch.setattr(_cli.check, "_SHAPES", _cli.check._SHAPES[:1])
+    assert _cli.main(["check"]) == 1
+    printed = capsys.readouterr().out
+    failed = {line.split()[3] for line in printed.splitlines() if line.startswith("FAILED")}
+    assert failed == {"sdpa"} and "torch's own SDPA is broken" in printed
 
 
 def test_bench_prints_progress_and_json(capsys):

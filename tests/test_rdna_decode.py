@@ -6,6 +6,7 @@ import re
 import pytest
 import torch
 
+import test_fallback_kernels
 import test_kvcache
 import test_kvcache_calls
 import test_kvcache_models
@@ -21,6 +22,8 @@ from sageattn._cli import check_decoding
 from sageattn._cli.shapes import Shape
 
 pytestmark = needs_llvm
+
+pytest_plugins = ["host_fixtures"]
 
 CPU = torch.device("cpu")
 CASES_PER_TARGET = {"test_decode_with_tails": 12, "test_tails_of_several_queries": 8}
@@ -38,6 +41,11 @@ def device(target):
         yield "cpu"
 
 
+@pytest.fixture
+def gpu(device):
+    return device
+
+
 @pytest.fixture(autouse=True)
 def as_in_a_new_process(monkeypatch):
     monkeypatch.setattr(_self_check, "_verdicts", {})
@@ -51,7 +59,12 @@ def sampled(test):
 
 
 for test in (
-    *(x for module in (test_kvcache, test_merge) for x in vars(module).values() if callable(x)),
+    *(
+        x
+        for module in (test_fallback_kernels, test_kvcache, test_merge)
+        for x in vars(module).values()
+        if callable(x)
+    ),
     test_kvcache_calls.test_a_shape_with_no_kernel_falls_back_with_one_warning,
     test_kvcache_calls.test_the_defaults_of_flash_attention_are_accepted,
     test_kvcache_calls.test_a_growing_integer_length_compiles_twice,
@@ -106,6 +119,7 @@ def test_the_self_check_runs_every_kernel_and_passes_easily(target, monkeypatch)
         hardware = machine.hardware_of(target)
         machine.kernels_run()
         assert _decode_check.of_merge(hardware, CPU) is None
+        assert _decode_check.of_mending(hardware, CPU) is None
         for dim in CODE_OF_DIMS:
             for dtype in (torch.float16, torch.bfloat16):
                 assert (
@@ -175,7 +189,7 @@ def report(monkeypatch, capsys):
 def test_the_check_command_runs_every_kernel(report):
     with machine.emulating("gfx1201", with_self_check=False):
         machine.kernels_run()
-        assert report(0) == {("ok", "cache", "gfx1201"), ("ok", "merge", "gfx1201")}
+        assert report(0) == {("ok", call, "gfx1201") for call in ("cache", "merge", "mend")}
     prefill = {"attend_exact_float16", "attend_exact_bfloat16"}
     assert machine.kernels_run() >= decode_kernels_of("gfx1201") | prefill
 
@@ -187,4 +201,5 @@ def test_the_check_command_is_not_fooled_by_a_fallback(report, with_self_check, 
     monkeypatch.setattr(_decode_ops, "merge", lambda *call: run_merge(*call) or call[-1].add_(1e-6))
     monkeypatch.setattr(check_decoding, "CACHE_SHAPES", [Shape(1, 2, 1, 40, 64)])
     with machine.emulating("gfx1201", with_self_check):
-        assert {line[:2] for line in report(1)} == {("FAILED", "cache"), ("FAILED", "merge")}
+        verdicts = {line[:2] for line in report(1)}
+    assert verdicts == {("FAILED", "cache"), ("FAILED", "merge"), ("ok", "mend")}

@@ -74,4 +74,11 @@ void launch_merge(int gpu_index, int target, const MergeParams& params) {
   }
 }
 
+void launch_mend(int gpu_index, int target, const MendParams& params) {
+  Gpu& gpu = Gpu::at(vendor_of(target), gpu_index);
+  // With an odd number of blocks, a warp's lanes seldom get the same query of different heads.
+  const int blocks = ceil_div(params.rows, kMendWarps * 32) | 1;
+  gpu.launch(decode_kernels_for(gpu, target).mend_rows, blocks, &params);
+}
+
 }  // namespace sageattn

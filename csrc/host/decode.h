@@ -1,4 +1,4 @@
-// The launches of decoding and of merging. No torch in here.
+// The launches of decoding, merging and mending. No torch in here.
 #pragma once
 #include "common/decode/params.h"
 #include "host/variant.h"
@@ -14,5 +14,6 @@ void launch_decode(int gpu_index, int target, int batch, double scale, DecodePar
 int64_t decode_floats(int batch, const DecodeParams& params);
 
 void launch_merge(int gpu_index, int target, const MergeParams& params);
+void launch_mend(int gpu_index, int target, const MendParams& params);
 
 }  // namespace sageattn

@@ -55,7 +55,7 @@ DecodeKernels load_decode_kernels(Gpu& gpu, int target) {
   const auto load = [&](const std::string& name, int shared_bytes = 0) {
     return load_kernel(gpu, target, "decode", name, shared_bytes);
   };
-  DecodeKernels kernels = {{}, load("merge"), load("merge_splits")};
+  DecodeKernels kernels = {{}, load("merge"), load("merge_splits"), load("mend_rows")};
   for (const int is_bfloat16 : {0, 1}) {
     const std::string name = is_bfloat16 ? "decode_bfloat16_d" : "decode_float16_d";
     Kernel* next = kernels.decode[is_bfloat16];

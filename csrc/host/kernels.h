@@ -16,7 +16,7 @@ const Kernels& kernels_for(Gpu& gpu, Variant variant, const Format& format);
 
 struct DecodeKernels {
   Kernel decode[2][3];  // [is bfloat16][head dim up to 64, 128 or 512]
-  Kernel merge, merge_splits;
+  Kernel merge, merge_splits, mend_rows;
 };
 
 const DecodeKernels& decode_kernels_for(Gpu& gpu, int target);

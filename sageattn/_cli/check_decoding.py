@@ -1,4 +1,4 @@
-"""The checks of the kernels that read a KV cache, and of the one that merges."""
+"""The checks of the kernels that read a KV cache, and of those that merge and mend results."""
 
 import torch
 from torch import Tensor
@@ -7,6 +7,7 @@ from .. import (
     _decode_check,
     _kvcache_plan,
     _ops,
+    _self_check,
     attention_with_kvcache,
     merge_attention_states,
     reference,
@@ -23,7 +24,7 @@ CACHE_SHAPES = (  # one for each decode kernel, and for each size of its teams; 
     Shape(2, 4, 2, 300, 512, is_causal=True),
     Shape(2, 4, 150, 500, 128, is_causal=True),
 )
-MERGE_SHAPE = Shape(2, 3, 37, 37, 136)
+MERGE_SHAPE, MENDING_SHAPE = Shape(2, 3, 37, 37, 136), Shape(1, 2, 40, 40, 40)
 _PAGE_KEYS, _GROUP, _PARTS = 16, 2, 19
 _LOWEST_COSINE, _LSE_TOLERANCE = 0.99999, 0.008
 
@@ -84,6 +85,15 @@ def try_merge(shape: Shape, dtype: torch.dtype, device: str) -> Outcome:
         hardware.architecture.target if hardware.architecture else "reference",
         f"{unequal} numbers differ from the CPU's",
     )
+
+
+def try_mending(_shape: Shape, _dtype: torch.dtype, device: str) -> Outcome:
+    """By its self-check, which runs no SDPA that could be at fault."""
+    architecture = _ops.hardware_of(torch.device(device)).architecture
+    assert architecture is not None
+    trials, target = _decode_check.mending_trials, architecture.target
+    fault = _self_check.verdict(trials, target, torch.device(device))
+    return fault is None, target, fault or "empty rows and rows of huge biases are right"
 
 
 def _paged(x: Tensor, lengths: list[int]) -> tuple[Tensor, Tensor]:

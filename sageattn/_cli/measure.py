@@ -1,5 +1,6 @@
 """Measuring the time, the memory and the error of a call."""
 
+import random
 import statistics
 import time
 from collections.abc import Callable
@@ -43,7 +44,7 @@ def choose_device() -> tuple[str, str]:
 
 
 def seconds(calls: dict[str, Call], device: str, round_seconds: float = 0.2) -> dict[str, float]:
-    """The median time of each call, over rounds in which the calls take turns.
+    """The median time of each call, over rounds in which the calls take turns in shuffled order.
 
     The default round is long enough for a power-limited GPU to settle on its clock.
     """
@@ -51,11 +52,11 @@ def seconds(calls: dict[str, Call], device: str, round_seconds: float = 0.2) -> 
         return {name: _time(call, 1, device) for name, call in calls.items()}
     counts = {name: _count_for_a_round(call, device, round_seconds) for name, call in calls.items()}
     times: dict[str, list[float]] = {name: [] for name in calls}
-    order = list(calls)
+    order, draw = list(calls), random.Random(0)
     for _ in range(_ROUNDS):
+        draw.shuffle(order)  # a call inherits the heat of the one before it
         for name in order:
             times[name].append(_time(calls[name], counts[name], device))
-        order.reverse()  # a call inherits the heat of the one before it
     return {name: statistics.median(each) for name, each in times.items()}
 
 

@@ -14,7 +14,7 @@ from . import marks, runtime, torch_bridge
 _LAUNCHING_OPS = (
     *("_attend", "_quantize", "_attend_quantized"),
     *("_regroup", "_attend_selected", "_attend_blocks"),
-    *("_attend_pages", "_decode", "_merge"),
+    *("_attend_pages", "_decode", "_merge", "_mend_rows"),
 )
 _real_hardware_of = _ops.hardware_of
 

@@ -14,7 +14,14 @@ from .runtime import Use
 _DLPACK_CUDA = 2
 _GPU_ALIGNMENT = 256  # of an allocation; on the CPU torch promises 64
 # A schema cannot tell these from outputs.
-_CHANGED_IN_PLACE = {"query_order", "key_order", "merged_out", "merged_lse"}
+_CHANGED_IN_PLACE = {
+    "query_order",
+    "key_order",
+    "merged_out",
+    "merged_lse",
+    "mended_out",
+    "mended_lse",
+}
 
 
 class _DlpackHead(ctypes.Structure):

@@ -1,6 +1,7 @@
 // The kernels of a target's `decode` code object. The platform's `Mma` must be declared first.
 #pragma once
 #include "common/decode/decode.h"
+#include "common/decode/mend.h"
 #include "common/decode/merge.h"
 #include "common/entry.h"
 
@@ -19,5 +20,6 @@ SAGEATTN_DECODERS(512)
 // The first is for bandwidth. The second is for the latency of a few rows in many parts.
 SAGEATTN_ENTRY(merge, MergeParams, kMergeWarps* kWarpLanes, 6, Merger<1, 2>)
 SAGEATTN_ENTRY(merge_splits, MergeParams, kMergeWarps* kWarpLanes, 4, Merger<kMergeWarps, 32>)
+SAGEATTN_ENTRY(mend_rows, MendParams, kMendWarps* kWarpLanes, 6, RowMender)
 
 }  // namespace sageattn

@@ -1,10 +1,10 @@
-// The arguments of the decode and merge kernels. The host compiler reads this too.
+// The arguments of the decode, merge and mend kernels. The host compiler reads this too.
 #pragma once
 #include "common/params.h"
 
 namespace sageattn {
 
-constexpr int kMergeWarps = 4;
+constexpr int kMergeWarps = 4, kMendWarps = 4;
 constexpr int kDecodeRows = 16;  // of a thread block: a KV head's query heads, token by token
 constexpr int kSliceChannels = 128, kMaxDecodeDim = 4 * kSliceChannels;
 
@@ -30,6 +30,14 @@ struct MergeParams {
   int32_t parts, batch, heads, rows, channels;
 };
 
+struct MendParams {
+  Tensor bias;  // [batch, head, query, key], with contiguous keys
+  Tensor v, out;
+  float* lse;            // [batch, head, query], or null
+  int32_t rows;          // of `out`, over all heads
+  int32_t heads, group;  // query heads in all, and for each KV head
+};
+
 struct DecodeParams {
   Tensor q, k, v;
   Pages pages;
@@ -42,7 +50,8 @@ struct DecodeParams {
   int32_t prefetches;   // one more step, to L2
 };
 
-static_assert(sizeof(MergeParams) == 312 && sizeof(DecodeParams) == 344,
+static_assert(sizeof(MergeParams) == 312 && sizeof(MendParams) == 192 &&
+                  sizeof(DecodeParams) == 344,
               "host and device must agree");
 
 }  // namespace sageattn
