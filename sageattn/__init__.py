@@ -1,13 +1,16 @@
 """Quantized attention for PyTorch: call `sageattn(q, k, v)` where SDPA was."""
 
-from . import _library, reference  # noqa: F401  (first, so that an old torch is an ImportError)
-from ._api import explain, sageattn
-from ._drop_in import patch_sdpa, scaled_dot_product_attention
-from ._kvcache_api import attention_with_kvcache
-from ._merge_api import merge_attention_states
-from ._sparse_api import sparse_sageattn
-from ._two_calls import attend, quantize
-from ._varlen import sageattn_varlen
+from ._backends.native import library as _library  # noqa: F401  (first: it refuses an old torch)
+
+# isort: split
+from . import reference
+from ._api.attention import explain, sageattn
+from ._api.kvcache import attention_with_kvcache
+from ._api.merge import merge_attention_states
+from ._api.sparse import sparse_sageattn
+from ._api.two_calls import attend, quantize
+from ._api.varlen import sageattn_varlen
+from ._integrations.sdpa_patch import patch_sdpa, scaled_dot_product_attention
 
 __all__ = [
     "attend",

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-from sageattn import _cost, explain, sageattn
+from sageattn import explain, sageattn
 from sageattn._cli import measure
 from sageattn._cli.shapes import Shape
+from sageattn._plan import cost
 
 LEAST_SECONDS = 200e-6  # a shorter call waits for the host
 MOST_LOSS = 0.05
@@ -101,7 +102,7 @@ def real_calls() -> Iterator[Call]:
 def pays(shape: Shape, shrink: float = 1) -> bool:
     q, k = ((1, shape.heads, int(n * shrink), shape.head_dim) for n in (shape.queries, shape.keys))
     gpu = torch.cuda.get_device_properties("cuda")
-    return _cost.pays_on_hopper(_cost.Workload(q, k, shape.is_causal), gpu.multi_processor_count)
+    return cost.pays_on_hopper(cost.Workload(q, k, shape.is_causal), gpu.multi_processor_count)
 
 
 def shapes_just_past_the_threshold() -> Iterator[Shape]:

@@ -7,6 +7,7 @@ It also draws the first head's block map. With no matplotlib it only prints the 
 """
 
 import argparse
+import dataclasses
 import importlib.util
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,9 +15,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sageattn import _rule, _shapes, _sparse, explain, sageattn, sparse_sageattn
+from sageattn import explain, sageattn, sparse_sageattn
+from sageattn._backends import sparse as sparse_backend
 from sageattn._cli import measure
-from sageattn._options import Options
+from sageattn._core import shapes, sparsity
+from sageattn._core.types import Options
 
 TOPKS = (0.05, 0.1, 0.25, 0.5, 0.75)
 
@@ -55,7 +58,7 @@ def load(path: str, prefix: str, layout: str, device: str) -> list[Tensor]:
         found = list(saved) if isinstance(saved, dict) else f"a {type(saved).__name__}"
         raise SystemExit(f"{path} must be a dictionary with the tensors {names}; it holds {found}")
     dtype = torch.float16 if saved[names[0]].dtype == torch.float16 else torch.bfloat16
-    return [_shapes.swapped(saved[name].detach().to(device, dtype), layout) for name in names]
+    return [shapes.swapped(saved[name].detach().to(device, dtype), layout) for name in names]
 
 
 def sweep(qkv: list[Tensor], options: dict[str, Any], device: str) -> list[Point]:
@@ -83,9 +86,10 @@ def sweep(qkv: list[Tensor], options: dict[str, Any], device: str) -> list[Point
 def block_map(qkv: list[Tensor], options: dict[str, Any], topk: float) -> Tensor:
     q, k, v = (x[:1, :1] for x in qkv)
     is_causal = options["is_causal"]
-    pattern = _sparse.Pattern(_rule.as_tensor(topk, None, q), regroup=not is_causal)
+    pattern = sparse_backend.Pattern(sparsity.rule_of(topk, None, q))
     plan, band = explain(q, k, v, **options), Options(is_causal, scale=options["sm_scale"])
-    return _sparse.attend(plan, q, k, v, None, band, False, pattern).blocks[0, 0].cpu()
+    plan = dataclasses.replace(plan, regroups=not is_causal)
+    return sparse_backend.run_selected(plan, q, k, v, None, band, pattern).blocks[0, 0].cpu()
 
 
 def draw(points: list[Point], blocks: Tensor, title: str, path: str) -> None:

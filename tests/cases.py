@@ -5,8 +5,11 @@ from functools import partial
 
 import torch
 
-from sageattn import _ops, explain, reference, sageattn
-from sageattn._options import Options
+from sageattn import explain, reference, sageattn
+from sageattn._backends.native import attention as native
+from sageattn._backends.native import library
+from sageattn._core.recipes import RECIPES
+from sageattn._core.types import Options, Plan
 
 # Against exact attention on Gaussians: the lowest cosine and the highest relative L1.
 COSINE = {"fast": 0.999, "accurate": 0.9999, "fp8": 0.999, "exact": 0.99999}
@@ -30,17 +33,15 @@ def gaussian(device, queries, keys, dim=128, batch=1, heads=2, kv_heads=None, dt
 
 def architecture_of(x):
     """None unless our kernels serve this tensor: on a GPU, or on the CPU while one is emulated."""
-    return _ops.hardware_of(x.device).architecture
+    return library.hardware_of(x.device).target
 
 
 def gpu_architecture():
-    return (
-        _ops.hardware_of(torch.device("cuda")).architecture if torch.cuda.is_available() else None
-    )
+    return library.hardware_of(torch.device("cuda")).target if torch.cuda.is_available() else None
 
 
 def has_fp8():
-    return gpu_architecture() is None or gpu_architecture().has_fp8
+    return gpu_architecture() is None or "fp8" in gpu_architecture().family.recipes
 
 
 def keywords_of(recipe):
@@ -59,13 +60,17 @@ def attend(q, k, v, recipe, **options):
         options["precision"],
         options.get("qk_dtype", "int8"),
     )
-    assert plan.backend == (architecture_of(q).target if architecture_of(q) else "reference")
+    assert plan.backend == (architecture_of(q).name if architecture_of(q) else "reference")
     return sageattn(q, k, v, return_lse=True, **options)
 
 
 def exact_kernel(q, k, v, is_causal=False, sm_scale=None, attn_mask=None, window_size=(-1, -1)):
-    variant = _ops.variant_of(architecture_of(q).target, "exact", "int8", q.dtype)
-    return _ops.attend(variant, q, k, v, attn_mask, Options(is_causal, window_size, sm_scale), True)
+    options = Options(is_causal, window_size, sm_scale, True)
+    return native.launch(plan_of(q, "exact"), q, k, v, attn_mask, options)
+
+
+def plan_of(q, recipe):
+    return Plan(RECIPES[recipe], architecture_of(q).name)
 
 
 def uses_int8_values(q, precision):

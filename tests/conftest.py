@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 import pytest
 import torch
 
-from sageattn import _ops
+from sageattn._backends.native import library
 
 pytest.register_assert_rewrite("cases")
 import cases  # noqa: E402
@@ -80,7 +80,7 @@ def pytest_runtest_setup(item):
         return
     if not torch.cuda.is_available():
         reason = "needs a GPU, and torch sees none"
-    elif not _ops.hardware_of(torch.device("cuda")).architecture:
+    elif not library.hardware_of(torch.device("cuda")).target:
         reason = f"this build has no kernels for {torch.cuda.get_device_name()}"
     else:
         return

@@ -134,7 +134,8 @@ KERNELS = {
 
 def assert_ran(kernels, *calls):
     for call in calls:
-        assert any(name.startswith(KERNELS[call]) for name in kernels), (call.__name__, kernels)
+        own = "mend_rows" if call is mended else KERNELS[call]
+        assert any(name.startswith(own) for name in kernels), (call.__name__, kernels)
 
 
 class Case(NamedTuple):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from sageattn import _ops
+from sageattn._backends.native import attention as native
 
 DTYPES = (
     *(torch.bool, torch.uint8, torch.int16, torch.int32, torch.int64),
@@ -34,7 +34,7 @@ class Recorder(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.calls = []
-        _ops._scratch_bytes.cache_clear()
+        native._scratch_bytes.cache_clear()
 
     def __torch_dispatch__(self, op, types, arguments=(), keywords=None):
         if op.namespace == "sageattn":

@@ -6,11 +6,17 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from sageattn import _dispatch, _ops
-from sageattn._architectures import Architecture
+from sageattn._backends.native import attention as native
+from sageattn._backends.native import library
+from sageattn._backends.native import sparse as native_sparse
+from sageattn._core import targets
+from sageattn._core.types import Hardware
+from sageattn._ops import dispatch
+from sageattn._plan import cost
 
 WHEELS = Path(__file__).resolve().parents[1] / "wheels"
 OFFLINE = ("--quiet", "--disable-pip-version-check", "--no-index", "--no-deps")
@@ -65,19 +71,36 @@ def diffusers(sageattention):
 
 def make_auto_quantize(monkeypatch):
     """Makes `auto` expect a gain at any size, and on the CPU take the reference for a kernel."""
-    hardware_of = _ops.hardware_of
+    hardware_of = library.hardware_of
 
     def always_paying(device):
         hardware = hardware_of(device)
-        architecture = hardware.architecture or Architecture("reference", None)
-        return hardware._replace(architecture=architecture._replace(pays=lambda *_: True))
+        target = hardware.target or targets.TARGETS["sm90"]._replace(name="reference")
+        return hardware._replace(target=target._replace(cost_model="always"))
 
-    monkeypatch.setattr(_ops, "hardware_of", always_paying)
-    _dispatch._route.cache_clear()
+    monkeypatch.setitem(cost.MODELS, "always", cost.Model(lambda *_: True, "a test says so"))
+    monkeypatch.setattr(library, "hardware_of", always_paying)
+    dispatch._route.cache_clear()
 
 
 @pytest.fixture
-def auto_quantizes(monkeypatch):
-    make_auto_quantize(monkeypatch)
-    yield
-    _dispatch._route.cache_clear()
+def auto_quantizes():
+    with pytest.MonkeyPatch.context() as monkeypatch:  # its own, to end before an emulation does
+        make_auto_quantize(monkeypatch)
+        yield
+    dispatch._route.cache_clear()
+
+
+def pretend_to_be_hopper(monkeypatch, least_keys, **ops):
+    """CPU tensors reach `ops`, as on a GPU that quantizes from so many keys on."""
+    target = targets.TARGETS["sm90"]
+    pays = cost.Model(lambda work, _: work.mean_keys >= least_keys, "a test says so")
+    monkeypatch.setitem(cost.MODELS, "hopper", pays)
+    hardware = Hardware("sm90", target, 1, target.family.recipes)
+    monkeypatch.setattr(library, "hardware_of", lambda _: hardware)
+    for module in (native, native_sparse):
+        monkeypatch.setattr(module, "ops", SimpleNamespace(**ops))
+    monkeypatch.setattr(native, "_scratch_bytes", lambda *_: 16)
+    for variable in ("SAGEATTN_PRECISION", "SAGEATTN_SPARSE"):
+        monkeypatch.delenv(variable, raising=False)
+    dispatch._route.cache_clear()

@@ -5,8 +5,10 @@ from unittest import mock
 import torch
 
 import cases
-from sageattn import _dispatch, _sparse, _sparse_ops, explain, reference, sparse_sageattn
-from sageattn._selection import COMPUTED, HIDDEN
+from sageattn import explain, reference, sparse_sageattn
+from sageattn._backends import sparse as sparse_backend
+from sageattn._backends.native import sparse as native_sparse
+from sageattn._core.sparsity import COMPUTED, HIDDEN
 
 
 def clustered(device, queries, keys, dim=128, clusters=6, in_runs=False, **shape):
@@ -24,18 +26,18 @@ def block_queries(q, recipe):
     if not cases.architecture_of(q):
         return 128
     plan = explain(q, q, q, **cases.keywords_of(recipe))
-    return _sparse_ops.block_queries(_dispatch.variant_of(plan, q.dtype), q.shape[3])
+    return native_sparse.block_queries(plan, q)
 
 
 def attend(q, k, v, recipe, **options):
     """The output, LSE, block map and order of a public call."""
-    results, run = [], _sparse.attend
+    results, run = [], sparse_backend.run_selected
 
     def spy(*arguments):
         results.append(run(*arguments))
         return results[-1]
 
-    with mock.patch.object(_sparse, "attend", spy):
+    with mock.patch.object(sparse_backend, "run_selected", spy):
         out, lse = sparse_sageattn(q, k, v, return_lse=True, **cases.keywords_of(recipe), **options)
     (result,) = results
     return result._replace(out=out, lse=lse)

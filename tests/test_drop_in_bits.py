@@ -14,7 +14,7 @@ KINDS = 60  # cuDNN builds a plan for each, which takes far longer than a case
 
 
 class Kind(NamedTuple):
-    """With at most 128 keys, torch's backward kernels add in one order."""
+    """With at most 64 keys, torch's backward kernels add in one order."""
 
     dtype: torch.dtype
     q: tuple[int, ...]
@@ -31,7 +31,7 @@ def draw_kind(draw):
     q = batch, heads, queries, _ = (
         draw.choice([1, 2]), 4, draw.choice([1, 40, 200]), draw.choice([40, 64, 128]),
     )  # fmt: skip
-    keys, kv_heads = draw.choice([50, 128]), draw.choice([4, 4, 4, 2, 1])
+    keys, kv_heads = draw.choice([50, 64]), draw.choice([4, 4, 4, 2, 1])
     masks = [(queries, keys), (batch, 1, 1, keys), (1, heads, queries, keys), None]
     mask_shape = draw.choice(masks)
     options = {

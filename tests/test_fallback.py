@@ -11,19 +11,22 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from cases import exact, gaussian, relative_l1
 from sageattn import attend, explain, quantize, reference, sageattn
+from sageattn._core import torch_private
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
-def check_exact(q, k, v, precision="auto", **options):
-    assert explain(q, k, v, precision=precision, **options).backend == "sdpa"
+def check_exact(q, k, v, precision="auto", torch_fuses=True, **options):
+    is_sdpa = torch_fuses or not q.is_cuda
+    plan = explain(q, k, v, precision=precision, **options)
+    assert plan.precision == "exact" and (plan.backend == "sdpa") == is_sdpa
     expected, expected_lse = exact(q, k, v, **options)
     out, lse = sageattn(q, k, v, return_lse=True, precision=precision, **options)
     for each in (out, sageattn(q, k, v, precision=precision, **options)):
         assert each.dtype == q.dtype and each.shape == expected.shape
         assert relative_l1(each, expected) <= max(torch.finfo(q.dtype).eps, 1e-5)
     assert lse.dtype == torch.float32 and lse.is_contiguous()
-    torch.testing.assert_close(lse.double(), expected_lse, atol=1e-3, rtol=0)
+    torch.testing.assert_close(lse.double(), expected_lse, atol=1e-3 if is_sdpa else 4e-3, rtol=0)
 
 
 @pytest.mark.parametrize("is_causal", [False, True], ids=["full", "causal"])
@@ -42,8 +45,8 @@ def test_dtypes_and_grouped_heads(device, dtype, kv_heads, is_causal):
 
 def test_three_and_five_dimensions(device):
     tensors = gaussian(device, 70, 90, batch=2, heads=4, kv_heads=2)
-    check_exact(*(x[0] for x in tensors))
-    check_exact(*(x[None] for x in tensors))
+    check_exact(*(x[0] for x in tensors), torch_fuses=False)
+    check_exact(*(x[None] for x in tensors), torch_fuses=False)
 
 
 def test_another_head_dim_for_v(device):
@@ -68,7 +71,9 @@ def test_any_finite_scale(device, scale, is_causal):
 def test_lse_from_each_of_torch_s_kernels(backend, dim):
     with sdpa_kernel([backend, SDPBackend.MATH], set_priority=True):
         for queries in (1, 70):
-            check_exact(*gaussian("cuda", queries, 70, dim, batch=2), is_causal=queries > 1)
+            tensors = gaussian("cuda", queries, 70, dim, batch=2)
+            fuses = dim % 8 == 0 or backend == SDPBackend.FLASH_ATTENTION
+            check_exact(*tensors, torch_fuses=fuses, is_causal=queries > 1)
 
 
 @pytest.mark.parametrize("precision", ["auto", "exact", "fast"])
@@ -156,7 +161,7 @@ def test_the_efficient_kernel_gets_a_single_kv_head_expanded(monkeypatch):
         return reference.exact(q, k, v)
 
     monkeypatch.setattr(
-        torch, "_fused_sdp_choice", lambda *_, **__: int(SDPBackend.EFFICIENT_ATTENTION)
+        torch_private, "fused_sdp_choice", lambda *_, **__: int(SDPBackend.EFFICIENT_ATTENTION)
     )
-    monkeypatch.setattr(torch, "_scaled_dot_product_efficient_attention", efficient)
+    monkeypatch.setattr(torch_private, "efficient_attention", efficient)
     check_exact(*gaussian("cpu", 70, 90, heads=4, kv_heads=1))

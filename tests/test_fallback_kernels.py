@@ -8,13 +8,13 @@ from cache_cases import kernels_run
 from cases import assert_same_bits, gaussian, relative_l1
 from oracle import assert_exact, masked, random_mask
 from sageattn import (
-    _ops,
     explain,
     sageattn,
     sageattn_varlen,
     scaled_dot_product_attention,
     sparse_sageattn,
 )
+from sageattn._backends.native import attention as native
 
 pytest_plugins = ["host_fixtures"]
 pytestmark = pytest.mark.filterwarnings("ignore:sageattn leaves")
@@ -56,6 +56,14 @@ def test_mending_changes_no_other_row(gpu):
     assert torch.equal(out, expected)
 
 
+@pytest.mark.parametrize("which", range(3), ids=list("qkv"))
+def test_an_absorbed_row_still_shows_a_nan(gpu, which):
+    q, k, v = tensors = gaussian(gpu, 3, 72, 64)
+    tensors[which][0, 1, 2, 40] = torch.nan
+    bias = torch.full((1, 1, 1, 72), -1e38, dtype=q.dtype, device=gpu)
+    assert torch.equal(sageattn(q, k, v, attn_mask=bias).isnan(), masked(q, k, v, bias)[0].isnan())
+
+
 def test_the_mean_of_huge_values_is_finite(gpu):
     q, k, v = gaussian(gpu, 3, 72, 64)
     v.fill_(2.0**127)
@@ -77,14 +85,14 @@ def test_our_kernels_run_where_torch_would_not_fuse(gpu, function, is_masked):
 
 
 def refuse_scratch(monkeypatch, fits):
-    scratch_for = _ops.scratch_for
+    scratch_for = native.scratch_for
 
     def refusing(variant, q, *arguments, **options):
         if not fits(q):
             raise torch.OutOfMemoryError("planted")
         return scratch_for(variant, q, *arguments, **options)
 
-    monkeypatch.setattr(_ops, "scratch_for", refusing)
+    monkeypatch.setattr(native, "scratch_for", refusing)
 
 
 def test_with_little_memory_heads_run_in_turn_with_the_same_bits(gpu, auto_quantizes, monkeypatch):

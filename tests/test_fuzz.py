@@ -19,7 +19,7 @@ from every_call import FEW_KEYS, Case
 from fuzzing import Recorder, spoiled
 from rdna import machine
 from rdna.marks import needs_llvm
-from sageattn import _library
+from sageattn._backends.native import library
 
 CASES = [
     Case(every_call.additive_mask, "fast", 40, queries=20),
@@ -32,6 +32,7 @@ CASES = [
     Case(every_call.decode, "exact", 64, keys=70, batch=3, heads=4),
     Case(every_call.prefill, "exact", 64, queries=10, keys=40, batch=2, heads=1),
     Case(every_call.merge, "exact", 40, batch=3),
+    Case(every_call.mended, "exact", 64, queries=20, keys=72, heads=1),
 ]
 ROUNDS = {"cuda": 150, "cpu": 50}  # for each native call
 GUARD_BYTES, GUARD = 4096, 0xA5
@@ -136,7 +137,7 @@ def test_the_sanitized_cases_launch_every_kernel_on_rdna():
             launched[max(64, 1 << (case.dim - 1).bit_length())] |= kernels
 
     def kernels_of(unit):
-        code = (_library.NATIVE / f"gfx1201_{unit}.co").read_bytes()
+        code = (library.NATIVE / f"gfx1201_{unit}.co").read_bytes()
         return {name.decode() for name in re.findall(rb"sageattn_(\w+)\.kd", code)}
 
     for dim, kernels in launched.items():

@@ -7,19 +7,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from sageattn import (
-    _architectures,
-    _dispatch,
-    _ops,
-    _plan,
-    attend,
-    explain,
-    patch_sdpa,
-    quantize,
-    sageattn,
-    sageattn_varlen,
-)
-from sageattn._options import Request
+from host_fixtures import pretend_to_be_hopper
+from sageattn import attend, explain, patch_sdpa, quantize, sageattn, sageattn_varlen
+from sageattn._core.types import Options, Problem
+from sageattn._ops import dispatch
 
 FAST, ACCURATE, FP8, EXACT = 0, 1, 2, 3  # the last is float16's
 NO_LIMIT = 2**30
@@ -30,26 +21,22 @@ def calls(monkeypatch):
     """Pretends to be a GPU that quantizes from 100 keys on. Lists each native call's arguments."""
     noted = []
 
-    def native(names):
+    def noting(names):
         def note(*values):
-            every = f"{names} target recipe is_causal left right scale".split()
-            noted.append(SimpleNamespace(**dict(zip(every, values, strict=True))))
+            every = f"{names} target recipe is_causal left right scale has_few_keys".split()
+            noted.append(SimpleNamespace(**dict(zip(every, values, strict=False))))
 
         return SimpleNamespace(default=note)
 
-    ops = SimpleNamespace(
-        _attend=native("q k v mask q_offsets k_offsets out lse scratch"),
-        _quantize=native("q k v mask packed keeps_queries"),
-        _attend_quantized=native("q packed kv_heads keys mask out lse counter"),
+    pretend_to_be_hopper(
+        monkeypatch,
+        100,
+        _attend=noting("q k v mask q_offsets k_offsets out lse scratch"),
+        _quantize=noting("q k v mask packed keeps_queries"),
+        _attend_quantized=noting("q packed kv_heads keys mask out lse counter"),
     )
-    architecture = _architectures.Architecture("sm90", lambda work, _: work.mean_keys >= 100)
-    monkeypatch.setattr(_ops, "_native", ops)
-    monkeypatch.setattr(_ops, "_scratch_bytes", lambda *_: 16)
-    monkeypatch.setattr(_ops, "hardware_of", lambda _: _plan.Hardware("sm90", architecture, 1))
-    monkeypatch.delenv("SAGEATTN_PRECISION", raising=False)
-    _dispatch._route.cache_clear()
     yield noted
-    _dispatch._route.cache_clear()
+    dispatch._route.cache_clear()
 
 
 def half(*shape):
@@ -156,13 +143,13 @@ def test_two_calls_without_queries(calls):
 
 def test_one_notice_for_each_reason_that_costs_a_gain(calls):
     def notices(device, length):
-        _dispatch.notice.cache_clear()
+        dispatch.notice.cache_clear()
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             for dtype, dim in [(torch.float32, 64), (torch.half, 384), (torch.half, 512)] * 2:
                 shape = (1, 2, length, dim)
-                problem = _plan.Problem(dtype, shape, shape, dim)
-                _dispatch.plan(Request(), torch.device(device), problem)
+                problem = Problem(dtype, shape, shape, dim)
+                dispatch.plan(Options(), torch.device(device), problem)
         return [str(each.message) for each in caught]
 
     of_dtype, of_head_dim = notices("cuda", 200)

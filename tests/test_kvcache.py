@@ -137,5 +137,7 @@ def test_given_its_splits_a_sample_has_its_bits_in_any_batch(device, queries):
 
 @pytest.mark.parametrize("page", [None, 16])
 def test_prefill_in_several_rounds(device, page, monkeypatch):
-    monkeypatch.setattr("sageattn._decode_ops._MOST_PREFILL_BYTES", 2 * 4 * 80 * 2 * 64)
+    monkeypatch.setattr(
+        "sageattn._backends.native.kvcache._MOST_PREFILL_BYTES", 2 * 4 * 80 * 2 * 64
+    )
     check(filled(device, [59, 3, 40], 12, dim=64, page=page), causal=True)

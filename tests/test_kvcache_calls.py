@@ -8,8 +8,11 @@ from torch._dynamo.testing import CompileCounter
 
 import cases
 from cache_cases import Case, assert_close, expected, filled, kernels_run
-from sageattn import _architectures, _dispatch, _kvcache_plan, attention_with_kvcache
-from sageattn._plan import Hardware
+from sageattn import attention_with_kvcache
+from sageattn._core import targets
+from sageattn._core.types import Hardware
+from sageattn._ops import dispatch
+from sageattn._plan import kvcache as kvcache_planner
 
 Q, CACHE = torch.zeros(2, 1, 4, 64).half(), torch.zeros(2, 32, 2, 64).half()
 LENGTHS, TABLE = torch.tensor([3, 4]), torch.tensor([[0], [1]])
@@ -105,7 +108,7 @@ def test_a_shape_with_no_kernel_falls_back_with_one_warning(device, shape, reaso
     case = filled(device, [40, 7], 2, **shape)
     if reason == "aligned":
         case = case._replace(v=torch.nn.functional.pad(case.v, (1, 7))[..., 1:-7])
-    _dispatch.notice.cache_clear()
+    dispatch.notice.cache_clear()
     with warnings.catch_warnings(record=True) as heard:
         warnings.simplefilter("always")
         out, lse = [case.attend(causal=True) for _ in range(2)][1]
@@ -130,9 +133,9 @@ def test_a_shape_with_no_kernel_falls_back_with_one_warning(device, shape, reaso
     ],
 )
 def test_splits_fill_an_h100(q, kv_heads, capacity, left, splits):
-    problem = _kvcache_plan.Problem(torch.float16, q, kv_heads, capacity, None, True)
-    h100 = Hardware("sm90", _architectures.of((9, 0)), 132)
-    assert _kvcache_plan.splits(h100, problem, left) == splits
+    problem = kvcache_planner.Problem(torch.float16, q, kv_heads, capacity, None, True)
+    h100 = Hardware("sm90", targets.TARGETS["sm90"], 132)
+    assert kvcache_planner.splits(h100, problem, left) == splits
 
 
 @pytest.mark.parametrize("page", [None, 16])

@@ -67,7 +67,7 @@ def test_all_heads_together_have_the_bits_of_each_alone(gpu, precision, dim, cal
 )
 def test_when_hopper_takes_its_kernel_for_few_keys(gpu, heads, keys, mask_rows, kernel):
     multiprocessors = torch.cuda.get_device_properties(gpu).multi_processor_count
-    if cases.gpu_architecture().target != "sm90" or multiprocessors != 132:
+    if cases.gpu_architecture().name != "sm90" or multiprocessors != 132:
         pytest.skip("the choice depends on the number of multiprocessors")
     q, k, v = cases.gaussian(gpu, QUERIES, keys, heads=heads)
     mask = mask_rows and q[0, 0, :mask_rows, :1] < k[0, 0, :, 0] + 1

@@ -10,9 +10,10 @@ from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 from cases import gaussian, relative_l1
 from oracle import assert_exact, masked, random_mask
-from sageattn import _masked_sdpa, explain, sageattn
-from sageattn._options import Options
-from sageattn._visibility import Visibility, simplified
+from sageattn import explain, sageattn
+from sageattn._backends import masked_sdpa
+from sageattn._core.masks import Visibility, simplified
+from sageattn._core.types import Options
 
 
 def check(q, k, v, **options):
@@ -79,21 +80,21 @@ def test_a_bias_of_another_dtype_is_not_rounded(device, dtype, mask_dtype):
 @pytest.mark.parametrize("is_causal", [False, True], ids=["full", "causal"])
 @pytest.mark.parametrize("window", [(-1, -1), (0, 0), (9, -1), (-1, 0), (50, 3)], ids=str)
 def test_bands_in_chunks(device, monkeypatch, dtype, queries, keys, is_causal, window):
-    monkeypatch.setattr(_masked_sdpa, "_ENTRIES_AT_ONCE", 17 * keys)
+    monkeypatch.setattr(masked_sdpa, "_ENTRIES_AT_ONCE", 17 * keys)
     q, k, v = gaussian(device, queries, keys, 64, dtype=dtype)
     for mask in (None, additive(random_mask(device, queries, keys), dtype)):
         check(q, k, v, attn_mask=mask, is_causal=is_causal, window_size=window)
 
 
 def test_a_long_window_never_holds_its_whole_mask(monkeypatch):
-    sizes, attend_chunk = [], _masked_sdpa._attend_chunk
+    sizes, attend_chunk = [], masked_sdpa._run_chunk
 
     def recorded(kernel, q, k, v, bias, is_additive):
         sizes.append(bias.numel())
         return attend_chunk(kernel, q, k, v, bias, is_additive)
 
-    monkeypatch.setattr(_masked_sdpa, "_attend_chunk", recorded)
-    monkeypatch.setattr(_masked_sdpa, "_ENTRIES_AT_ONCE", 100_000)
+    monkeypatch.setattr(masked_sdpa, "_run_chunk", recorded)
+    monkeypatch.setattr(masked_sdpa, "_ENTRIES_AT_ONCE", 100_000)
     sageattn(*gaussian("cpu", 1000, 1000, 8), window_size=(10, 10))
     assert max(sizes) == 100 * 120
 

@@ -8,7 +8,9 @@ import test_merge
 from cache_cases import assert_close, expected, filled, kernels_run
 from rdna import machine, torch_bridge
 from rdna.marks import needs_llvm
-from sageattn import _ops, reference
+from sageattn import reference
+from sageattn._backends.native import attention as native
+from sageattn._core import memory_order
 
 ops = torch.ops.sageattn
 
@@ -28,11 +30,11 @@ def case(request):
 
 
 def variant_of(case):
-    return _ops.variant_of(cases.architecture_of(case.q).target, "exact", "int8", case.q.dtype)
+    return native.variant_of(cases.plan_of(case.q, "exact"), case.q.dtype)
 
 
 def results_for(q):
-    return {"out": q.new_full(q.shape, torch.nan), "lse": _ops.empty_lse(q)}
+    return {"out": q.new_full(q.shape, torch.nan), "lse": memory_order.empty_lse(q)}
 
 
 def decode_call(case):
@@ -51,7 +53,7 @@ def pages_call(case):
         "query_offsets": case.lengths.new_tensor([0, QUERIES, 2 * QUERIES]),
         "key_offsets": case.lengths.new_tensor([0, LENGTHS[0], keys]),
         **results_for(q),
-        "scratch": _ops.scratch_for(variant, q, k[:1, :, :1].expand(-1, -1, keys, -1), None, 3),
+        "scratch": native.scratch_for(variant, q, k[:1, :, :1].expand(-1, -1, keys, -1), None, 3),
         **{"is_causal": False, "scale": DIM**-0.5, **NO_WINDOW, **variant._asdict()},
     }
 

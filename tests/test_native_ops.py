@@ -3,9 +3,10 @@
 import pytest
 import torch
 
-from cases import attend, gaussian, gpu_architecture
-from sageattn import _ops
-from sageattn._options import Options
+from cases import attend, gaussian, gpu_architecture, plan_of
+from sageattn._backends.native import attention as native
+from sageattn._core.recipes import RECIPES
+from sageattn._core.types import Options, Plan
 
 ops = torch.ops.sageattn
 
@@ -14,7 +15,7 @@ SIZES |= {"mask_batch": 1, "mask_heads": 4, "mask_rows": 1, "offsets": 0, "keeps
 
 
 def variant_of(precision):
-    return _ops.variant_of(gpu_architecture().target, precision, "int8", torch.bfloat16)
+    return native.variant_of(Plan(RECIPES[precision], gpu_architecture().name), torch.bfloat16)
 
 
 def valid_call(precision="fast", queries=100, dim=64):
@@ -119,11 +120,11 @@ def test_tails_write_only_their_own_memory_and_ignore_what_it_held(precision, di
 @pytest.mark.parametrize("dtype", [torch.bool, torch.float32])
 def test_tails_of_corrupt_packed_bytes_harm_nothing(precision, dtype):
     q, k, v = gaussian("cuda", 333, 1000)
-    variant, mask = variant_of(precision), torch.ones(333, 1000, dtype=dtype, device="cuda")
-    packed = _ops.quantize(variant, q, k, v, mask, Options(), True).random_()
+    plan, mask = plan_of(q, precision), torch.ones(333, 1000, dtype=dtype, device="cuda")
+    packed = native.quantize(plan, q, k, v, mask, Options(), True).random_()
     frame = torch.nn.functional.pad(q, [8] * 4, value=7)
     out = frame[:, :, 8:-8, 8:-8]
-    _ops.attend_quantized(variant, packed, None, out, 2, 1000, mask, Options(), False)
+    native.launch_quantized(plan, packed, None, out, k.shape, mask, Options())
     assert not torch.equal(out, q)
     out.fill_(7)
     assert (frame == 7).all()

@@ -7,28 +7,26 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from cases import gaussian
-from native_build.targets import TARGETS
-from sageattn import (
-    _architectures,
-    _dispatch,
-    _library,
-    _ops,
-    _plan,
-    _sparse_ops,
-    explain,
-    sageattn,
-)
+from sageattn import explain, sageattn
+from sageattn._backends.native import library
 from sageattn._cli.shapes import NAMED, Shape
-from sageattn._options import Request
+from sageattn._core import targets
+from sageattn._core.types import Hardware, Options, Problem
+from sageattn._ops import dispatch
+from sageattn._plan import attention as planner
+
+
+def hardware_of(target, name=None):
+    return Hardware(name or target.name, target, 132, target.family.recipes if target else ())
 
 
 def choose(shape, precision="auto", capability=(9, 0), mask_dtype=None, has_rows=False, **request):
     q = (shape.batch, shape.heads, shape.queries, shape.head_dim)
     k = (shape.batch, shape.heads, shape.keys, shape.head_dim)
-    return _plan.choose(
-        Request(shape.is_causal, precision=precision, **request),
-        _plan.Hardware("sm{}{}".format(*capability), _architectures.of(capability), 132),
-        _plan.Problem(torch.bfloat16, q, k, shape.head_dim, mask_dtype, has_mask_rows=has_rows),
+    return planner.choose(
+        Options(shape.is_causal, precision=precision, **request),
+        hardware_of(targets.of_capability(*capability), "sm{}{}".format(*capability)),
+        Problem(torch.bfloat16, q, k, shape.head_dim, mask_dtype, has_mask_rows=has_rows),
     )
 
 
@@ -53,10 +51,6 @@ def test_each_architecture(precision, capability, target, auto_quantizes):
     assert choose(NAMED["sdxl"], "auto", capability).backend == "sdpa"
     auto = choose(NAMED["wan1.3b"], "auto", capability)
     assert auto.backend == (target if auto_quantizes else "sdpa")
-    assert target in _ops.TARGETS and target in [each.name for each in TARGETS]
-    row = _architectures.of(capability)
-    variant = _ops.variant_of(target, row.cheapest, "int8", torch.bfloat16)
-    assert row.tile[0] == _sparse_ops.block_queries(variant, 128)
 
 
 @pytest.fixture
@@ -68,19 +62,19 @@ def pretend(monkeypatch):
         facts = SimpleNamespace(major=major, minor=minor, gcnArchName=name, multi_processor_count=1)
         monkeypatch.setattr(torch.version, "hip", hip)
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: facts)
-        return _ops.hardware_of(torch.device("cuda", 0))
+        return library.hardware_of(torch.device("cuda", 0))
 
     monkeypatch.delenv("SAGEATTN_ARCH", raising=False)
-    monkeypatch.setattr(_library, "BUILT_TARGETS", {"sm90", "ptx"})
+    monkeypatch.setattr(library, "BUILT_TARGETS", {"sm90", "ptx"})
     return gpu
 
 
 def test_the_switch_of_architecture(pretend, monkeypatch):
-    assert pretend((9, 0)).architecture.target == "sm90"
-    assert pretend((8, 6)).architecture is None
+    assert pretend((9, 0)).target.name == "sm90"
+    assert pretend((8, 6)).target is None
     monkeypatch.setenv("SAGEATTN_ARCH", "sm89")
-    assert pretend((9, 0)).architecture.target == "ptx"
-    assert pretend((7, 5)).architecture is None
+    assert pretend((9, 0)).target.name == "ptx"
+    assert pretend((7, 5)).target is None
     monkeypatch.setenv("SAGEATTN_ARCH", "ada")
     with pytest.raises(ValueError, match=r"SAGEATTN_ARCH.*sm80.*'ada'"):
         pretend((9, 0))
@@ -88,13 +82,15 @@ def test_the_switch_of_architecture(pretend, monkeypatch):
 
 def test_one_notice_below_sm80(pretend):
     pretend((7, 5))
-    _dispatch.notice.cache_clear()
+    dispatch.notice.cache_clear()
     with pytest.warns(UserWarning, match="no kernels for sm75") as notices:
         for length in (100, 200):
             q = torch.empty(1, 2, length, 64, dtype=torch.float16)
             tensors = (q.shape, q.stride(), q.dtype, torch.device("cuda", 0)) * 3
             assert (
-                _dispatch._route.__wrapped__(tensors, "HND", Request(), False, None).plan.backend
+                dispatch._route.__wrapped__(
+                    tensors, "HND", Options(), False, None, None
+                ).plan.backend
                 == "sdpa"
             )
     assert len(notices) == 1
@@ -104,7 +100,8 @@ def test_one_notice_below_sm80(pretend):
     "name", ["wan1.3b", "wan14b", "cogvideox", "causal16k", "flux", "wan-cross"]
 )
 def test_auto_quantizes_long_attention(name):
-    assert str(choose(NAMED[name])) == "fast on sm90: expected to be faster than SDPA"
+    kernel = ", in its kernel for few keys" if name == "wan-cross" else ""
+    assert str(choose(NAMED[name])) == f"fast on sm90{kernel}: expected to be faster than SDPA"
 
 
 @pytest.mark.parametrize(
@@ -133,8 +130,10 @@ def test_auto_leaves_to_sdpa_what_cannot_gain(shape):
     ],
     ids=str,
 )
-def test_auto_does_not_count_on_the_kernel_for_few_keys_under_a_mask(shape, backend):
-    assert choose(shape, mask_dtype=torch.bool).backend == backend
+def test_no_kernel_for_few_keys_under_a_mask_with_rows(shape, backend):
+    with_rows, of_keys = (choose(shape, mask_dtype=torch.bool, has_rows=x) for x in (True, False))
+    assert with_rows.backend == backend and not with_rows.has_few_keys
+    assert of_keys.backend == "sm90" and of_keys.has_few_keys
 
 
 @pytest.mark.parametrize("capability", [(8, 6), (9, 0), (10, 0)])
@@ -155,7 +154,7 @@ def test_our_exact_kernels_serve_what_torch_has_none_for(
 ):
     plan = choose(Shape(1, 2, 300, 300, 64, is_causal), precision, capability, **options)
     assert (plan.precision, plan.qk_dtype) == ("exact", None)
-    assert plan.backend == ("sdpa" if is_fused else _architectures.of(capability).target)
+    assert plan.backend == ("sdpa" if is_fused else targets.of_capability(*capability).name)
     wide = choose(Shape(1, 2, 300, 300, 384, is_causal), precision, capability, **options)
     assert wide.backend == "sdpa"
 
@@ -174,19 +173,19 @@ def test_auto_prices_an_additive_mask_as_a_real_bias(capability):
 
 @pytest.mark.parametrize(
     "architecture",
-    [_architectures.AMD["gfx1100"], _architectures.of((10, 0))],
+    [targets.TARGETS["gfx1100"], targets.TARGETS["sm100"]],
     ids=["RDNA3", "B200"],
 )
 def test_a_named_recipe_runs_on_long_calls_where_auto_alone_would_not(architecture, precision):
     def plan(length, setting):
         shape = 1, 24, length, 128
-        hardware = _plan.Hardware(architecture.target, architecture, 48)
-        problem = _plan.Problem(torch.float16, shape, shape, 128)
-        return _plan.choose(Request(auto_precision=setting), hardware, problem)
+        hardware = hardware_of(architecture)
+        problem = Problem(torch.float16, shape, shape, 128)
+        return planner.choose(Options(auto_precision=setting), hardware, problem)
 
     assert (plan(4096, precision).precision, plan(4096, precision).backend) == (
         precision,
-        architecture.target,
+        architecture.name,
     )
     assert plan(4096, "auto").backend == plan(1024, precision).backend == "sdpa"
 

@@ -147,7 +147,7 @@ def test_check_names_a_broken_sdpa_and_blames_no_kernel(capsys, monkeypatch):
     def zeros(q, *_, **__):
         return torch.zeros_like(q)
 
-    monkeypatch.setattr("sageattn._sdpa.torch_sdpa", zeros)
+    monkeypatch.setattr("sageattn._core.torch_private.sdpa", zeros)
     monkeypatch.setattr(torch.ops.aten, "scaled_dot_product_attention", zeros)
     monkeypatch.setattr(_cli.check, "_SHAPES", _cli.check._SHAPES[:1])
     assert _cli.main(["check"]) == 1

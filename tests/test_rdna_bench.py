@@ -9,7 +9,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from cases import RELATIVE_L1
 from rdna import machine
 from rdna.marks import needs_llvm
-from sageattn import _cli, _self_check
+from sageattn import _cli
+from sageattn._backends import self_check
 from sageattn._cli import measure, shapes
 
 pytestmark = needs_llvm
@@ -43,7 +44,7 @@ def sdpa_without_memory(monkeypatch):
         raise torch.OutOfMemoryError("HIP out of memory. Tried to allocate 47.98 GiB.")
 
     monkeypatch.setattr(torch.ops.aten, "scaled_dot_product_attention", refuse)
-    monkeypatch.setattr("sageattn._sdpa.torch_sdpa", refuse)
+    monkeypatch.setattr("sageattn._core.torch_private.sdpa", refuse)
     with sdpa_kernel(SDPBackend.MATH):
         yield
 
@@ -84,8 +85,8 @@ def test_the_fastest_dense_call_is_named(rdna3, bench, monkeypatch, winner, word
 
 def test_the_kernels_are_timed_though_sdpa_has_no_memory(rdna3, sdpa_without_memory, bench):
     rows = bench("--json", SHAPE)
-    assert rows["sdpa"]["failure"] == rows["auto"]["failure"] == "out of memory"
-    for name in ("fast", "accurate", "exact", "sparse"):
+    assert rows["sdpa"]["failure"] == "out of memory" and rows["auto"]["path"] == "exact on gfx1100"
+    for name in ("auto", "fast", "accurate", "exact", "sparse"):
         assert rows[name]["milliseconds"] > 0 and rows[name]["speedup"] is None
 
 
@@ -93,7 +94,7 @@ def test_the_demo_survives_that_too(rdna3, sdpa_without_memory, monkeypatch, cap
     monkeypatch.setattr(shapes, "SMALL", shapes.parse(SHAPE))
     assert _cli.main([]) == 0
     printed = capsys.readouterr().out
-    assert printed.count("failed: out of memory") == 2 and "Fastest dense call" in printed
+    assert printed.count("failed: out of memory") == 1 and "Fastest dense call" in printed
     assert "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL=1" in printed
 
 
@@ -105,10 +106,10 @@ def test_a_bench_that_times_nothing_fails(rdna3, sdpa_without_memory, bench):
     ("precision", "failed"), [("accurate", {"accurate", "sparse"}), ("exact", {"exact"})]
 )
 def test_a_failed_self_check_is_a_row(bench, monkeypatch, precision, failed):
-    def fault_of(plan, *_):
+    def verdict(_, plan, *__):
         return "planted" if plan.precision == precision else None
 
-    monkeypatch.setattr(_self_check, "fault_of", fault_of)
+    monkeypatch.setattr(self_check, "verdict", verdict)
     with machine.emulating("gfx1100"):
         lines = bench(SHAPE, status=1).splitlines()
     rows = {line.split()[1]: line for line in lines if line.startswith(SHAPE)}

@@ -25,7 +25,7 @@ import test_views
 import test_windows
 from rdna import machine, runtime
 from rdna.marks import needs_llvm
-from sageattn import _architectures
+from sageattn._core import targets
 
 pytestmark = needs_llvm
 
@@ -77,7 +77,7 @@ quantized = test_sparse_selection.quantized
 
 def has_a_kernel(case):
     is_fp8 = "fp8" in (case.get("recipe"), case.get("quantized"))
-    return not is_fp8 or _architectures.AMD[case["target"]].has_fp8
+    return not is_fp8 or "fp8" in targets.TARGETS[case["target"]].family.recipes
 
 
 def emulated(test):

@@ -15,11 +15,15 @@ import test_merge
 from cache_cases import assert_close, check, expected, filled
 from rdna import machine, runtime
 from rdna.marks import needs_llvm
-from sageattn import _decode_check, _decode_ops, _dispatch, _library, _self_check, reference
 from sageattn import merge_attention_states as merge
+from sageattn import reference
+from sageattn._backends import decode_check, self_check
+from sageattn._backends.native import kvcache as native_kvcache
+from sageattn._backends.native import library
 from sageattn._cli import check as check_command
 from sageattn._cli import check_decoding
 from sageattn._cli.shapes import Shape
+from sageattn._ops import dispatch
 
 pytestmark = needs_llvm
 
@@ -48,8 +52,8 @@ def gpu(device):
 
 @pytest.fixture(autouse=True)
 def as_in_a_new_process(monkeypatch):
-    monkeypatch.setattr(_self_check, "_verdicts", {})
-    _dispatch.notice.cache_clear()
+    monkeypatch.setattr(self_check, "_verdicts", {})
+    dispatch.notice.cache_clear()
 
 
 def sampled(test):
@@ -108,26 +112,26 @@ def test_too_many_rows_are_refused_before_their_terabyte_is_allocated(device, ca
 
 
 def decode_kernels_of(target):
-    code = (_library.NATIVE / f"{target}_decode.co").read_bytes()
+    code = (library.NATIVE / f"{target}_decode.co").read_bytes()
     return {x.decode() for x in re.findall(rb"sageattn_(\w+)\.kd", code)}
 
 
 def test_the_self_check_runs_every_kernel_and_passes_easily(target, monkeypatch):
     for limit in ("_MOST_RELATIVE_L1", "_MOST_LSE_ERROR", "_MOST_LOCAL_L1"):
-        monkeypatch.setattr(_self_check, limit, getattr(_self_check, limit) / 5)
+        monkeypatch.setattr(self_check, limit, getattr(self_check, limit) / 5)
     with machine.emulating(target):
         hardware = machine.hardware_of(target)
         machine.kernels_run()
-        assert _decode_check.of_merge(hardware, CPU) is None
-        assert _decode_check.of_mending(hardware, CPU) is None
+        assert decode_check.of_merge(hardware, CPU) is None
+        assert decode_check.of_mending(hardware, CPU) is None
         for dim in CODE_OF_DIMS:
             for dtype in (torch.float16, torch.bfloat16):
                 assert (
-                    _decode_check.of_cache(hardware, torch.empty(1, 1, 1, dim, dtype=dtype), False)
+                    decode_check.of_cache(hardware, torch.empty(1, 1, 1, dim, dtype=dtype), False)
                     is None
                 )
         assert machine.kernels_run() == decode_kernels_of(target)
-        assert _decode_check.of_cache(hardware, torch.empty(1, 9, 1, 64).half(), True) is None
+        assert decode_check.of_cache(hardware, torch.empty(1, 9, 1, 64).half(), True) is None
         assert "attend_exact_float16" in machine.kernels_run()
 
 
@@ -136,9 +140,9 @@ def test_each_self_check_runs_both_merge_kernels(target):
     with machine.emulating(target):
         hardware = machine.hardware_of(target)
         machine.kernels_run()
-        assert _decode_check.of_merge(hardware, CPU) is None
+        assert decode_check.of_merge(hardware, CPU) is None
         assert machine.kernels_run() == {"merge", "merge_splits"}
-        assert _decode_check.of_cache(hardware, torch.empty(1, 1, 1, 64).half(), False) is None
+        assert decode_check.of_cache(hardware, torch.empty(1, 1, 1, 64).half(), False) is None
         assert machine.kernels_run() >= {"merge", "merge_splits"}
 
 
@@ -152,21 +156,21 @@ def test_lanes_exchange_nothing_through_lds(device):
 
 @pytest.mark.parametrize(("name", "queries"), [("decode", 1), ("prefill", 9)])
 def test_a_faulty_cache_kernel_gives_way_to_sdpa(name, queries, monkeypatch):
-    run = getattr(_decode_ops, name)
-    monkeypatch.setattr(_decode_ops, name, lambda *call: [x.roll(1, -1) for x in run(*call)])
+    run = getattr(native_kvcache, name)
+    monkeypatch.setattr(native_kvcache, name, lambda *call: [x.roll(1, -1) for x in run(*call)])
     case = filled("cpu", [40], queries, dim=64, page=16)
     with machine.emulating("gfx1201"), pytest.warns(match="failed their self-check"):
         assert_close(case.attend(), expected(case))
 
 
 def test_a_merge_that_is_one_bit_off_gives_way_to_the_reference(monkeypatch):
-    run = _decode_ops.merge
+    run = native_kvcache.merge
 
     def faulty(*call):
         run(*call)
         call[-1].view(torch.int32)[0, 0, 0] += 1
 
-    monkeypatch.setattr(_decode_ops, "merge", faulty)
+    monkeypatch.setattr(native_kvcache, "merge", faulty)
     parts = test_merge.parts("cpu", 2)
     with machine.emulating("gfx1201"), pytest.warns(match="failed their self-check") as heard:
         test_merge.assert_same_bits(merge(*parts), reference.merge(*parts))
@@ -196,9 +200,11 @@ def test_the_check_command_runs_every_kernel(report):
 
 @pytest.mark.parametrize("with_self_check", [False, True], ids=["as on NVIDIA", "self-checked"])
 def test_the_check_command_is_not_fooled_by_a_fallback(report, with_self_check, monkeypatch):
-    decode, run_merge = _decode_ops.decode, _decode_ops.merge
-    monkeypatch.setattr(_decode_ops, "decode", lambda *call: [1.02 * x for x in decode(*call)])
-    monkeypatch.setattr(_decode_ops, "merge", lambda *call: run_merge(*call) or call[-1].add_(1e-6))
+    decode, run_merge = native_kvcache.decode, native_kvcache.merge
+    monkeypatch.setattr(native_kvcache, "decode", lambda *call: [1.02 * x for x in decode(*call)])
+    monkeypatch.setattr(
+        native_kvcache, "merge", lambda *call: run_merge(*call) or call[-1].add_(1e-6)
+    )
     monkeypatch.setattr(check_decoding, "CACHE_SHAPES", [Shape(1, 2, 1, 40, 64)])
     with machine.emulating("gfx1201", with_self_check):
         verdicts = {line[:2] for line in report(1)}

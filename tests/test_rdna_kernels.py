@@ -16,11 +16,16 @@ import sparse_cases
 from cases import COSINE, assert_same_bits, check, cosine, exact, gaussian, relative_l1
 from rdna import hot_loop, machine, runtime
 from rdna.marks import needs_llvm
-from sageattn import _architectures, _dispatch, _library, _ops, _self_check, _sparse_ops
+from sageattn._backends import self_check
+from sageattn._backends.native import attention as native
+from sageattn._backends.native import library
+from sageattn._backends.native import sparse as native_sparse
 from sageattn._cli import check as check_command
 from sageattn._cli.shapes import Shape
-from sageattn._options import Options, Request
-from sageattn._plan import Plan, Problem
+from sageattn._core import tracing
+from sageattn._core.recipes import RECIPES
+from sageattn._core.types import Options, Plan, Problem
+from sageattn._ops import dispatch
 
 pytestmark = needs_llvm
 
@@ -29,8 +34,8 @@ CPU, GPU_1 = torch.device("cpu"), torch.device("cuda", 1)
 
 @pytest.fixture(autouse=True)
 def as_in_a_new_process(monkeypatch):
-    monkeypatch.setattr(_self_check, "_verdicts", {})
-    _dispatch.notice.cache_clear()
+    monkeypatch.setattr(self_check, "_verdicts", {})
+    dispatch.notice.cache_clear()
 
 
 @pytest.fixture
@@ -43,7 +48,7 @@ def rdna4():
 @pytest.fixture(params=["swapped channels", "NaN", "refused"])
 def broken(request, monkeypatch, rdna4):
     """Plants a fault between the kernels and their callers."""
-    attend = _ops._attend
+    attend = native.launch
 
     def faulty(*arguments):
         out, lse = attend(*arguments)
@@ -55,32 +60,24 @@ def broken(request, monkeypatch, rdna4):
             out[..., :2] = out[..., :2].flip(-1)
         return out, lse
 
-    monkeypatch.setattr(_ops, "_attend", faulty)
-
-
-def test_the_package_and_the_emulator_know_the_same_targets():
-    assert tuple(_architectures.AMD) == runtime.TARGETS
+    monkeypatch.setattr(native, "launch", faulty)
 
 
 @pytest.mark.parametrize("dim", [64, 128, 256])
 @pytest.mark.parametrize("target", runtime.GENERATIONS)
 def test_the_self_check_runs_every_kernel_and_passes_easily(target, dim, monkeypatch):
-    monkeypatch.setattr(_self_check, "_MOST_RELATIVE_L1", _self_check._MOST_RELATIVE_L1 / 5)
-    monkeypatch.setattr(_self_check, "_MOST_LSE_ERROR", _self_check._MOST_LSE_ERROR / 5)
-    monkeypatch.setattr(_self_check, "_MOST_LOCAL_L1", _self_check._MOST_LOCAL_L1 / 5)
-    kernels = [
-        ("fast", "int8", torch.float16 if dim == 64 else torch.bfloat16),
-        ("accurate", "int8", torch.bfloat16),
-        ("exact", None, torch.float16),
-        ("exact", None, torch.bfloat16),
-        *[("accurate", "fp8", torch.float16)] * _architectures.AMD[target].has_fp8,
-    ]
+    monkeypatch.setattr(self_check, "_MOST_RELATIVE_L1", self_check._MOST_RELATIVE_L1 / 5)
+    monkeypatch.setattr(self_check, "_MOST_LSE_ERROR", self_check._MOST_LSE_ERROR / 5)
+    monkeypatch.setattr(self_check, "_MOST_LOCAL_L1", self_check._MOST_LOCAL_L1 / 5)
+    hardware = machine.hardware_of(target)
+    dtypes = {"fp8": torch.float16, "fast_int8": torch.float16 if dim == 64 else torch.bfloat16}
+    kernels = [(name, dtypes.get(name, torch.bfloat16)) for name in (*hardware.recipes, "exact")]
     with machine.emulating(target):
         machine.kernels_run()
-        for precision, qk_dtype, dtype in kernels:
-            plan = Plan(precision, target, "", qk_dtype)
-            assert _self_check.fault_of(plan, CPU, dtype, dim) is None
-    code = (_library.NATIVE / f"{target}_d{dim}.co").read_bytes()
+        for recipe, dtype in (*kernels, ("exact", torch.float16)):
+            plan = Plan(RECIPES[recipe], target)
+            assert self_check.of_plan(plan, hardware, CPU, dtype, dim) is None
+    code = (library.NATIVE / f"{target}_d{dim}.co").read_bytes()
     assert machine.kernels_run() == {x.decode() for x in re.findall(rb"sageattn_(\w+)\.kd", code)}
 
 
@@ -88,10 +85,10 @@ def test_the_self_check_runs_every_kernel_and_passes_easily(target, dim, monkeyp
 @pytest.mark.parametrize("lost", [(0, 1, -1), (..., 7)], ids=["a row", "a channel"])
 def test_the_self_check_sees_a_local_fault(lost, dim):
     expected = torch.randn(1, 2, 150, dim).bfloat16(), torch.zeros(1, 2, 150)
-    assert _self_check._difference(expected, expected) is None
+    assert self_check._difference(expected, expected) is None
     out = expected[0].clone()
     out[lost] = 0
-    assert "100% in a row or channel" in _self_check._difference((out, expected[1]), expected)
+    assert "100% in a row or channel" in self_check._difference((out, expected[1]), expected)
 
 
 @pytest.mark.parametrize("target", runtime.TARGETS)
@@ -140,9 +137,9 @@ def test_each_launch_takes_the_current_stream_of_its_thread_and_its_tensors_gpu(
 
 def test_a_refused_code_object_is_named_and_leaves_torch_no_error(rdna4):
     machine.require_kernels("gfx1100")
-    variant = _ops.variant_of("gfx1100", "fast", "int8", torch.bfloat16)
+    plan = Plan(RECIPES["fast_int8"], "gfx1100")
     with pytest.raises(RuntimeError, match=r"cannot load gfx1100_d64\.co: .* on a gfx1201"):
-        _ops.attend(variant, *gaussian("cpu", 5, 5, 64), None, Options(), False)
+        native.launch(plan, *gaussian("cpu", 5, 5, 64), None, Options())
     assert runtime.library().hipGetLastError() == 0
 
 
@@ -172,7 +169,7 @@ def test_the_check_waits_until_tracing_is_over(rdna4):
 @pytest.fixture
 def capturing(monkeypatch):
     """The set of GPUs whose stream is being captured. The tensors count as GPU 1's."""
-    gpus, current, is_recording = set(), [0], _self_check._is_recording
+    gpus, current, is_recording = set(), [0], tracing.is_recording
 
     @contextmanager
     def on_gpu(device):
@@ -182,7 +179,7 @@ def capturing(monkeypatch):
 
     monkeypatch.setattr(torch.cuda, "device", on_gpu)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: current[-1] in gpus)
-    monkeypatch.setattr(_self_check, "_is_recording", lambda _: is_recording(GPU_1))
+    monkeypatch.setattr(tracing, "is_recording", lambda _: is_recording(GPU_1))
     return gpus
 
 
@@ -334,20 +331,20 @@ def test_after_a_mismatch_a_block_mask_under_auto_uses_sdpa(broken):
     ("op", "spoil", "message"),
     [
         ("regroup", lambda given, _: given[2].order[..., :2].add_(1), "another order"),
-        ("attend_selected", lambda _, results: results[2].fill_(2), "other blocks"),
-        ("attend_selected", lambda _, results: results[0].mul_(1.05), "sparse attention has"),
-        ("attend_blocks", lambda _, results: results[0].mul_(1.05), "block-masked attention has"),
+        ("launch_selected", lambda _, results: results[2].fill_(2), "other blocks"),
+        ("launch_selected", lambda _, results: results[0].mul_(1.05), "sparse attention has"),
+        ("launch_blocks", lambda _, results: results[0].mul_(1.05), "block-masked attention has"),
     ],
 )
 def test_the_check_finds_a_fault_of_the_sparse_path(rdna4, monkeypatch, op, spoil, message):
-    sound = getattr(_sparse_ops, op)
+    sound = getattr(native_sparse, op)
 
     def faulty(*arguments):
         results = sound(*arguments)
         spoil(arguments, results)
         return results
 
-    monkeypatch.setattr(_sparse_ops, op, faulty)
+    monkeypatch.setattr(native_sparse, op, faulty)
     with pytest.raises(RuntimeError, match=message):
         sageattn.sparse_sageattn(*gaussian("cpu", 5, 5, 64), precision="accurate")
 
@@ -360,11 +357,11 @@ def test_rdna3_has_no_fp8():
 @pytest.mark.parametrize("name", ["gfx942", "gfx1030"])
 def test_other_amd_gpus_get_sdpa_and_one_notice(name, monkeypatch):
     hardware = machine.hardware_of(name)
-    monkeypatch.setattr(_ops, "hardware_of", lambda _: hardware)
+    monkeypatch.setattr(library, "hardware_of", lambda _: hardware)
     shape = (1, 8, 8192, 128)
     problem = Problem(torch.float16, shape, shape, 128)
     with pytest.warns(UserWarning, match=f"no kernels for {name}") as notices:
-        plans = [_dispatch.plan(Request(), torch.device("cuda"), problem) for _ in range(2)]
+        plans = [dispatch.plan(Options(), torch.device("cuda"), problem) for _ in range(2)]
     assert len(notices) == 1 and {plan.backend for plan in plans} == {"sdpa"}
 
 

@@ -7,7 +7,8 @@ import torch
 
 from cases import RELATIVE_L1, relative_l1
 from oracle import assert_exact, masked, random_mask
-from sageattn import _memory_order, explain, sageattn
+from sageattn import explain, sageattn
+from sageattn._core import memory_order
 
 # The dimensions before (length, head_dim): of q, k, v and the mask.
 LEADING = [
@@ -63,4 +64,4 @@ def test_output_strides_are_those_that_torch_gives():
         shape = tuple(rng.choice([0, 1, 1, 2, 2, 3, 3, 4]) for _ in dims)
         strides = tuple(rng.choice([0, 1, 1, 2, 3, 4, 6, 12, 24]) for _ in dims)
         expected = torch.empty_like(storage.as_strided(shape, strides)).stride()
-        assert _memory_order.output_strides(shape, strides, shape[-1]) == expected
+        assert memory_order.output_strides(shape, strides, shape[-1]) == expected

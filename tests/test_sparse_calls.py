@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import cases
-from sageattn import _sparse, sageattn, sparse_sageattn
+from sageattn import sageattn, sparse_sageattn
+from sageattn._backends import sparse as sparse_backend
 from sparse_cases import clustered
 
 X = torch.zeros(1, 2, 512, 64, dtype=torch.bfloat16)
@@ -107,7 +108,7 @@ def test_density_counts_a_large_map():
     blocks = torch.randint(3, (2, 3, 41, 77), generator=torch.Generator().manual_seed(0)).byte()
     blocks[0, 0], blocks[0, 1] = 2, 0
     expected = ((blocks == 2).sum((2, 3)) / (blocks > 0).sum((2, 3))).nan_to_num(1)
-    assert torch.equal(_sparse.density(blocks), expected)
+    assert torch.equal(sparse_backend.density(blocks), expected)
 
 
 def two_steps(q, k, v, mask):

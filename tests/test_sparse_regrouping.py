@@ -6,8 +6,10 @@ import pytest
 import torch
 
 import cases
-from sageattn import _regrouping, reference, sparse_sageattn
-from sageattn._rounding import sampled_ranks
+from sageattn import reference, sparse_sageattn
+from sageattn._core.grouping import groupings
+from sageattn._core.recipes import sampled_ranks
+from sageattn.reference import _regrouping
 from sparse_cases import attend, block_queries, check, clustered, error
 
 
@@ -35,7 +37,7 @@ def halved(sketch, order, first, end, block):
 def test_the_levels_equal_the_recursion(block):
     q, k, _ = clustered("cpu", 10, 1500, 40, batch=2)
     mask = (torch.arange(1500) % 7 < torch.tensor([[5], [7]]))[:, None, None]
-    keys = _regrouping.groupings(q, k, mask, (), [(1000, 1100)])[1]
+    keys = groupings(q, k, mask, (), [(1000, 1100)])[1]
     order = _regrouping.regrouped(keys, block)
     for head in [(0, 0), (0, 1), (1, 1)]:
         sketch = ((k[head].float() - keys.centre[head]) * keys.gain[head]).round().clamp(-127, 127)
@@ -48,7 +50,7 @@ def test_the_levels_equal_the_recursion(block):
 def test_the_sketch_weighs_a_channel_by_the_other_side():
     q, k, _ = cases.gaussian("cpu", 256, 256, 8, heads=4, kv_heads=2, dtype=torch.float32)
     q[..., 0] *= 10
-    queries, keys = _regrouping.groupings(q, k, None, (), ())
+    queries, keys = groupings(q, k, None, (), ())
     of_q, of_k = ((x - x.mean(2, True)).abs().mean(2) for x in (q, k))
     pairs = (queries, of_q, of_k[:, [0, 0, 1, 1]]), (keys, of_k, (of_q[:, ::2] + of_q[:, 1::2]) / 2)
     for grouping, own, other in pairs:

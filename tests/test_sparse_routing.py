@@ -8,20 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch.profiler import ProfilerActivity, profile
 
-from sageattn import (
-    _architectures,
-    _dispatch,
-    _ops,
-    _plan,
-    _rule,
-    _sparse_ops,
-    explain,
-    patch_sdpa,
-    sageattn,
-    sparse_sageattn,
-)
-from sageattn._regrouping import Grouping
-from sageattn._selection import Selection
+from host_fixtures import pretend_to_be_hopper
+from sageattn import explain, patch_sdpa, sageattn, sparse_sageattn
+from sageattn._core import sparsity
+from sageattn._core.grouping import Grouping
+from sageattn._core.sparsity import Selection
+from sageattn._ops import dispatch
 
 FAST, ACCURATE, EXACT = 0, 1, 3
 SCALARS = "target recipe is_causal left right scale"
@@ -34,35 +26,29 @@ def calls(monkeypatch):
     """Pretends to be a GPU that quantizes from 1000 keys on, with blocks of 192 queries."""
     noted = []
 
-    def native(op, names):
+    def noting(op, names):
         def note(*values):
-            noted.append(SimpleNamespace(op=op, **dict(zip(names.split(), values, strict=True))))
+            noted.append(SimpleNamespace(op=op, **dict(zip(names.split(), values, strict=False))))
 
         return SimpleNamespace(default=note)
 
-    ops = SimpleNamespace(
-        _attend=native("dense", f"q k v mask q_offsets k_offsets out lse scratch {SCALARS}"),
-        _regroup=native("regroup", f"{SIDES} scratch target recipe"),
-        _attend_selected=native(
+    pretend_to_be_hopper(
+        monkeypatch,
+        1000,
+        _attend=noting("dense", f"q k v mask q_offsets k_offsets out lse scratch {SCALARS}"),
+        _regroup=noting("regroup", f"{SIDES} scratch target recipe"),
+        _attend_selected=noting(
             "selected", f"q k v mask {SELECTION} out lse chosen scratch to_select {SCALARS}"
         ),
-        _attend_blocks=native(
+        _attend_blocks=noting(
             "blocks", f"q k v blocks block_keys depths out lse scratch {SCALARS}"
         ),
         _block_queries=lambda *_: 192,
         _regroup_bytes=lambda *_: 16,
         _selection_bytes=lambda *_: 16,
     )
-    architecture = _architectures.Architecture("sm90", lambda work, _: work.mean_keys >= 1000)
-    for module in (_ops, _sparse_ops):
-        monkeypatch.setattr(module, "_native", ops)
-    monkeypatch.setattr(_ops, "_scratch_bytes", lambda *_: 16)
-    monkeypatch.setattr(_ops, "hardware_of", lambda _: _plan.Hardware("sm90", architecture, 1))
-    for variable in ("SAGEATTN_PRECISION", "SAGEATTN_SPARSE"):
-        monkeypatch.delenv(variable, raising=False)
-    _dispatch._route.cache_clear()
     yield noted
-    _dispatch._route.cache_clear()
+    dispatch._route.cache_clear()
 
 
 def half(length, heads=4):
@@ -192,7 +178,7 @@ def test_the_switches_reach_only_long_self_attention(calls, monkeypatch, is_comp
 
     torch.compiler.reset()
     run = torch.compile(model, backend="aot_eager", fullgraph=True) if is_compiled else model
-    default = _rule.as_tensor(None, None, half(1))[0].tolist()
+    default = sparsity.rule_of(None, None, half(1))[0].tolist()
     for variable, sparse, rule in [
         ("", None, None),
         ("1", None, default),

@@ -7,7 +7,7 @@ import torch
 
 import cases
 from sageattn import reference, sparse_sageattn
-from sageattn._selection import COMPUTED, ESTIMATED, HIDDEN
+from sageattn._core.sparsity import COMPUTED, ESTIMATED, HIDDEN
 from sparse_cases import attend, block_queries, check, clustered, error
 
 

@@ -10,13 +10,13 @@ from torch.utils.checkpoint import checkpoint
 from cases import gaussian, relative_l1
 from oracle import masked, random_mask
 from sageattn import (
-    _sdpa,
     patch_sdpa,
     sageattn,
     sageattn_varlen,
     scaled_dot_product_attention,
     sparse_sageattn,
 )
+from sageattn._core import torch_private
 from witness import recipes_run
 
 pytest_plugins = ["host_fixtures"]
@@ -66,7 +66,7 @@ def test_sdpa_gets_the_gradient_at_the_caller_s_strides(device, monkeypatch, is_
         out.register_hook(lambda x: strides.append(x.stride()))
         return out
 
-    monkeypatch.setattr(_sdpa, "torch_sdpa", watched)
+    monkeypatch.setattr(torch_private, "sdpa", watched)
     strides, (leaves, gradient) = [], nhd_leaves(device, 40, 75)
     seen = random_mask(device, 40, 75)
     mask = seen if is_bool else seen.bfloat16().log()

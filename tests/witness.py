@@ -8,6 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.profiler import ProfilerActivity, profile
 
 from sageattn import reference
+from sageattn._core.recipes import RECIPES
 
 ATTENTION_KERNEL = "sageattn_attend_"
 
@@ -48,11 +49,12 @@ def _kernels_run():
 
 @contextlib.contextmanager
 def _references_run():
-    recipes, quantized = [], reference._quantized
+    recipes, quantized = [], reference.run_recipe
 
     def record(recipe, *arguments):
-        recipes.append("accurate" if recipe == "accurate" else "fast")
+        if recipe != "exact":
+            recipes.append(RECIPES[recipe].label)
         return quantized(recipe, *arguments)
 
-    with mock.patch.object(reference, "_quantized", record):
+    with mock.patch.object(reference, "run_recipe", record):
         yield recipes

@@ -57,30 +57,12 @@ void scan_mask(const Gpu& gpu, const Kernels& kernels, const Params& params) {
   gpu.launch(kernels.classify_mask, ceil_div(count_mask_blocks(params), kQuantizerWarps), &params);
 }
 
-// The kernel for few keys has larger blocks of queries, and a wave of them takes up to 4/3 as long.
-// They would span more of a selection, or of a mask with rows, and so skip fewer tiles.
-bool suits_few_keys_kernel(const Gpu& gpu, const Format& format, const Sizes& sizes,
-                           const Params& params) {
-  const auto waves = [&](int queries) -> int64_t {
-    return ceil_div(count_work(params, queries), gpu.multiprocessors());
-  };
-  return format.has_few_keys_kernel && sizes.mean_keys() <= kFewKeys && !params.selection.chosen &&
-         sizes.mask_rows <= 1 && 4 * waves(kFewKeysQueries) < 3 * waves(format.block_queries);
-}
-
-void attend(const Gpu& gpu, const Kernels& kernels, const Format& format, const Sizes& sizes,
-            const Params& params) {
-  const bool has_few_keys = suits_few_keys_kernel(gpu, format, sizes, params);
-  const int blocks =
-      format.is_persistent ? gpu.multiprocessors() : count_work(params, format.block_queries);
-  gpu.launch(has_few_keys ? kernels.attend_few_keys : kernels.attend, blocks, &params);
-}
-
 }  // namespace
 
 void launch_attention(int gpu_index, Variant variant, const Sizes& sizes, int steps, double scale,
                       Params params, uint8_t* scratch) {
   const Format format = format_of(variant, sizes.head_dim);
+  require(format.has_few_keys_kernel || !(steps & kAttendFewKeys), "no kernel for few keys");
   point_into(scratch, ScratchLayout(format, sizes), sizes, params);
   derive_scalars(format, sizes, scale, params);
   params.follows_packing = (steps & kPackKeys) != 0;
@@ -101,7 +83,10 @@ void launch_attention(int gpu_index, Variant variant, const Sizes& sizes, int st
     gpu.launch(kernels.queries, count_work(params, kQuantizerWarps * kWarpRows), &params);
   }
   if (params.selection.chosen) launch_selection(gpu, kernels, format, params);
-  if (steps & kAttend) attend(gpu, kernels, format, sizes, params);
+  const int blocks =
+      format.is_persistent ? gpu.multiprocessors() : count_work(params, format.block_queries);
+  if (steps & kAttend) gpu.launch(kernels.attend, blocks, &params);
+  if (steps & kAttendFewKeys) gpu.launch(kernels.attend_few_keys, blocks, &params);
 }
 
 }  // namespace sageattn

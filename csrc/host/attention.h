@@ -6,7 +6,7 @@
 namespace sageattn {
 
 // Steps of a call, which combine by OR.
-enum Steps { kPackKeys = 1, kPackQueries = 2, kAttend = 4 };
+enum Steps { kPackKeys = 1, kPackQueries = 2, kAttend = 4, kAttendFewKeys = 8 };
 
 // `params` describes the call: its tensors, mask, offsets and band. The rest is filled in here,
 // except `items_claimed` when K is not packed now: that must point to a zero.

@@ -76,13 +76,14 @@ inline void merge(MaybeTensor first_out, MaybeTensor first_lse, MaybeTensor outs
 }
 
 // `out` and `lse` are SDPA's results under `bias`, whose first three sizes are 1 or those of `out`.
-inline void mend_rows(TorchTensor bias, TorchTensor v, TorchTensor out, MaybeTensor lse,
-                      int64_t target) {
+inline void mend_rows(TorchTensor bias, TorchTensor q, TorchTensor k, TorchTensor v,
+                      TorchTensor out, MaybeTensor lse, int64_t target) {
   require(bias.dim() == 4 && v.dim() == 4 && out.dim() == 4, "tensors must have 4 dimensions");
   const auto of_bias = bias.sizes(), of_v = v.sizes(), of_out = out.sizes();
   const int64_t batch = of_out[0], heads = of_out[1], queries = of_out[2], channels = of_out[3];
   const int64_t kv_heads = of_v[1], keys = of_v[2], rows = batch * heads * queries;
-  require(is_countable({batch, heads, queries}) && is_countable({keys}) &&
+  const int64_t dim = size_of(q, 3);
+  require(is_countable({batch, heads, queries}) && is_countable({keys}) && is_countable({dim}) &&
               is_countable({channels}) && rows > 0 && keys > 0,
           "too many rows, keys or channels, or none");
   require(kv_heads > 0 && heads % kv_heads == 0, "the output's heads must be a multiple of v's");
@@ -90,6 +91,8 @@ inline void mend_rows(TorchTensor bias, TorchTensor v, TorchTensor out, MaybeTen
   const Tensors tensors(out);
   const auto size = [&](int dim) { return of_bias[dim] == 1 ? 1 : of_out[dim]; };
   const MendParams params = {tensors.rows(bias, size(0), size(1), size(2), keys),
+                             tensors.rows(q, batch, heads, queries, dim),
+                             tensors.rows(k, batch, kv_heads, keys, dim),
                              tensors.rows(v, batch, kv_heads, keys, channels),
                              tensors.rows(out, batch, heads, queries, channels),
                              lse ? tensors.flat<float>(*lse, ScalarType::Float, rows) : nullptr,
@@ -97,9 +100,9 @@ inline void mend_rows(TorchTensor bias, TorchTensor v, TorchTensor out, MaybeTen
                              int32_t(heads),
                              int32_t(heads / kv_heads)};
   require(keys == 1 || params.bias.channel_stride == 1, "the bias must have contiguous keys");
-  require(params.bias.is_bfloat16 == params.out.is_bfloat16 &&
-              params.v.is_bfloat16 == params.out.is_bfloat16,
-          "the bias, v and the output must have one dtype");
+  for (const Tensor& each : {params.bias, params.q, params.k, params.v}) {
+    require(each.is_bfloat16 == params.out.is_bfloat16, "all tensors must have one dtype");
+  }
   launch_mend(tensors.gpu(), checked_target(target), params);
 }
 

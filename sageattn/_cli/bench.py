@@ -12,27 +12,18 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from .. import (
-    _architectures,
-    _dispatch,
-    _ops,
-    _plan,
-    explain,
-    reference,
-    sageattn,
-    sageattn_varlen,
-    sparse_sageattn,
-)
-from .._options import Request
+from .. import explain, reference, sageattn, sageattn_varlen, sparse_sageattn
+from .._backends.native import library
+from .._core import torch_private
+from .._core.recipes import RECIPES
+from .._core.targets import Target
+from .._core.types import Options, Problem
+from .._ops import dispatch
 from . import info, measure, shapes
 
 _CHECKED_QUERIES = 1024  # of the last head; exact attention on all would outlast the benchmark
-_CALLS: dict[str, dict[str, Any]] = {
-    "auto": {},
-    "fast": {"precision": "fast"},
-    "accurate": {"precision": "accurate"},
-    "fp8": {"precision": "accurate", "qk_dtype": "fp8"},
-}
+_CALLS: dict[str, dict[str, Any]] = {"auto": {}}
+_CALLS |= {recipe.label: recipe.keywords for recipe in RECIPES.values() if recipe.qk_dtype}
 _TOPK = 0.25
 _NO_MEMORY = "out of memory"
 _HOW_TO_CALL = {
@@ -145,9 +136,9 @@ def exit_status(rows: list[Row | Failure]) -> int:
     return 1 if has_fault or not any(isinstance(row, Row) for row in rows) else 0
 
 
-def _radeon(device: torch.device) -> _architectures.Architecture | None:
-    name, architecture, _ = _ops.hardware_of(device)
-    return architecture if name in _architectures.AMD else None
+def _radeon(device: torch.device) -> Target | None:
+    target = library.hardware_of(device).target
+    return target if target and target.is_amd else None
 
 
 def _candidates(
@@ -161,12 +152,12 @@ def _candidates(
     if radeon := _radeon(q.device):
         yield "exact", partial(_exact_kernels, q, k, v, is_causal)
         sparse = partial(sparse_sageattn, topk=_TOPK)
-        options = {"is_causal": is_causal, "precision": radeon.cheapest}
+        options = {"is_causal": is_causal, "precision": RECIPES[radeon.family.recipes[0]].precision}
         yield "sparse", partial(_ours, sparse, q, k, v, **options)
 
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, is_causal: bool) -> tuple[str, measure.Call]:
-    backend = SDPBackend(torch._fused_sdp_choice(q, k, v, is_causal=is_causal))
+    backend = SDPBackend(torch_private.fused_sdp_choice(q, k, v, is_causal=is_causal))
     call = partial(torch.ops.aten.scaled_dot_product_attention, q, k, v, is_causal=is_causal)
     return backend.name.lower().removesuffix("_attention"), call
 
@@ -181,8 +172,8 @@ def _ours(
 def _exact_kernels(q: Tensor, k: Tensor, v: Tensor, is_causal: bool) -> tuple[str, measure.Call]:
     """As a packed batch, because a plain call with precision="exact" goes to SDPA."""
     q_shape, k_shape = ((1, x.shape[1], len(x) * x.shape[2], x.shape[3]) for x in (q, k))
-    packed = _plan.Problem(q.dtype, q_shape, k_shape, v.shape[3], sequences=len(q))
-    plan = _dispatch.plan(Request(precision="exact"), q.device, packed)
+    packed = Problem(q.dtype, q_shape, k_shape, v.shape[3], sequences=len(q))
+    plan = dispatch.plan(Options(precision="exact"), q.device, packed)
     if plan.backend == "sdpa":
         raise NotImplementedError("our kernels cannot serve this shape")
     samples = torch.arange(len(q) + 1, dtype=torch.int32, device=q.device)

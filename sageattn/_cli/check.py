@@ -3,11 +3,14 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import torch
 
-from .. import _ops, explain, reference, sageattn
+from .. import explain, reference, sageattn
+from .._backends.native import library
+from .._core.recipes import EXACT, RECIPES, Recipe
+from .._core.types import NO_WINDOW
 from . import check_decoding, info, measure
 from .check_decoding import Outcome
 from .shapes import Shape
@@ -20,25 +23,8 @@ _SHAPES = (
     Shape(1, 2, 1100, 1100, 128, is_causal=True),
     Shape(1, 2, 300, 700, 256),
 )
-
-
-class _Recipe(NamedTuple):
-    name: str
-    keywords: dict[str, Any]
-    lowest_cosine: float
-    lse_tolerance: float  # of any row
-
-
-_RECIPES = (
-    _Recipe("fast", {"precision": "fast"}, 0.999, 0.1),
-    _Recipe("accurate", {"precision": "accurate"}, 0.9999, 0.1),
-)
-_PLAIN = _Recipe("exact", {"precision": "exact"}, 0.99999, 0.001)
-_FP8 = _Recipe("fp8", {"precision": "accurate", "qk_dtype": "fp8"}, 0.999, 0.25)
-# SDPA serves plain exact calls where it is fused. With a window it is always our kernel's turn.
-_WINDOWED = _Recipe("exact", {"precision": "exact", "window_size": (100, 100)}, 0.99999, 0.008)
-
-
+_WINDOW = (100, 100)  # which takes an exact call to our kernel, wherever SDPA is fused
+_SDPA_LSE_TOLERANCE = 0.001
 _BROKEN_SDPA = (
     "torch's own SDPA is broken on this machine: the lines that say 'on sdpa' ran none of "
     "sageattn's kernels. precision='auto' sends short calls to it, so try another build of torch."
@@ -68,26 +54,33 @@ def run() -> int:
 
 
 def _checks(device: str) -> Iterator[tuple[str, Shape, torch.dtype, Callable[..., Outcome]]]:
-    recipes = list(_RECIPES)
-    if architecture := _ops.hardware_of(torch.device(device)).architecture:
-        recipes += [_WINDOWED, _FP8] if architecture.has_fp8 else [_WINDOWED]
-    for shape, dtype, recipe in itertools.product(_SHAPES, _DTYPES, recipes):
-        yield recipe.name, shape, dtype, functools.partial(_try, recipe)
+    target = library.hardware_of(torch.device(device)).target
+    quantized = target.family.recipes if target else ("fast", "accurate")
+    for shape, dtype in itertools.product(_SHAPES, _DTYPES):
+        for recipe in (RECIPES[name] for name in quantized):
+            yield recipe.label, shape, dtype, functools.partial(_try, recipe, NO_WINDOW)
+        if target:
+            yield EXACT.label, shape, dtype, functools.partial(_try, EXACT, _WINDOW)
     for shape, dtype in itertools.product(check_decoding.CACHE_SHAPES, _DTYPES):
         yield "cache", shape, dtype, check_decoding.try_cache
     for dtype in (*_DTYPES, torch.float32):
         yield "merge", check_decoding.MERGE_SHAPE, dtype, check_decoding.try_merge
-    if architecture:
+    if target:
         yield "mend", check_decoding.MENDING_SHAPE, torch.bfloat16, check_decoding.try_mending
     # Last, because a launch that fails in a broken SDPA can fail every later one.
     for shape, dtype in itertools.product(_SHAPES, _DTYPES):
-        yield _PLAIN.name, shape, dtype, functools.partial(_try, _PLAIN)
+        yield EXACT.label, shape, dtype, functools.partial(_try, EXACT, NO_WINDOW)
 
 
-def _try(recipe: _Recipe, shape: Shape, dtype: torch.dtype, device: str) -> Outcome:
+def _try(
+    recipe: Recipe, window: tuple[int, int], shape: Shape, dtype: torch.dtype, device: str
+) -> Outcome:
     on_cpu = shape.inputs("cpu", dtype)
-    options: dict[str, Any] = recipe.keywords | {"is_causal": shape.is_causal}
-    window = options.get("window_size", (-1, -1))
+    options: dict[str, Any] = {
+        **recipe.keywords,
+        "is_causal": shape.is_causal,
+        "window_size": window,
+    }
     wide_q, wide_k, wide_v = (x.float() for x in on_cpu)
     exact, exact_lse = reference.exact(wide_q, wide_k, wide_v, shape.is_causal, window_size=window)
 
@@ -101,8 +94,9 @@ def _try(recipe: _Recipe, shape: Shape, dtype: torch.dtype, device: str) -> Outc
         return False, backend, str(failure)
     error = measure.error(out, exact)
     lse_error = float((lse - exact_lse).where(lse != exact_lse, 0).abs().max())  # both may be -inf
+    tolerance = _SDPA_LSE_TOLERANCE if backend == "sdpa" else recipe.lse_tolerance
     return (
-        error.cosine >= recipe.lowest_cosine and lse_error <= recipe.lse_tolerance,
+        error.cosine >= recipe.lowest_cosine and lse_error <= tolerance,
         backend,
         error.line_with(lse_error),
     )

@@ -3,15 +3,11 @@
 import torch
 from torch import Tensor
 
-from .. import (
-    _decode_check,
-    _kvcache_plan,
-    _ops,
-    _self_check,
-    attention_with_kvcache,
-    merge_attention_states,
-    reference,
-)
+from .. import attention_with_kvcache, merge_attention_states, reference
+from .._backends import decode_check, self_check
+from .._backends.native import library
+from .._core.recipes import EXACT
+from .._plan import kvcache as planner
 from . import measure
 from .shapes import Shape
 
@@ -26,7 +22,6 @@ CACHE_SHAPES = (  # one for each decode kernel, and for each size of its teams; 
 )
 MERGE_SHAPE, MENDING_SHAPE = Shape(2, 3, 37, 37, 136), Shape(1, 2, 40, 40, 40)
 _PAGE_KEYS, _GROUP, _PARTS = 16, 2, 19
-_LOWEST_COSINE, _LSE_TOLERANCE = 0.99999, 0.008
 
 
 def try_cache(shape: Shape, dtype: torch.dtype, device: str) -> Outcome:
@@ -44,10 +39,10 @@ def try_cache(shape: Shape, dtype: torch.dtype, device: str) -> Outcome:
     ]  # fmt: skip
     exact, exact_lse = (torch.cat(each) for each in zip(*samples, strict=True))
 
-    hardware = _ops.hardware_of(q.device)
+    hardware = library.hardware_of(q.device)
     nhd = q.transpose(1, 2)
-    problem = _kvcache_plan.Problem(dtype, nhd.shape, k.shape[1], shape.keys, _PAGE_KEYS, True)
-    if fault := _decode_check.of_cache(hardware, nhd, _kvcache_plan.is_prefill(problem)):
+    problem = planner.Problem(dtype, nhd.shape, k.shape[1], shape.keys, _PAGE_KEYS, True)
+    if fault := decode_check.of_cache(hardware, nhd, planner.is_prefill(problem)):
         raise RuntimeError(fault)  # the call would pass, through SDPA
     (k, table), (v, _) = _paged(k, lengths), _paged(v, lengths)
     out, lse = attention_with_kvcache(
@@ -62,8 +57,8 @@ def try_cache(shape: Shape, dtype: torch.dtype, device: str) -> Outcome:
     error = measure.error(out.transpose(1, 2), exact)
     lse_error = float((lse - exact_lse).abs().max())
     return (
-        error.cosine >= _LOWEST_COSINE and lse_error <= _LSE_TOLERANCE,
-        hardware.architecture.target if hardware.architecture else "sdpa",
+        error.cosine >= EXACT.lowest_cosine and lse_error <= EXACT.lse_tolerance,
+        hardware.target.name if hardware.target else "sdpa",
         error.line_with(lse_error),
     )
 
@@ -74,26 +69,25 @@ def try_merge(shape: Shape, dtype: torch.dtype, device: str) -> Outcome:
     outs = outs.unflatten(0, (_PARTS, -1))
     lses = 3 * outs[..., 0].float()
     lses[1, :, 0] = -torch.inf
-    hardware = _ops.hardware_of(outs.device)
-    if fault := _decode_check.of_merge(hardware, outs.device):
+    hardware = library.hardware_of(outs.device)
+    if fault := decode_check.of_merge(hardware, outs.device):
         raise RuntimeError(fault)
     out, lse = merge_attention_states(outs, lses)
     expected_out, expected_lse = reference.merge(outs.cpu(), lses.cpu())
     unequal = int((out.cpu() != expected_out).sum() + (lse.cpu() != expected_lse).sum())
     return (
         unequal == 0,
-        hardware.architecture.target if hardware.architecture else "reference",
+        hardware.target.name if hardware.target else "reference",
         f"{unequal} numbers differ from the CPU's",
     )
 
 
 def try_mending(_shape: Shape, _dtype: torch.dtype, device: str) -> Outcome:
     """By its self-check, which runs no SDPA that could be at fault."""
-    architecture = _ops.hardware_of(torch.device(device)).architecture
-    assert architecture is not None
-    trials, target = _decode_check.mending_trials, architecture.target
-    fault = _self_check.verdict(trials, target, torch.device(device))
-    return fault is None, target, fault or "empty rows and rows of huge biases are right"
+    target = library.hardware_of(torch.device(device)).target
+    assert target is not None
+    fault = self_check.verdict(decode_check.mending_trials, target.name, torch.device(device))
+    return fault is None, target.name, fault or "empty rows and rows of huge biases are right"
 
 
 def _paged(x: Tensor, lengths: list[int]) -> tuple[Tensor, Tensor]:

@@ -5,16 +5,17 @@ import platform
 
 import torch
 
-from .. import __version__, _library, _ops
+from .. import __version__
+from .._backends.native import library
 
 
 def facts() -> dict[str, str]:
-    build = json.loads((_library.NATIVE / "build.json").read_text())
+    build = json.loads((library.NATIVE / "build.json").read_text())
     compilers = [f"{name} {build[name]}" for name in ("nvcc", "clang") if build.get(name)]
     found = {
-        "sageattn": f"{__version__} in {_library.NATIVE.parent}",
+        "sageattn": f"{__version__} in {library.NATIVE.parent}",
         "built with": ", ".join([*compilers, build["cxx"]]),
-        "kernels": ", ".join(path.stem for path in _library.CODE_OBJECTS),
+        "kernels": ", ".join(path.stem for path in library.CODE_OBJECTS),
         "torch": f"{torch.__version__} (CUDA {torch.version.cuda}, HIP {torch.version.hip})",
         "python": f"{platform.python_version()} on {platform.platform()}",
     }
@@ -30,10 +31,6 @@ def run() -> int:
 
 def _describe_gpu(index: int) -> str:
     gpu = torch.cuda.get_device_properties(index)
-    name, architecture, _ = _ops.hardware_of(torch.device("cuda", index))
-    served = (
-        f"runs the {architecture.target} kernels, with tiles of {architecture.tile}"
-        if architecture
-        else "has no kernels and gets SDPA"
-    )
+    name, target, *_ = library.hardware_of(torch.device("cuda", index))
+    served = f"runs the {target.name} kernels" if target else "has no kernels and gets SDPA"
     return f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB, {name}, {served}"

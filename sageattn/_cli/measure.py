@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _ops
+from .._backends.native import library
 
 Call = Callable[[], object]
 
@@ -36,9 +36,9 @@ def choose_device() -> tuple[str, str]:
     """The device that can run the quantized recipes here, and a sentence that says so."""
     if not torch.cuda.is_available():
         return "cpu", "No GPU: the recipes run in plain PyTorch, which shows error and not speed."
-    name, architecture, _ = _ops.hardware_of(torch.device("cuda"))
+    name, target, *_ = library.hardware_of(torch.device("cuda"))
     gpu = f"{torch.cuda.get_device_name()} ({name})"
-    if architecture:
+    if target:
         return "cuda", f"GPU: {gpu}, torch {torch.__version__}."
     return "cpu", f"No kernels for {gpu}, which gets SDPA. The recipes run in PyTorch on the CPU."
 

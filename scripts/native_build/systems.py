@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 class System(NamedTuple):
     name: str
-    library: str  # As in sageattn/_library.py.
+    library: str  # As in sageattn/_backends/native/library.py.
 
 
 LINUX = System("linux", "libsageattn.so")

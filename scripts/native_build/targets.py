@@ -1,7 +1,9 @@
-"""The GPU architectures that kernels are built for."""
+"""The code objects to build for each GPU target."""
 
 import re
+import runpy
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 from .errors import BuildError
@@ -43,19 +45,23 @@ class Target:
         return "ptx" if self.is_ptx else "cubin"
 
 
-_HEAD_DIMS = (64, 128, 256)
-_NVIDIA = _HEAD_DIMS, "csrc/cuda/decode.cu"
-_AMD = _HEAD_DIMS, "csrc/hip/decode.hip"
-_RDNA = (1100, 1101, 1102, 1103, 1150, 1151, 1152, 1153, 1200, 1201)
-TARGETS = (
-    Target("sm80", "csrc/cuda/warp.cu", "80", *_NVIDIA),
-    Target("sm89", "csrc/cuda/warp.cu", "89", *_NVIDIA),
-    Target("sm90", "csrc/cuda/sm90.cu", "90a", *_NVIDIA),
-    Target("sm100", "csrc/cuda/warp.cu", "100", *_NVIDIA),
-    Target("sm120", "csrc/cuda/warp.cu", "120", *_NVIDIA),
-    Target("ptx", "csrc/cuda/warp.cu", "89", *_NVIDIA, is_ptx=True),
-    *(Target(f"gfx{number}", "csrc/hip/rdna.hip", str(number), *_AMD) for number in _RDNA),
-)
+def _read_table() -> tuple[Target, ...]:
+    """The package's own, by its path: importing the package would need what is being built."""
+    rows = runpy.run_path(str(Path(__file__).parents[2] / "sageattn/_core/targets.py"))["TARGETS"]
+    return tuple(
+        Target(
+            row.name,
+            f"csrc/{row.family.source}",
+            row.compiled_as or str(row.number),
+            (64, 128, 256),
+            "csrc/hip/decode.hip" if row.is_amd else "csrc/cuda/decode.cu",
+            is_ptx=row.name == "ptx",
+        )
+        for row in rows.values()
+    )
+
+
+TARGETS = _read_table()
 
 
 def select_targets(request: str) -> list[Target]:

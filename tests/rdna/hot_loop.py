@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import torch
 
-from sageattn import _ops
-from sageattn._options import Options
+from sageattn._backends.native import attention as native
+from sageattn._core.recipes import RECIPES
+from sageattn._core.types import Options, Plan
 
 from . import machine, runtime
 
@@ -29,10 +30,10 @@ class HotLoop(NamedTuple):
 
 def measure(target: str, kernel: str, head_dim: int) -> HotLoop:
     """The difference between two emulated calls. `kernel` is a name such as "exact_float16"."""
-    variant = _ops.Variant(_ops.TARGETS[target], _ops._RECIPES[kernel])
+    plan = Plan(RECIPES[kernel.split("_")[0]], target)
     dtype = torch.bfloat16 if kernel == "exact_bfloat16" else torch.float16
     with machine.emulating(target):
-        short, long = (_executed(variant, dtype, head_dim, steps) for steps in (2, 2 + _MORE_STEPS))
+        short, long = (_executed(plan, dtype, head_dim, steps) for steps in (2, 2 + _MORE_STEPS))
     scale = 1 / (long["s_endpgm"] * _MORE_STEPS)  # each wave ends once
     step = {opcode: (long[opcode] - short[opcode]) * scale for opcode in long | short}
     products = {opcode: step.pop(opcode) for opcode in list(step) if opcode.startswith("v_wmma")}
@@ -43,14 +44,14 @@ def measure(target: str, kernel: str, head_dim: int) -> HotLoop:
     )
 
 
-def _executed(variant: _ops.Variant, dtype: torch.dtype, head_dim: int, steps: int) -> Counter[str]:
+def _executed(plan: Plan, dtype: torch.dtype, head_dim: int, steps: int) -> Counter[str]:
     generator = torch.Generator().manual_seed(0)
     q, k, v = (
         torch.randn(1, 1, rows, head_dim, generator=generator, dtype=dtype)
         for rows in (64, steps * _STEP_KEYS, steps * _STEP_KEYS)
     )
     runtime.take_profile()
-    _ops.attend(variant, q, k, v, None, Options(), False)
+    native.launch(plan, q, k, v, None, Options())
     opcodes: Counter[str] = Counter()
     for kernel, times, text in runtime.take_profile():
         if kernel.startswith("sageattn_attend_"):

@@ -7,7 +7,9 @@ from unittest import mock
 
 import torch
 
-from sageattn import _dispatch, _library, _ops, _plan
+from sageattn._backends.native import library
+from sageattn._core.types import Hardware
+from sageattn._ops import dispatch
 
 from . import marks, runtime, torch_bridge
 
@@ -16,10 +18,10 @@ _LAUNCHING_OPS = (
     *("_regroup", "_attend_selected", "_attend_blocks"),
     *("_attend_pages", "_decode", "_merge", "_mend_rows"),
 )
-_real_hardware_of = _ops.hardware_of
+_real_hardware_of = library.hardware_of
 
 
-def hardware_of(target: str) -> _plan.Hardware:
+def hardware_of(target: str) -> Hardware:
     """What the package makes of this GPU under ROCm's torch."""
     facts = SimpleNamespace(gcnArchName=f"{target}:xnack-", multi_processor_count=8)
     with (
@@ -30,7 +32,7 @@ def hardware_of(target: str) -> _plan.Hardware:
 
 
 def require_kernels(target: str) -> None:
-    if target not in _library.BUILT_TARGETS:
+    if target not in library.BUILT_TARGETS:
         marks.skip_unless_required(f"this build has no kernels for {target}")
 
 
@@ -41,15 +43,15 @@ def emulating(target: str, with_self_check: bool = True) -> Iterator[None]:
     require_kernels(target)
     hardware = hardware_of(target)
     if not with_self_check:
-        architecture = hardware.architecture._replace(needs_self_check=False)
-        hardware = hardware._replace(architecture=architecture)
+        family = hardware.target.family._replace(needs_self_check=False)
+        hardware = hardware._replace(target=hardware.target._replace(family=family))
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(_ops, "hardware_of", lambda _: hardware))
+        stack.enter_context(mock.patch.object(library, "hardware_of", lambda _: hardware))
         for name in _LAUNCHING_OPS:
             op = getattr(torch.ops.sageattn, name).default
             stack.enter_context(torch_bridge.serving_cpu_tensors(op, target))
-        _dispatch._route.cache_clear()
-        stack.callback(_dispatch._route.cache_clear)
+        dispatch._route.cache_clear()
+        stack.callback(dispatch._route.cache_clear)
         yield
 
 

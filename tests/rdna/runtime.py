@@ -10,14 +10,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from sageattn._core import targets
+
 from . import toolchain
 
 # One device for each, so a device's index is its target's here.
-TARGETS = (
-    *("gfx1100", "gfx1101", "gfx1102", "gfx1103"),
-    *("gfx1150", "gfx1151", "gfx1152", "gfx1153"),
-    *("gfx1200", "gfx1201"),
-)
+TARGETS = tuple(name for name, target in targets.TARGETS.items() if target.is_amd)
 GENERATIONS = ("gfx1100", "gfx1151", "gfx1201")  # one target of each instruction set
 
 

@@ -8,11 +8,10 @@ import json
 import sys
 from pathlib import Path
 
-import torch
-
 import sageattn
-from sageattn import _ops
-from sageattn._options import Options
+from sageattn._backends.native import attention as native
+from sageattn._core.recipes import RECIPES
+from sageattn._core.types import Options, Plan
 
 TESTS, DLLS, OBJDUMP = sys.argv[1:]
 sys.path.append(TESTS)
@@ -26,8 +25,8 @@ q, k, v = gaussian("cpu", 70, 300, 64)
 
 def error_of(target):
     try:
-        variant = _ops.variant_of(target, "fast", "int8", torch.bfloat16)
-        _ops.attend(variant, q, k, v, None, Options(), False)
+        plan = Plan(RECIPES["fast_int8"], target)
+        native.launch(plan, q, k, v, None, Options())
     except RuntimeError as error:
         return str(error)
 

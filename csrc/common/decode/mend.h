@@ -63,14 +63,33 @@ class RowMender {
     }
     peak = across_warp(peak, Maximum());
     if (peak == -minus_infinity()) return;  // SDPA's NaN stays
-    if (params_.lse && lane_index() == 0) params_.lse[row_] = peak;
+    const float zero = peak == minus_infinity() ? 0 : zero_unless_a_score_is_nan();
+    if (params_.lse && lane_index() == 0) params_.lse[row_] = peak + zero;
     NO_UNROLL for (int first = 0; first < params_.v.channels; first += kLaneChannels * kWarpLanes) {
-      store_mean(peak, first + lane_index());
+      store_mean(peak, zero, first + lane_index());
     }
   }
 
+  // A bias absorbs every score but a NaN, which must stay visible.
+  DEVICE float zero_unless_a_score_is_nan() const {
+    const Tensor &q = params_.q, &k = params_.k;
+    float zero = 0;
+    NO_UNROLL for (int channel = lane_index(); channel < q.channels; channel += kWarpLanes) {
+      const auto include = [&](const Tensor& x, int head, int row) {
+        zero = multiply_add(to_float(address(x, head, row)[channel * x.channel_stride]), 0, zero);
+      };
+      include(q, head_, query_);
+      NO_UNROLL for (int first = 0; first <= last_key(); first += kHeld) {
+        UNROLL for (int held = 0; held < kHeld; ++held) {
+          include(k, head_ / params_.group, minimum(first + held, last_key()));
+        }
+      }
+    }
+    return across_warp(zero, Add());
+  }
+
   // Of the values whose keys have the peak bias, or 0 if that is -inf.
-  DEVICE void store_mean(float peak, int first_channel) const {
+  DEVICE void store_mean(float peak, float zero, int first_channel) const {
     const Tensor &v = params_.v, &out = params_.out;
     const auto channel = [&](int i) { return first_channel + i * kWarpLanes; };
     const int keys = peak == minus_infinity() ? 0 : v.rows, kv_head = head_ / params_.group;
@@ -90,7 +109,7 @@ class RowMender {
     }
     UNROLL for (int i = 0; i < kLaneChannels; ++i) {
       if (channel(i) >= out.channels) continue;
-      const float mean = keys ? sums[i] / total : 0;
+      const float mean = keys ? sums[i] / total + zero : 0;
       address(out, head_, query_)[channel(i) * out.channel_stride] =
           out.is_bfloat16 ? pack_bfloat16_in_range(mean, 0) : pack_float16_in_range(mean, 0);
     }

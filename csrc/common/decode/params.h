@@ -32,7 +32,7 @@ struct MergeParams {
 
 struct MendParams {
   Tensor bias;  // [batch, head, query, key], with contiguous keys
-  Tensor v, out;
+  Tensor q, k, v, out;
   float* lse;            // [batch, head, query], or null
   int32_t rows;          // of `out`, over all heads
   int32_t heads, group;  // query heads in all, and for each KV head
@@ -50,7 +50,7 @@ struct DecodeParams {
   int32_t prefetches;   // one more step, to L2
 };
 
-static_assert(sizeof(MergeParams) == 312 && sizeof(MendParams) == 192 &&
+static_assert(sizeof(MergeParams) == 312 && sizeof(MendParams) == 304 &&
                   sizeof(DecodeParams) == 344,
               "host and device must agree");
 

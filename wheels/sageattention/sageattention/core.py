@@ -11,8 +11,9 @@ from torch import Tensor
 
 from sageattn import sageattn as _attention
 from sageattn import sageattn_varlen as _packed_attention
+from sageattn._integrations.compat import with_fp16_values
 
-from ._adapters import Result, in_one_dtype, with_fp16_values
+from ._adapters import Result, in_one_dtype
 
 
 def sageattn(

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sageattn import _checks, _dense, _options, explain, sparse_sageattn
+from sageattn import explain, sparse_sageattn
+from sageattn._integrations import compat
 
 from . import _blocks
 
@@ -44,8 +45,8 @@ def attend(
         out, density = sparse_sageattn(q, k, v, block_mask=pattern, return_density=True, **options)
         sparsity = 1 - density.mean()
     else:
-        queries, keys, _ = _dense.regular(q.detach(), k.detach(), v, None, options["tensor_layout"])
-        is_causal, scale = options["is_causal"], _options.scale_of(q, options["sm_scale"])
+        queries, keys, _ = compat.regular(q.detach(), k.detach(), v, None, options["tensor_layout"])
+        is_causal, scale = options["is_causal"], compat.scale_of(q, options["sm_scale"])
         kept = _blocks.choose(queries, keys, is_causal, scale, pattern)
         out = sparse_sageattn(q, k, v, block_mask=kept, block_size=_blocks.BLOCK_SIZE, **options)
         reached = _blocks.causal_blocks(queries, keys)[0].float().mean() if is_causal else 1
@@ -57,7 +58,7 @@ def attend(
 def in_half(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """In bfloat16 if q is, and else in float16, as SpargeAttn computes."""
     for name, x in zip("qkv", (q, k, v), strict=True):
-        _checks.check_dense(name, x)
+        compat.check_dense(name, x)
         if not x.is_floating_point():
             raise TypeError(f"{name} must be floating point; got {x.dtype}")
         if x.dim() != 4:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
-from sageattn import _checks
+from sageattn._integrations import compat
 
 PerHead = float | Tensor
 
@@ -52,7 +52,7 @@ def pv_threshold(pvthreshd: PerHead, device: torch.device) -> PerHead | None:
     if isinstance(pvthreshd, Tensor):
         depths = pvthreshd.detach().to(device, torch.float32)
         return depths.where(depths < _DEFAULT_PVTHRESHD, math.inf)
-    depth = _checks.finite_number("pvthreshd", pvthreshd)
+    depth = compat.finite_number("pvthreshd", pvthreshd)
     return depth if depth < _DEFAULT_PVTHRESHD else None
 
 
@@ -102,7 +102,7 @@ def _per_head(name: str, value: PerHead, q: Tensor) -> Tensor:
     """float32 (1, heads, 1, 1)."""
     heads = q.shape[1]
     if not isinstance(value, Tensor):
-        check = _checks.finite_number if name == "simthreshd1" else _checks.probability
+        check = compat.finite_number if name == "simthreshd1" else compat.probability
         return q.new_full((1, heads, 1, 1), check(name, value), dtype=torch.float32)
     if value.dim() > 1 or value.numel() not in (1, heads):
         raise ValueError(f"{name} must have 1 or {heads} entries; got {tuple(value.shape)}")

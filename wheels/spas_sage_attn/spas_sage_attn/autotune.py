@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sageattn import _shapes, sageattn, sparse_sageattn
+from sageattn import sageattn, sparse_sageattn
+from sageattn._integrations import compat
 
 from ._adapters import Result, in_half
 from .core import spas_sage2_attn_meansim_cuda
@@ -102,7 +103,7 @@ class SparseAttentionMeansim(nn.Module):
         """Raise each head's cdfthreshd, if need be, until this input keeps to the limit too."""
 
         def by_head(x: Tensor) -> Tensor:
-            return _shapes.swapped(x, tensor_layout).transpose(0, 1).flatten(1).float()
+            return compat.swapped(x, tensor_layout).transpose(0, 1).flatten(1).float()
 
         expected = by_head(exact)
         if self.cdfthreshd is None:

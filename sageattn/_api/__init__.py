@@ -1,0 +1,1 @@
+"""The public functions: their signatures, and the errors of their arguments."""

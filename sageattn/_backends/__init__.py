@@ -1,0 +1,1 @@
+"""What a plan can run on: our kernels, or torch's SDPA."""

@@ -1,0 +1,136 @@
+"""The native ops of dense attention. Tensors are 4-D and HND."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._core import masks, memory_order
+from ..._core.recipes import EXACT
+from ..._core.types import MAX_COUNT, NO_WINDOW, Options, Plan, Result, Shape, scale_of
+from .library import TARGET_NUMBERS, ops
+
+
+class Variant(NamedTuple):
+    """The numbers that name a set of kernels."""
+
+    target: int
+    recipe: int
+
+
+def variant_of(plan: Plan, dtype: torch.dtype) -> Variant:
+    is_exact_bfloat16 = plan.recipe is EXACT and dtype == torch.bfloat16
+    return Variant(TARGET_NUMBERS[plan.backend], plan.recipe.number + is_exact_bfloat16)
+
+
+def launch(
+    plan: Plan,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    options: Options,
+    offsets: tuple[Tensor | None, Tensor | None] = (None, None),
+) -> Result:
+    """`mask` broadcasts to (batch, heads, queries, keys).
+
+    The int32 `offsets` of a packed batch cut its one sample into sequences. Each counts as at least
+    the one before it and at most the number of tokens. Queries outside every sequence see no key.
+    """
+    out, lse = memory_order.empty_results(q, options.with_lse)
+    if q.numel() > 0:
+        variant, mask = variant_of(plan, q.dtype), compact(mask, q.shape[2], k.shape[2], options)
+        scratch = scratch_for(variant, q, k, mask, 0 if offsets[0] is None else offsets[0].numel())
+        numbers = *variant, *scalars(q, options), plan.has_few_keys
+        ops._attend.default(q, k, v, mask, *offsets, out, lse, scratch, *numbers)
+    return out, lse
+
+
+def quantize(
+    plan: Plan,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    options: Options,
+    keeps_queries: bool,
+) -> Tensor:
+    """The bytes that `launch_quantized` needs in place of k and v, and of q if it is kept.
+
+    Otherwise q is a sample of any number of rows, `mask` is the same for every query, and a mask
+    that joins a causal mask or a window is bool.
+    """
+    if not keeps_queries:
+        options = Options()
+    if 0 in q.shape[:2] or (keeps_queries and q.numel() == 0):
+        return q.new_empty(0, dtype=torch.uint8)
+    variant, mask = variant_of(plan, q.dtype), compact(mask, q.shape[2], k.shape[2], options)
+    packed = scratch_for(variant, q, k, mask, keeps_queries=keeps_queries)
+    ops._quantize.default(q, k, v, mask, packed, keeps_queries, *variant, *scalars(q, options))
+    return packed
+
+
+def launch_quantized(
+    plan: Plan,
+    packed: Tensor,
+    q: Tensor | None,
+    out: Tensor,
+    k_shape: Shape,
+    mask: Tensor | None,
+    options: Options,
+) -> Result:
+    """It fills `out`. `mask` and the band are those given to `quantize`."""
+    lse = memory_order.empty_lse(out) if options.with_lse else None
+    if out.numel() > 0:
+        mask = compact(mask, out.shape[2], k_shape[2], options)
+        counter = out.new_zeros(1, dtype=torch.int32)  # its own, since streams may share `packed`
+        numbers = *variant_of(plan, out.dtype), *scalars(out, options), plan.has_few_keys
+        ops._attend_quantized.default(q, packed, *k_shape[1:3], mask, out, lse, counter, *numbers)
+    return out, lse
+
+
+def scalars(q: Tensor, options: Options) -> tuple[bool, int, int, float]:
+    is_causal, (left, right), scale = options[:3]
+    return (
+        is_causal,
+        left if 0 <= left < MAX_COUNT else MAX_COUNT,
+        right if 0 <= right < MAX_COUNT else MAX_COUNT,
+        scale_of(q, scale),
+    )
+
+
+def compact(mask: Tensor | None, queries: int, keys: int, options: Options) -> Tensor | None:
+    """Four dimensions, of size 1 wherever the mask repeats itself, but for contiguous keys."""
+    if mask is None:
+        return None
+    mask = masks.without_repeats(mask[(None,) * (4 - mask.dim())])
+    if mask.dtype not in (torch.bool, torch.float16, torch.bfloat16):
+        mask = masks.narrowed(mask, torch.float32)
+    if mask.shape[3] != keys or mask.stride(3) != 1:
+        mask = mask.expand(-1, -1, -1, keys).contiguous()
+    # What a finite bias hides depends on the other keys that the query sees.
+    differs_by_query = mask.dtype != torch.bool and (
+        options.is_causal or options.window != NO_WINDOW
+    )
+    return mask.expand(-1, -1, queries if differs_by_query else -1, -1)
+
+
+def scratch_for(
+    variant: Variant,
+    q: Tensor,
+    k: Tensor,
+    mask: Tensor | None,
+    offsets: int = 0,
+    keeps_queries: bool = False,
+) -> Tensor:
+    mask_shape = (0, 0, 0) if mask is None else mask.shape[:3]
+    size = _scratch_bytes(variant, q.shape, k.shape, mask_shape, offsets, keeps_queries)
+    return q.new_empty(size, dtype=torch.uint8)
+
+
+@functools.lru_cache(maxsize=1024)
+def _scratch_bytes(
+    variant: Variant, q: Shape, k: Shape, mask: Shape, offsets: int, keeps_queries: bool
+) -> int:
+    return int(ops._scratch_bytes(*q, k[1], k[2], *mask, offsets, keeps_queries, *variant))

@@ -1,0 +1,183 @@
+"""Trying kernels on a tiny input before trusting them, on GPUs where they have never been run."""
+
+import functools
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import reference
+from .._core import grouping, tracing
+from .._core.recipes import TILE, padded_dim
+from .._core.sparsity import COMPUTED, ESTIMATED, Selection
+from .._core.types import Hardware, Options, Plan, Result
+from ..reference import _regrouping
+from .native import attention, sparse
+from .native.sparse import STRIPE
+
+_QUERIES, _KEYS = 150, 200  # two ragged blocks of each
+# Of the sparse trial: each tile's scores are raised by these, so that no rounding can change which
+# half it computes. That is the highest tile, and the ragged one.
+_TILE_SCORES, _TILE_CHOICES = (0, 0.5, -0.5, 0), (ESTIMATED, COMPUTED, ESTIMATED, COMPUTED)
+_SPARSE_KEYS = 3 * TILE + 50
+# Against the reference. Working kernels stay within a fifth of these in emulation.
+_MOST_RELATIVE_L1, _MOST_LSE_ERROR = 0.015, 0.05
+_MOST_LOCAL_L1 = 0.1  # of one row, or one channel
+_LONG_KEYS = 600  # enough steps for every periodic part of a loop
+
+_PLAIN, _CAUSAL = Options(with_lse=True), Options(is_causal=True, with_lse=True)
+
+Trial = tuple[str, Result, tuple[Tensor, Tensor]]  # its name, result and reference
+
+_verdicts: dict[tuple[Hashable, ...], str | None] = {}
+postponed: set[torch.device] = set()  # on these, a plan was made without its check
+
+
+def of_plan(
+    plan: Plan, hardware: Hardware, device: torch.device, dtype: torch.dtype, head_dim: int
+) -> str | None:
+    """What is wrong with the kernels that a plan may launch."""
+    if plan.backend == "sdpa":
+        return None
+    kernels, name = Plan(plan.recipe, plan.backend), f"{plan.precision} kernels"
+    return report(name, hardware, _trials, kernels, device, dtype, padded_dim(head_dim))
+
+
+def report(
+    name: str, hardware: Hardware, trials: Callable[..., Iterator[Trial]], *arguments: Any
+) -> str | None:
+    """A sentence on the `verdict` of these trials, if this GPU needs them and they fail."""
+    target = hardware.target
+    if not (target and target.family.needs_self_check and (fault := verdict(trials, *arguments))):
+        return None
+    return (
+        f"the {name} for {target.name} failed their self-check ({fault}); "
+        "please report the output of `python -m sageattn check`"
+    )
+
+
+def verdict(
+    trials: Callable[..., Iterator[Trial]], kernels: Hashable, device: torch.device, *more: Hashable
+) -> str | None:
+    """The first fault of `trials(kernels, device, *more)`. A process runs them once."""
+    key = trials, kernels, device, *more
+    if key not in _verdicts:
+        if tracing.is_recording(device):
+            postponed.add(device)
+            return None
+        _verdicts[key] = _first_fault(trials(kernels, device, *more))
+    return _verdicts[key]
+
+
+class MismatchError(RuntimeError):
+    """Of results that must equal the reference's."""
+
+
+def _first_fault(trials: Iterator[Trial]) -> str | None:
+    try:
+        # Whatever the caller's defaults, the reference is computed on the CPU and in float32.
+        with torch.device("cpu"), torch.autocast("cpu", enabled=False), torch.no_grad():
+            for name, result, expected in trials:
+                if difference := _difference(result, expected):
+                    return f"{name} attention has {difference}"
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:  # such as a runtime that cannot load the code object
+        return str(error)
+    return None
+
+
+def _trials(plan: Plan, device: torch.device, dtype: torch.dtype, head_dim: int) -> Iterator[Trial]:
+    generator = torch.Generator().manual_seed(0)  # leaves the caller's seed alone
+    sizes = (2, _QUERIES, head_dim), *[(1, _KEYS, head_dim)] * 2, (1, _QUERIES, _KEYS)
+    q, k, v, bias = (torch.randn(1, *x, generator=generator, dtype=dtype) for x in sizes)
+    expect = functools.partial(reference.run_recipe, plan.recipe.name, q, k, v)
+    q_on_cpu = q
+    q, k, v, mask = (x.to(device) for x in (q, k, v, bias))
+
+    yield "plain", attention.launch(plan, q, k, v, None, _PLAIN), expect(None, _PLAIN)
+
+    yield _rising_trial(plan, device, q_on_cpu[:, :1, :16], generator)
+
+    of_queries, of_keys = (
+        torch.tensor([0, rows], dtype=torch.int32, device=device) for rows in (_QUERIES, _KEYS)
+    )
+    result = attention.launch(plan, q, k, v, None, _CAUSAL, (of_queries, of_keys))
+    yield "packed causal", result, expect(None, _CAUSAL)
+
+    if plan.qk_dtype:  # which can also run in two calls
+        packed, out = attention.quantize(plan, q, k, v, mask, _PLAIN, True), torch.empty_like(q)
+        result = attention.launch_quantized(plan, packed, None, out, k.shape, mask, _PLAIN)
+    else:
+        result = attention.launch(plan, q, k, v, mask, _PLAIN)
+    yield "masked", result, expect(bias, _PLAIN)
+
+    blocks = torch.arange(-(-_QUERIES // STRIPE))[:, None] != torch.arange(-(-_KEYS // STRIPE))
+    seen = blocks.repeat_interleave(STRIPE, 0).repeat_interleave(STRIPE, 1)[:_QUERIES, :_KEYS]
+    result = sparse.launch_blocks(
+        plan, q, k, v, blocks[None, None].to(device), STRIPE, None, _PLAIN
+    )
+    yield "block-masked", result, expect(seen, _PLAIN)
+
+    if plan.qk_dtype:
+        keys_and_values = torch.randn(2, 1, 1, _SPARSE_KEYS, head_dim, generator=generator)
+        yield _sparse_trial(plan, device, q_on_cpu, *keys_and_values.to(dtype))
+
+
+def _rising_trial(plan: Plan, device: torch.device, q: Tensor, generator: torch.Generator) -> Trial:
+    """The first tile's scores are far below the rest, so its sums must be rescaled."""
+    k, v = torch.randn(2, 1, 1, _LONG_KEYS, q.shape[3], generator=generator, dtype=q.dtype)
+    unit = q.shape[3] ** -0.25  # in every channel of a query and a key, it adds 1 to their score
+    q = q + 4 * unit
+    k[:, :, :TILE] -= 5 * unit
+    result = attention.launch(plan, q.to(device), k.to(device), v.to(device), None, _PLAIN)
+    return "long", result, reference.run_recipe(plan.recipe.name, q, k, v, None, _PLAIN)
+
+
+def _sparse_trial(plan: Plan, device: torch.device, q: Tensor, k: Tensor, v: Tensor) -> Trial:
+    rows = sparse.block_queries(plan, q)
+    order = _checked_order(plan, device, q, k, rows)
+    unit = q.shape[3] ** -0.25  # in every channel of a query and a key, it adds 1 to their score
+    raised = torch.tensor(_TILE_SCORES)[order[1].argsort() // TILE, None]
+    q, k = q + unit, (k + unit * raised).to(k.dtype)
+
+    rule = torch.tensor([[0.5, 0, torch.inf]] * q.shape[1], dtype=torch.float32, device=device)
+    selection = Selection(rule, order[0].to(device), order[1].to(device), None, None)
+    inputs = q.to(device), k.to(device), v.to(device)
+    out, lse, chosen = sparse.launch_selected(plan, *inputs, None, _PLAIN, selection)
+    blocks = torch.tensor(_TILE_CHOICES, dtype=torch.uint8).expand(chosen.shape)
+    if not torch.equal(chosen.cpu(), blocks):
+        raise MismatchError("sparse attention chose other blocks")
+    expected = reference.sparse(
+        q, k, v, recipe=plan.recipe.name, order=order, blocks=blocks, block_queries=rows
+    )
+    return "sparse", (out, lse), expected[:2]
+
+
+def _checked_order(
+    plan: Plan, device: torch.device, q: Tensor, k: Tensor, block_queries: int
+) -> grouping.Order:
+    # Both sides start from the CPU's statistics, whose last bits a GPU's sums would change.
+    groupings = grouping.groupings(q, k, None, (), ())
+    queries, keys = map(_regrouping.regrouped, groupings, (block_queries, TILE))
+    moved = [grouping.Grouping(*(x.to(device) for x in each)) for each in groupings]
+    sparse.regroup(plan, *moved)
+    if not (torch.equal(moved[0].order.cpu(), queries) and torch.equal(moved[1].order.cpu(), keys)):
+        raise MismatchError("regrouping found another order")
+    return queries, keys
+
+
+def _difference(result: Result, expected: tuple[Tensor, Tensor]) -> str | None:
+    out, lse = (x.cpu().float() for x in result if x is not None)
+    errors, sizes = (x.flatten(0, 2).abs() for x in (out - expected[0], expected[0].float()))
+    relative_l1 = float(errors.sum() / sizes.sum())
+    local_l1 = max(float((errors.sum(dim) / sizes.sum(dim)).max()) for dim in (0, 1))
+    lse_error = float((lse - expected[1]).abs().max())
+    is_close = relative_l1 <= _MOST_RELATIVE_L1 and local_l1 <= _MOST_LOCAL_L1  # NaN fails
+    if is_close and lse_error <= _MOST_LSE_ERROR:
+        return None
+    return (
+        f"a relative L1 error of {relative_l1:.2%} ({local_l1:.0%} in a row or channel) "
+        f"and an LSE error of {lse_error:.3f}"
+    )

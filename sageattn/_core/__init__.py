@@ -1,0 +1,1 @@
+"""What all layers share: types, tables, argument checks and small tensor helpers."""

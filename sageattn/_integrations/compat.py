@@ -1,0 +1,47 @@
+"""All that the `sageattention` and `spas_sage_attn` packages use beyond the public names."""
+
+import os
+from typing import Any
+
+from torch import Tensor
+
+from .._api.keywords import for_dense
+from .._core import checks, settings
+from .._core.checks import check_dense, finite_number, probability, regular
+from .._core.shapes import swapped
+from .._core.types import scale_of
+from .._ops import attention
+
+__all__ = [
+    "check_dense",
+    "finite_number",
+    "probability",
+    "regular",
+    "scale_of",
+    "swapped",
+    "with_fp16_values",
+]
+
+
+def with_fp16_values(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    tensor_layout: str,
+    is_causal: bool,
+    scale: float | None,
+    return_lse: bool,
+    /,
+    window_size: tuple[int, int] | None = None,
+    **keywords: Any,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`auto` with "accurate" for its recipe. precision="accurate" would refuse to fall back."""
+    recipe = "exact" if os.environ.get(settings.PRECISION) == "exact" else "accurate"
+    options = checks.options(
+        tensor_layout, is_causal, scale, return_lse, window_size, "auto", "int8"
+    )._replace(auto_precision=recipe)
+    q, k, v, mask = checks.inputs(q, k, v, mask)
+    options = for_dense(q, k, v, tensor_layout, options, keywords)
+    out, lse = attention.run(q, k, v, mask, tensor_layout, options)
+    return out if lse is None else (out, lse)

@@ -1,0 +1,138 @@
+"""Planning a call in this process: with its settings, its GPU, its self-checks and its notices."""
+
+import functools
+import math
+import warnings
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._backends import decode_check, sdpa, self_check
+from .._backends.native import library
+from .._core import checks, masks, settings, shapes, torch_private, tracing
+from .._core.recipes import EXACT
+from .._core.types import MAX_COUNT, NO_WINDOW, Hardware, Options, Plan, Problem, SparseCall
+from .._plan import attention as planner
+
+
+class Route(NamedTuple):
+    """All that a call can work out from its signature, once."""
+
+    plan: Plan
+    options: Options  # with their band simplified
+    sdpa_layout: sdpa.Layout | None  # if the plan is SDPA
+
+
+def route(
+    tensors: checks.Signature,
+    tensor_layout: str,
+    options: Options,
+    needs_gradients: bool = False,
+    sparse_call: SparseCall | None = None,
+) -> Route | None:
+    """Check and plan a call; None if its tensors are not yet regular."""
+    if self_check.postponed:  # a route that skipped its check must not be used again
+        self_check.postponed.clear()
+        _route.cache_clear()
+    switches = settings.snapshot(), torch_private.enabled_sdpa_kernels()
+    chosen = _route(tensors, tensor_layout, options, needs_gradients, sparse_call, switches)
+    if chosen and not chosen.sdpa_layout and is_checkpointed(options):
+        return _route(tensors, tensor_layout, options, True, sparse_call, switches)
+    return chosen
+
+
+def regular_route(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    options: Options,
+    sparse_call: SparseCall | None = None,
+) -> Route:
+    """The route of regular HND tensors."""
+    needs_gradients = tracing.needs_gradients(q, k, v, mask, options.precision)
+    chosen = route(checks.signature(q, k, v, mask), "HND", options, needs_gradients, sparse_call)
+    if chosen is None:
+        raise ValueError(f"q, k and v must be broadcast; got {q.shape}, {k.shape} and {v.shape}")
+    return chosen
+
+
+def is_checkpointed(options: Options) -> bool:
+    """Whether "auto" must plan as if for gradients, because the call will be repeated with them."""
+    return options.precision == "auto" and tracing.is_checkpointed()
+
+
+@functools.lru_cache(maxsize=1024)  # small calls feel each microsecond
+def _route(
+    tensors: checks.Signature,
+    tensor_layout: str,
+    options: Options,
+    needs_gradients: bool,
+    sparse_call: SparseCall | None,
+    _switches: object,  # planning reads them; here they keep old routes from outliving a change
+) -> Route | None:
+    checks.check_signature(tensors, tensor_layout)
+    sizes, strides, (dtype, *_), (device, *_) = checks.fields(tensors)
+    q, k, v, *hnd_strides = (shapes.in_hnd(x, tensor_layout) for x in (*sizes, *strides))
+    if not shapes.are_regular(q, k, v):
+        return None
+    options, mask = masks.simplified(options, q[-2], k[-2]), checks.mask_of(tensors)
+    hardware, batch = library.hardware_of(device), math.prod(q[:-3])
+    problem = Problem(
+        dtype,
+        (batch, *q[-3:]),
+        (batch, *k[-3:]),
+        v[-1],
+        None if mask is None else mask.dtype,
+        mask is not None and masks.has_rows(mask.shape, mask.strides),
+        needs_gradients,
+        may_be_sparse=len(q) == 4,
+        sparse_call=sparse_call,
+        torch_fuses=hardware.target is None
+        or sdpa.fuses((q, k, v), hnd_strides, dtype, device, mask, options.is_causal),
+    )
+    chosen = plan(options, device, problem)
+    if chosen.backend != "sdpa":
+        return Route(chosen, options, None)
+    mend_target = _mend_target(options, hardware, device, problem) if len(q) == 4 else None
+    return Route(chosen, options, sdpa.describe(q, v, hnd_strides, mask, mend_target))
+
+
+def plan(options: Options, device: torch.device, problem: Problem) -> Plan:
+    if options.precision == "auto":
+        options = options._replace(
+            auto_precision=options.auto_precision or settings.precision(),
+            auto_sparse=options.auto_sparse or settings.sparse(),
+        )
+    hardware = library.hardware_of(device)
+    chosen = planner.choose(options, hardware, problem)
+    if device.type == "cuda" and (message := planner.notice(options, hardware, problem)):
+        notice(message)
+    fault = self_check.of_plan(chosen, hardware, device, problem.dtype, problem.q[3])
+    if fault is None:
+        return chosen
+    if options.precision != "auto":
+        raise RuntimeError(f"{fault}. Meanwhile precision='auto' uses SDPA in their place")
+    notice(f"sageattn uses torch's SDPA, because {fault}")
+    return Plan(EXACT, "sdpa", fault)
+
+
+def _mend_target(
+    options: Options, hardware: Hardware, device: torch.device, problem: Problem
+) -> str | None:
+    """The target whose kernel can mend SDPA's rows after this masked call, if there is one."""
+    can_mend = (
+        problem.dtype in (torch.float16, torch.bfloat16)
+        and problem.mask_dtype in (torch.bool, problem.dtype)
+        and not (options.is_causal or options.is_stand_in or options.window != NO_WINDOW)
+        and max(math.prod(problem.q[:3]), problem.k[2]) <= MAX_COUNT
+    )
+    if not can_mend or not hardware.target or decode_check.of_mending(hardware, device):
+        return None
+    return hardware.target.name
+
+
+@functools.cache
+def notice(message: str, stacklevel: int = 7) -> None:
+    warnings.warn(message, stacklevel=stacklevel)

@@ -1,0 +1,185 @@
+"""The roundings of `_rounding`, put together into the attention that `sageattn.reference` runs."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from .._core.masks import HIDING_DEPTH, Visibility
+from .._core.recipes import TILE
+from .._core.shapes import repeat_heads
+from . import _rounding
+
+_HUGE = 2.0**100  # a row's score step saturates here; its softmax is one-hot long before
+_BIASED_STEP = 2.0**-14  # in log2 units, of the integers that a biased tile's scores become
+_LARGEST_PLAIN_PEAK = 2.0**16  # a larger bias would round away part of the score that it joins
+_SCORES_AT_ONCE = 2**24
+
+
+class Rounding(NamedTuple):
+    scores: Callable[[Tensor, tuple[int, ...]], tuple[Tensor, Tensor]]  # rounds Q or K
+    values: Callable[[Tensor, Tensor], _rounding.Values]  # from V and its live keys
+    probabilities: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+_ACCURATE = Rounding(
+    _rounding.to_int8,
+    lambda v, _: _rounding.float_values(v, torch.float16, 2.0**15),
+    _rounding.float16_exponentials,
+)
+_FAST = Rounding(
+    partial(_rounding.to_int8, norm_limit=503.5),
+    lambda v, _: _rounding.float_values(v, torch.float8_e4m3fn, 448),
+    _rounding.e4m3_bytes,
+)
+ROUNDINGS = {  # by the name of their recipe
+    "fast": _FAST,
+    "fast_int8": Rounding(_rounding.to_int8, _rounding.int8_values, _rounding.exponentials),
+    "accurate": _ACCURATE,
+    "fp8": _ACCURATE._replace(scores=_rounding.to_e4m3),
+    "exact": Rounding(
+        lambda x, dims: (x, torch.ones_like(x.amax(dims, keepdim=True))),
+        lambda v, _: _rounding.Values(v, torch.ones_like(v[:, :, :1])),
+        _rounding.exponentials,
+    ),
+}
+
+
+class Tail(NamedTuple):
+    """The tiles that each query leaves out, and the partial result that stands for them."""
+
+    left_out: Tensor  # bool (batch, heads, queries, tiles)
+    log2_mass: Tensor  # (batch, heads, queries, 1), against the centred K
+    value: Tensor  # (batch, heads, queries, head_dim)
+
+
+class Operands:
+    """K and V as a recipe rounds them, ready for any rows of q."""
+
+    def __init__(
+        self,
+        rounding: Rounding,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scale: float,
+        visibility: Visibility,
+        sample: Tensor | None = None,
+    ) -> None:
+        keys = k.shape[2]
+        seen_by = visibility if sample is None else Visibility(1, keys, mask=visibility.mask)
+        live = _live_keys(q, k, seen_by)
+        # Strides, and padding at the end, would change the order of a sum.
+        self._used = max(1, int((live * torch.arange(1, keys + 1, device=q.device)).max()))
+        k, v = (x.float().where(live[..., None], 0).contiguous() for x in (k, v))
+        self.q, self.v, self.visibility = q.contiguous(), v, visibility
+        self._rounding_of, self._scale = rounding, scale
+
+        queries = _rounding.sample_queries(self.q if sample is None else sample, k.shape[1])
+        centre, balance = _rounding.centre_and_balance(queries, _rounding.sample_keys(k, live), k)
+        centred = _rounding.rotate((k - centre).where(live[..., None], 0) * balance.reciprocal())
+        by_tile = tiles(centred.mT).movedim(2, 4).contiguous()
+        self._k, self._k_step = (repeat_heads(x, q) for x in rounding.scores(by_tile, (3, 4)))
+        self._balance = repeat_heads(balance, q)
+        # Centring K lowered each row's scores by a constant, which its log-sum-exp gets back.
+        self._shift = (self.q.float() * repeat_heads(centre, q)).sum(-1, keepdim=True) * scale
+
+        values = rounding.values(v, live)
+        self._v = repeat_heads(values.rounded[:, :, : self._used].contiguous(), q)
+        self._v_step, self._key_step = repeat_heads(values.channel_step, q), values.key_step
+
+    def scores(self, q: Tensor) -> tuple[Tensor, Tensor]:
+        """(batch, heads, rows, tiles, TILE) for these rows, and the log2 units of each."""
+        rotated = _rounding.rotate(q.float() * self._balance * math.copysign(1, self._scale))
+        rounded, step = self._rounding_of.scores(rotated, (3,))
+        score_scale = min(abs(self._scale) * math.log2(math.e) / rounded.shape[-1], _HUGE)
+        step = (step * score_scale).clamp_max(_HUGE)
+        scores = (rounded @ self._k.flatten(2, 3).mT).unflatten(-1, (-1, TILE))
+        return scores, step[..., None] * self._k_step.transpose(2, 3)
+
+    def attend(self, rows: slice, tail: Tail | None = None) -> tuple[Tensor, Tensor]:
+        """These rows' output and log-sum-exp. `tail` holds only these rows."""
+        mask, used = self.visibility.mask, self._used
+        bias, peak = bias_and_peak(self.visibility, rows, self.q.device)
+        bias = tiles(bias, -math.inf)
+        hidden = bias.isneginf() if tail is None else bias.isneginf() | tail.left_out[..., None]
+        scores, step = self.scores(self.q[..., rows, :])
+        scores, base = scores.masked_fill(hidden, -math.inf), torch.zeros(())
+        if mask is not None and mask.is_floating_point():
+            scores, step, base = _with_bias(scores, step, bias, peak[..., None])
+        p, top = self._rounding_of.probabilities(scores, step)
+        top = (top + base).masked_fill(hidden.all(-1, keepdim=True), -math.inf)
+        row_top = top.amax(-2)
+        if tail is not None:
+            row_top = torch.maximum(row_top, tail.log2_mass)
+        p = (
+            (p * torch.exp2(top - row_top[..., None]))
+            .masked_fill(hidden, 0)
+            .flatten(-2)[..., :used]
+        )
+        total = p.sum(-1, keepdim=True)
+        if tail is not None:
+            estimated = torch.exp2(tail.log2_mass - row_top).where(~tail.log2_mass.isneginf(), 0)
+            total = total + estimated
+        lse = (row_top + total.log2()) * math.log(2) + self._shift[..., rows, :] + peak
+        lse, total = lse.masked_fill(total == 0, -math.inf), total.where(total != 0, 1)
+        if self._key_step is not None:
+            p = _rounding.unsigned_bytes(p * repeat_heads(self._key_step[..., :used], self.q))
+        out = p @ self._v / total * self._v_step
+        return out if tail is None else out + estimated / total * tail.value, lse[..., 0]
+
+
+def bias_and_peak(
+    visibility: Visibility, rows: slice, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """These rows' bias, with -inf for every spelling of hidden, and each row's largest entry."""
+    bias = visibility.bias(rows, device, torch.float32)
+    peak = bias.amax(-1, keepdim=True)
+    return bias.masked_fill(peak - bias >= HIDING_DEPTH, -math.inf), peak
+
+
+def is_unbiased(bias: Tensor, peak: Tensor) -> Tensor:
+    return (bias == peak) & (peak.abs() <= _LARGEST_PLAIN_PEAK)
+
+
+def _live_keys(q: Tensor, k: Tensor, visibility: Visibility) -> Tensor:
+    """(batch, KV heads, keys): whether any query sees a key. The others enter no statistic."""
+    live = torch.zeros((*q.shape[:2], k.shape[2]), dtype=torch.bool, device=q.device)
+    for rows in query_chunks(q, k):
+        live |= ~bias_and_peak(visibility, rows, q.device)[0].isneginf().all(-2)
+    return torch.unflatten(live, 1, (k.shape[1], -1)).any(2)
+
+
+def _with_bias(
+    scores: Tensor, step: Tensor, bias: Tensor, peak: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """New scores, their step and their base, for the tiles whose bias is not the row's peak."""
+    hidden = bias.isneginf()
+    is_plain = (hidden | is_unbiased(bias, peak)).all(-1, keepdim=True)
+    biased = (scores * (step * math.log(2)) + bias - peak).masked_fill(hidden, -math.inf)
+    top = biased.amax(-1, keepdim=True)
+    rounded = ((biased - top) * (math.log2(math.e) / _BIASED_STEP)).round()
+    base = (top * math.log2(math.e)).masked_fill(is_plain, 0)
+    return scores.where(is_plain, rounded), step.where(is_plain, _BIASED_STEP), base
+
+
+def tiles(x: Tensor, padding: float = 0) -> Tensor:
+    return torch.unflatten(pad(x, (0, -x.shape[-1] % TILE), value=padding), -1, (-1, TILE))
+
+
+def query_chunks(q: Tensor, k: Tensor) -> list[slice]:
+    """Few enough rows at a time to bound the memory."""
+    count = max(1, _SCORES_AT_ONCE // max(1, q.shape[:-2].numel() * k.shape[-2]))
+    return [slice(first, first + count) for first in range(0, max(q.shape[-2], 1), count)]
+
+
+def by_query_chunks(
+    q: Tensor, k: Tensor, attend: Callable[[slice], tuple[Tensor, Tensor]]
+) -> tuple[Tensor, Tensor]:
+    with torch.autocast("cuda" if q.is_cuda else "cpu", enabled=False):
+        outs, lses = zip(*map(attend, query_chunks(q, k)), strict=True)
+    return torch.cat(outs, -2).to(q.dtype), torch.cat(lses, -1).float()

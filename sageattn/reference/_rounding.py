@@ -1,0 +1,136 @@
+"""How the recipes round Q, K, V and P. `_operands` puts these steps together."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from .._core.recipes import SAMPLE, padded_dim, sampled_ranks
+
+TINY = 2.0**-110  # the smallest magnitude that gets a scale of its own
+
+
+def sample_queries(q: Tensor, kv_heads: int) -> Tensor:
+    """The query heads that share a KV head take turns in its sample."""
+    grouped = torch.unflatten(pad(q, (0, 0, 0, 1)), 1, (kv_heads, -1))  # no rows read as zeros
+    head = torch.arange(SAMPLE, device=q.device) % grouped.shape[2]
+    return grouped[:, :, head, sampled_ranks(q.shape[2], q.device)].float().nan_to_num(0, 0, 0)
+
+
+def sample_keys(x: Tensor, live: Tensor) -> Tensor:
+    """Rows of K or V. `live` is (batch, heads, keys), and False where no query sees a key."""
+    ranks = sampled_ranks(live.sum(-1, keepdim=True), x.device)
+    rows = torch.searchsorted(live.cumsum(-1), ranks + 1).clamp_max(x.shape[2] - 1)
+    return x.take_along_dim(rows[..., None], 2).nan_to_num(0, 0, 0)
+
+
+def centre_and_balance(queries: Tensor, keys: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+    """Per channel, from samples: what to subtract from K, and to divide K and multiply Q by."""
+    queries, keys = queries / SAMPLE, keys / SAMPLE
+    centre = keys.sum(2, keepdim=True)
+    q_profile, _ = _profile(queries.abs().sum(2, keepdim=True))
+    k_profile, k_size = _profile((keys - centre / SAMPLE).abs().sum(2, keepdim=True))
+    # A sample can miss a channel's only large key, which the balance would then amplify.
+    reach = k.abs().amax(2, keepdim=True) - centre.abs()
+    k_profile = torch.fmax(k_profile, reach / k_size / 12)
+    return centre, k_size * (k_profile / q_profile).sqrt()
+
+
+def _profile(magnitude: Tensor) -> tuple[Tensor, Tensor]:
+    """Split channel magnitudes into their shape and their mean. All zeros count as all ones."""
+    size = (magnitude / magnitude.shape[-1]).sum(-1, keepdim=True)
+    live = size > TINY
+    return (magnitude / size).clamp_min(1 / 16).where(live, 1), size.where(live, 1)
+
+
+def rotate(x: Tensor) -> Tensor:
+    """Pad to 64, 128 or 256 channels, flip fixed signs, apply the unnormalised Hadamard matrix.
+
+    The kernels leave the results in another order and with other signs, which no score can show.
+    """
+    width = padded_dim(x.shape[-1])
+    mixed = torch.arange(1, width + 1, device=x.device) * 0x9E3779B1 % 2**32
+    flipped = (mixed ^ mixed >> 15) * 0x2C1B3C6D >> 31 & 1
+    x = pad(x, (0, width - x.shape[-1])) * (1 - 2 * flipped)
+    for _ in range(width.bit_length() - 1):
+        even, odd = x[..., 0::2], x[..., 1::2]
+        x = torch.cat([even + odd, even - odd], -1)
+    return x
+
+
+def to_int8(
+    x: Tensor, dims: tuple[int, ...], norm_limit: float = math.inf
+) -> tuple[Tensor, Tensor]:
+    """Round to integers within +-127 whose rows keep to the norm limit. Returns the step too."""
+    row_peak = x.abs().amax(-1, keepdim=True).clamp_min(TINY)
+    row_norm = (x / row_peak).norm(dim=-1, keepdim=True) * row_peak
+    peak, norm = row_peak.amax(dims, keepdim=True), row_norm.amax(dims, keepdim=True)
+    level = (norm_limit * (peak / norm)).floor().clamp_max(127)
+    return (x * (level / peak)).round(), peak / level
+
+
+def to_e4m3(x: Tensor, dims: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    peak = x.abs().amax(dims, keepdim=True).clamp_min(TINY)
+    return (x * (128 / peak)).to(torch.float8_e4m3fn).float(), peak / 128
+
+
+class Values(NamedTuple):
+    """V is rounded * channel_step * key_step, and only int8 V has steps for its keys."""
+
+    rounded: Tensor
+    channel_step: Tensor
+    key_step: Tensor | None = None
+
+
+def float_values(v: Tensor, dtype: torch.dtype, limit: float) -> Values:
+    peak = v.abs().amax(2, keepdim=True).clamp_min(TINY)
+    if dtype == torch.float16:  # a power of two leaves V exact
+        peak = (peak.view(torch.int32) & 0x7F800000).view(torch.float32) + 0 * peak
+    largest = torch.finfo(dtype).max  # only float32 V could round past it
+    return Values((v * (limit / peak)).clamp(-largest, largest).to(dtype).float(), peak / limit)
+
+
+def int8_values(v: Tensor, live: Tensor) -> Values:
+    """A channel's size is a geometric mean, which an outlier row cannot tilt."""
+    sample = sample_keys(v, live).abs()
+    octaves = sample.log2().where(sample > TINY, math.nan)
+    least = (octaves.nanmean((2, 3), keepdim=True) - 2).nan_to_num(128)
+    size = torch.fmax(octaves.nanmean(2, keepdim=True), least).exp2()
+    peak = v.abs().amax(2, keepdim=True).clamp_min(TINY)
+    size = torch.minimum(size, peak) + 0 * peak  # NaN unless V is finite
+    v = (v * size.reciprocal()).nan_to_num(0)
+    key_peak = v.abs().amax(3, keepdim=True).clamp_min(2.0**-40)
+    return Values((v * (127 / key_peak)).round(), size, key_peak.mT / 127)
+
+
+def unsigned_bytes(p: Tensor) -> Tensor:
+    """Round each run of 64 keys to 255ths of its largest entry, by way of float16."""
+    runs = torch.unflatten(pad(p, (0, -p.shape[-1] % 64)), -1, (-1, 64))
+    largest = runs.amax(-1, keepdim=True).clamp_min(TINY)
+    rounded = ((runs / largest).half().float() * 255).round()
+    return (rounded * (largest / 255)).flatten(-2)[..., : p.shape[-1]]
+
+
+# These three take scores by tile, with -inf where hidden, and the log2 units that one is worth.
+# They return P relative to the tile's top score, and that score in log2 units.
+
+
+def exponentials(scores: Tensor, step: Tensor) -> tuple[Tensor, Tensor]:
+    largest = scores.amax(-1, keepdim=True)
+    return torch.exp2((scores - largest) * step), largest * step
+
+
+def float16_exponentials(scores: Tensor, step: Tensor) -> tuple[Tensor, Tensor]:
+    p, top = exponentials(scores, step)
+    return (p * 2**9).half().float() / 2**9, top
+
+
+def e4m3_bytes(scores: Tensor, step: Tensor) -> tuple[Tensor, Tensor]:
+    """An E4M3 byte is nearly 8 * log2(value) + constant, so a score maps to it with no exp."""
+    coarse, step = (scores / 256).ceil() - 0.5, step * 256
+    largest = coarse.amax(-1, keepdim=True)
+    slope = (8 * step).clamp(2.0**-24, 128).half().float()
+    byte = (126 - (largest - coarse) * slope).round().nan_to_num(0).clamp_min(0)
+    return byte.to(torch.uint8).view(torch.float8_e4m3fn).float() / 448, largest * step
