@@ -1,4 +1,4 @@
-"""scripts/bench_peers.py, with a stand-in that has FlashAttention's layout and keyword."""
+"""benchmarks/bench_peers.py, with a stand-in that has FlashAttention's layout and keyword."""
 
 import json
 import sys

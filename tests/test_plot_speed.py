@@ -1,4 +1,4 @@
-"""scripts/plot_speed.py, on made-up figures in the benchmark's own format."""
+"""benchmarks/plot_speed.py, on made-up figures in the benchmark's own format."""
 
 import json
 import sys

@@ -49,14 +49,14 @@ def seconds(calls: dict[str, Call], device: str, round_seconds: float = 0.2) -> 
     The default round is long enough for a power-limited GPU to settle on its clock.
     """
     if device == "cpu":
-        return {name: _time(call, 1, device) for name, call in calls.items()}
+        return {name: mean_seconds(call, 1, device) for name, call in calls.items()}
     counts = {name: _count_for_a_round(call, device, round_seconds) for name, call in calls.items()}
     times: dict[str, list[float]] = {name: [] for name in calls}
     order, draw = list(calls), random.Random(0)
     for _ in range(_ROUNDS):
         draw.shuffle(order)  # a call inherits the heat of the one before it
         for name in order:
-            times[name].append(_time(calls[name], counts[name], device))
+            times[name].append(mean_seconds(calls[name], counts[name], device))
     return {name: statistics.median(each) for name, each in times.items()}
 
 
@@ -71,11 +71,12 @@ def extra_bytes(call: Call) -> int:
 
 def _count_for_a_round(call: Call, device: str, round_seconds: float) -> int:
     call()
-    count = max(1, int(round_seconds / 10 / _time(call, 1, device)))
-    return max(1, round(round_seconds / _time(call, count, device)))
+    count = max(1, int(round_seconds / 10 / mean_seconds(call, 1, device)))
+    return max(1, round(round_seconds / mean_seconds(call, count, device)))
 
 
-def _time(call: Call, count: int, device: str) -> float:
+def mean_seconds(call: Call, count: int, device: str) -> float:
+    """Of so many calls in a row. By itself it serves a call too long to repeat."""
     synchronize = torch.get_device_module(device).synchronize
     synchronize()
     start = time.perf_counter()

@@ -1,4 +1,4 @@
-"""Prints the figures of docs/sparse.md, from the file that scripts/capture_activations.py saves."""
+"""Prints the figures of docs/sparse.md, from the file that benchmarks/capture_activations.py saves."""
 
 import argparse
 from functools import partial
@@ -123,12 +123,8 @@ def print_huge(clip: QKV) -> None:
     ):
         extra = measure.extra_bytes(partial(call, *qkv)) >> 20
         least = least or extra
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record()
-        call(*qkv)
-        end.record()
-        end.synchronize()
-        print_row(name, round(start.elapsed_time(end)), extra, extra - least)
+        seconds = measure.mean_seconds(partial(call, *qkv), 1, "cuda")
+        print_row(name, round(1e3 * seconds), extra, extra - least)
 
 
 def gaussians(shape: tuple[int, ...], device: str) -> QKV:

@@ -1,7 +1,7 @@
 """Draws the README's chart from the benchmark's JSON. It needs matplotlib, and no GPU.
 
-python scripts/bench_peers.py --json > speed.json  # or python -m sageattn bench --json
-python scripts/plot_speed.py speed.json docs/speed.svg
+python benchmarks/bench_peers.py --json > speed.json  # or python -m sageattn bench --json
+python benchmarks/plot_speed.py speed.json docs/speed.svg
 """
 
 import argparse

@@ -1,7 +1,7 @@
 """Saves real q, k and v from three small public models, for accuracy.py and bench_sparse.py.
 
     pip install transformers safetensors scikit-image pillow
-    python scripts/capture_activations.py activations.safetensors
+    python benchmarks/capture_activations.py activations.safetensors
 
 The file holds "<case>.q", ".k" and ".v" as float16 (1, heads, tokens, head_dim), at the default
 scale. Cases that end in "causal" are meant for is_causal=True.

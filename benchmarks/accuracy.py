@@ -1,4 +1,4 @@
-"""Prints each precision's error on the activations that scripts/capture_activations.py saves."""
+"""Prints each precision's error on the activations that benchmarks/capture_activations.py saves."""
 
 import argparse
 import sys
