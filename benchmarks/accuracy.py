@@ -1,14 +1,17 @@
-"""Prints each precision's error on the activations that benchmarks/capture_activations.py saves."""
+"""Prints each precision's error on the activations that capture_activations.py saves."""
 
 import argparse
 import sys
+from functools import partial
 from statistics import geometric_mean
 from typing import Any
 
+import torch
 from safetensors.torch import load_file
 from torch import Tensor
+from torch.nn import functional
 
-from sageattn import attend, explain, quantize, reference, sageattn
+from sageattn import attend, explain, patch_sdpa, quantize, reference, sageattn
 from sageattn._cli import measure
 
 # Relative L1 in percent of SageAttention 2.2 on these cases, measured on an H100: its default
@@ -35,6 +38,9 @@ def report(path: str) -> bool:
     device, machine = measure.choose_device()
     saved = load_file(path, device=device)
     print(machine)
+    if "video1.q" in saved:
+        report_video(saved, device)
+        return True
     leads = True
     for name, keywords in CALLS.items():
         q = saved["image0.q"].bfloat16()
@@ -71,6 +77,29 @@ def report_without_a_sample(saved: dict[str, Tensor]) -> None:
             out, _ = attend(quantized, q, return_lse=True)
             errors.append(measure.error(out, exact).relative_l1)
         print(f"{case:16}{errors[0]:7.2%}{errors[1]:10.2%}")
+
+
+def report_video(saved: dict[str, Tensor], device: str) -> None:
+    """The heads as one call, through the patch. The CPU runs each recipe's reference."""
+    heads = [tensors_of(saved, name.removesuffix(".q")) for name in saved if name.endswith(".q")]
+    q, k, v = (torch.cat(each, 1) for each in zip(*heads, strict=True))
+    exact, _ = reference.exact(q.float(), k, v)
+    calls: dict[str, Any] = {"sdpa": partial(functional.scaled_dot_product_attention, q, k, v)}
+    for precision in ("fast", "accurate"):
+        with patch_sdpa(precision=precision):
+            patched = partial(functional.scaled_dot_product_attention, q, k, v)
+        on_cpu = partial(sageattn, q, k, v, precision=precision)
+        calls[precision] = patched if device == "cuda" else on_cpu
+    seconds = measure.seconds(calls, device)
+
+    print(f"\n{'':10}x SDPA  rel. L1: geometric mean  worst head  worst row")
+    for name, call in calls.items():
+        errors, sizes = (call() - exact).abs().sum(3)[0], exact.abs().sum(3)[0]
+        of_heads = (errors.sum(1) / sizes.sum(1)).tolist()
+        print(
+            f"{name:10}{seconds['sdpa'] / seconds[name]:6.2f}{geometric_mean(of_heads):25.2%}"
+            f"{max(of_heads):12.2%}{(errors / sizes).max():11.1%}"
+        )
 
 
 def tensors_of(saved: dict[str, Tensor], case: str) -> list[Tensor]:

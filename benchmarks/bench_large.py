@@ -5,7 +5,6 @@ once. The largest takes 24 GiB.
 """
 
 import argparse
-import time
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -48,15 +47,11 @@ def run(q: Tensor, k: Tensor, v: Tensor, precision: str) -> tuple[Tensor, float,
     """A sample of the output, the seconds of one call, and its bytes beyond the output."""
     call = partial(sageattn, q, k, v, precision=precision)
     sageattn(q[:, :, :1], k[:, :, :1], v[:, :, :1], precision=precision)  # loads the kernels
-    torch.cuda.synchronize()
     torch.cuda.reset_peak_memory_stats()
-    start = time.perf_counter()
-    out: Any = call()
-    torch.cuda.synchronize()
-    seconds = time.perf_counter() - start
+    outs: list[Any] = []
+    seconds = measure.mean_seconds(lambda: outs.append(call()), 1, "cuda")
     extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-    sample = sample_of(out)
-    del out
+    sample = sample_of(outs.pop())
     if q.shape[2] <= USUAL_TOKENS:  # too short for a power-limited GPU to settle on its clock
         seconds = measure.seconds({precision: call}, "cuda", round_seconds=0.1)[precision]
     return sample, seconds, extra

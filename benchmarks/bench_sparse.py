@@ -1,4 +1,4 @@
-"""Prints the figures of docs/sparse.md, from the file that benchmarks/capture_activations.py saves."""
+"""Prints the figures of docs/sparse.md, from the file that capture_activations.py saves."""
 
 import argparse
 from functools import partial

@@ -1,7 +1,11 @@
-"""Saves real q, k and v from three small public models, for accuracy.py and bench_sparse.py.
+"""Saves real q, k and v from public models, for accuracy.py and bench_sparse.py.
 
-    pip install transformers safetensors scikit-image pillow
+    pip install transformers safetensors scikit-image pillow av
     python benchmarks/capture_activations.py activations.safetensors
+    python benchmarks/capture_activations.py video.safetensors --video CLIP.mp4
+
+The first takes them from three small image and text models. The second takes eight heads of a video
+transformer, V-JEPA 2, on the first 128 frames of a clip.
 
 The file holds "<case>.q", ".k" and ".v" as float16 (1, heads, tokens, head_dim), at the default
 scale. Cases that end in "causal" are meant for is_causal=True.
@@ -9,6 +13,7 @@ scale. Cases that end in "causal" are meant for is_causal=True.
 
 import argparse
 import functools
+import itertools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -91,19 +96,48 @@ def text_cases(name: str) -> dict[str, QKV]:
     return {f"text{i}_causal": tuple(x[:, :2] for x in layers[i]) for i in (4, 9)}
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("file")
-    path = parser.parse_args().file
+def frames_of(path: str, count: int = 64, side: int = 256) -> Tensor:
+    """Every second frame's central square, normalized: (1, count, 3, side, side)."""
+    import av
+
+    frames = []
+    for frame in itertools.islice(av.open(path).decode(video=0), 0, 2 * count, 2):
+        pixels = torch.from_numpy(frame.to_ndarray(format="rgb24")).permute(2, 0, 1) / 255
+        (height, width), size = pixels.shape[1:], min(pixels.shape[1:])
+        square = pixels.narrow(1, (height - size) // 2, size).narrow(2, (width - size) // 2, size)
+        frames.append(F.interpolate(square[None], side, mode="bilinear", antialias=True))
+    return (torch.cat(frames)[None] - 0.45) / 0.225
+
+
+def video_cases(path: str) -> dict[str, QKV]:
+    """One head of every third layer. Each attends over space and time, to 8,192 tokens."""
+    model = AutoModel.from_pretrained("facebook/vjepa2-vitl-fpc64-256", attn_implementation="sdpa")
+    layers = record(functools.partial(model, skip_predictor=True), frames_of(path))
+    return {
+        f"video{3 * i + 1}": tuple(x[:, 2 * i, None] for x in layers[3 * i + 1]) for i in range(8)
+    }
+
+
+def image_and_text_cases() -> dict[str, QKV]:
     dino, vit = (
         AutoModel.from_pretrained(name, attn_implementation="sdpa")
         for name in ("facebook/dinov2-small", "google/vit-base-patch16-224")
     )
     vit = functools.partial(vit, interpolate_pos_encoding=True)
-    cases = image_cases(dino) | clip_cases(dino, vit) | text_cases("openai-community/gpt2")
+    return image_cases(dino) | clip_cases(dino, vit) | text_cases("openai-community/gpt2")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("file")
+    parser.add_argument("--video", metavar="CLIP")
+    arguments = parser.parse_args()
+    cases = video_cases(arguments.video) if arguments.video else image_and_text_cases()
     tensors = {
         f"{case}.{name}": x.half().contiguous()
         for case, qkv in cases.items()
         for name, x in zip("qkv", qkv, strict=True)
     }
-    save_file(tensors, path)
+    save_file(tensors, arguments.file)
