@@ -43,7 +43,7 @@ TARGETS = {
         Target("sm100", _MMA_FP8),  # B200, whose SDPA uses instructions that our loop does not
         Target("sm120", _MMA_FP8, "untimed"),  # RTX 50
         Target("ptx", _MMA_FP8, compiled_as="89"),  # the driver compiles it, for any other
-        # docs/amd.md gives the instruction counts behind these cost models.
+        # docs/contributing/amd.md gives the instruction counts behind these cost models.
         *(Target(f"gfx{n}", _RDNA3) for n in (1100, 1101, 1102, 1103, 1150, 1151, 1152, 1153)),
         *(Target(f"gfx{n}", _RDNA4, "untimed") for n in (1200, 1201)),
     )
