@@ -88,7 +88,7 @@ def run(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options, layout: Layout
 ) -> Result:
     """SDPA for inputs that need no gradients, with the log-sum-exp if asked."""
-    if torch_private.count_function_modes() and not torch_private.are_all_function_hooks_disabled():
+    if torch_private.has_function_mode():
         with torch_private.without_function_hooks():  # a mode could send the call back to the patch
             return run(q, k, v, mask, options, layout)
     if options.is_stand_in:
@@ -169,9 +169,10 @@ def _without_lse(
     bias: Tensor | None,
     dropout_p: float = 0.0,
 ) -> Result:
-    return torch_private.sdpa(
+    out = torch_private.sdpa(
         q, k, v, bias, dropout_p, is_causal, scale=scale, enable_gqa=is_grouped
-    ), None
+    )
+    return out, None
 
 
 def _with_lse(

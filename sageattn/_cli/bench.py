@@ -26,11 +26,15 @@ _CALLS: dict[str, dict[str, Any]] = {"auto": {}}
 _CALLS |= {recipe.label: recipe.keywords for recipe in RECIPES.values() if recipe.qk_dtype}
 _TOPK = 0.25
 _NO_MEMORY = "out of memory"
+
+
+def _spelled(keywords: dict[str, str]) -> str:
+    return " with ".join(f'{name}="{x}"' for name, x in keywords.items() if x != "int8")
+
+
 _HOW_TO_CALL = {
     "sdpa": "torch's SDPA",
-    "fast": 'precision="fast"',
-    "accurate": 'precision="accurate"',
-    "fp8": 'precision="accurate" with qk_dtype="fp8"',
+    **{name: _spelled(keywords) for name, keywords in _CALLS.items() if keywords},
     "exact": 'sageattn_varlen with precision="exact"',
 }
 

@@ -30,10 +30,8 @@ is_forward_grad_enabled = torch._C._is_fwd_grad_enabled
 current_graph_task_id = torch._C._current_graph_task_id
 
 # Torch function modes and tensor subclasses.
-count_function_modes = torch._C._len_torch_function_stack
 pop_function_mode = torch._C._pop_torch_function_stack
 push_function_mode = torch._C._push_on_torch_function_stack
-are_all_function_hooks_disabled = torch._C._is_torch_function_all_disabled
 are_subclass_hooks_enabled = torch._C._is_torch_function_enabled
 without_function_hooks = torch._C.DisableTorchFunction
 DefaultDeviceMode = DeviceContext  # torch.set_default_device, and `with torch.device(...)`
@@ -54,6 +52,12 @@ def assume_constant_result(function: _Function) -> _Function:
     """As torch.compiler's, which would import the whole compiler with this package."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def has_function_mode() -> bool:
+    return (
+        torch._C._len_torch_function_stack() > 0 and not torch._C._is_torch_function_all_disabled()
+    )
 
 
 def has_dual_level() -> bool:

@@ -23,7 +23,7 @@ _FUNCTION_TYPES = (FunctionType, BuiltinFunctionType)
 
 
 def are_active(arguments: tuple[Any, ...]) -> bool:
-    return _has_mode() or (
+    return torch_private.has_function_mode() or (
         torch_private.are_subclass_hooks_enabled() and has_torch_function(arguments)
     )
 
@@ -31,7 +31,7 @@ def are_active(arguments: tuple[Any, ...]) -> bool:
 def dispatch(stand_in: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Give the call to the first hook. If that passes it on, it comes back to the stand-in."""
     arguments = (*args, *kwargs.values())
-    if not _has_mode():
+    if not torch_private.has_function_mode():
         index = max([0, *(_index_known_to(each, {}) for each in _subclasses_in(arguments))])
         if index == 0:
             return torch_private.sdpa(*args, **kwargs)
@@ -59,13 +59,6 @@ class _Relay(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return (self.stand_in if func is torch_private.sdpa else func)(*args, **(kwargs or {}))
-
-
-def _has_mode() -> bool:
-    return (
-        torch_private.count_function_modes() > 0
-        and not torch_private.are_all_function_hooks_disabled()
-    )
 
 
 def _subclasses_in(arguments: tuple[Any, ...]) -> tuple[type, ...]:

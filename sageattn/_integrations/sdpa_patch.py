@@ -18,8 +18,6 @@ from .._ops import attention, dispatch
 from . import hooks
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter, *torch_private.TRACER_TENSORS)
-
-
 _MOST_UNFUSED_SCORES = 2**24  # torch's math path holds them all
 
 
@@ -33,12 +31,12 @@ def _stand_in(auto_precision: str | None, auto_sparse: str | None) -> Callable[.
         """
         if hooks.are_active((*args, *kwargs.values())):
             return hooks.dispatch(scaled_dot_product_attention, args, kwargs)  # type: ignore[no-any-return]
-        out = _by_us(auto_precision, auto_sparse, *args, **kwargs)
+        out = _run_if_ours(auto_precision, auto_sparse, *args, **kwargs)
         return torch_private.sdpa(*args, **kwargs) if out is None else out
 
     stand_in = scaled_dot_product_attention
     stand_in.__qualname__ = stand_in.__name__
-    of_torch = inspect.signature(functools.partial(_by_us, None, None))
+    of_torch = inspect.signature(functools.partial(_run_if_ours, None, None))
     stand_in.__signature__ = of_torch.replace(return_annotation=Tensor)  # type: ignore[attr-defined]
     # TorchScript cannot read this function, and gets torch's.
     torch_private.register_torchscript_builtin(stand_in, "aten::scaled_dot_product_attention")
@@ -46,7 +44,7 @@ def _stand_in(auto_precision: str | None, auto_sparse: str | None) -> Callable[.
     return stand_in
 
 
-def _by_us(
+def _run_if_ours(
     auto_precision: str | None,
     auto_sparse: str | None,
     /,
