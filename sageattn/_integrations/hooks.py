@@ -11,7 +11,7 @@ from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
+from torch.overrides import TorchFunctionMode, has_torch_function
 
 from .._core import torch_private
 from . import references
@@ -32,10 +32,7 @@ def dispatch(stand_in: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     """Give the call to the first hook. If that passes it on, it comes back to the stand-in."""
     arguments = (*args, *kwargs.values())
     if not torch_private.has_function_mode():
-        index = max([0, *(_index_known_to(each, {}) for each in _subclasses_in(arguments))])
-        if index == 0:
-            return torch_private.sdpa(*args, **kwargs)
-        return handle_torch_function(SDPA_FUNCTIONS[index], arguments, *args, **kwargs)
+        return _dispatch_to_subclasses(_subclasses_in(arguments), args, kwargs)
 
     mode = torch_private.pop_function_mode()
     try:
@@ -48,6 +45,18 @@ def dispatch(stand_in: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) 
             return mode.__torch_function__(torch_private.sdpa, types, args, kwargs)
     finally:
         torch_private.push_function_mode(mode)
+
+
+def _dispatch_to_subclasses(types: tuple[type, ...], args: Any, kwargs: dict[str, Any]) -> Any:
+    """As torch.overrides.handle_torch_function, which torch 2.10 cannot compile."""
+    if index := max([0, *(_index_known_to(each, {}) for each in types)]):
+        for each in types:
+            if any(other is not each and issubclass(other, each) for other in types):
+                continue  # the derived class speaks for both
+            result = each.__torch_function__(SDPA_FUNCTIONS[index], types, args, kwargs)  # type: ignore[attr-defined]
+            if result is not NotImplemented:
+                return result
+    return torch_private.sdpa(*args, **kwargs)
 
 
 class _Relay(TorchFunctionMode):
