@@ -20,7 +20,7 @@ from native_build.torch_headers import find_installed_torch
 ROOT = Path(__file__).resolve().parents[1]
 SM90 = select_targets("sm90")
 PRODUCTS = {"build.json", "libsageattn.so", *(path.name for path in code_objects(SM90))}
-FUTURE_GPU = Target("sm990", "csrc/cuda/sm90.cu", "990", (64,))
+FUTURE_GPU = Target("sm990", "csrc/cuda/sm90/kernels.cu", "990", (64,))
 AMD_GPU = Target("gfx1100", "csrc/hip/kernel.hip", "1100", (64,))
 
 # With 2048 threads on a multiprocessor, each gets 32 registers to hold its live values.

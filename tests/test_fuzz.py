@@ -118,7 +118,7 @@ def test_a_spoiled_call_raises_or_is_harmless(device, case, pytestconfig):
 
 
 def test_the_fuzzed_cases_reach_every_op(device):
-    source = (Path(__file__).parents[1] / "csrc" / "host" / "ops.cpp").read_text()
+    source = (Path(__file__).parents[1] / "csrc/host/ops/ops.cpp").read_text()
     with Recorder() as recorder:
         for case in CASES:
             case.run(device)

@@ -1,15 +1,15 @@
 // The kernels of one code object, under the names that the host library asks for. The
 // platform's `Mma` must be declared first.
 #pragma once
-#include "common/attention.h"
-#include "common/entry.h"
-#include "common/mask_scan.h"
-#include "common/pack.h"
+#include "common/base/entry.h"
+#include "common/quantize/pack.h"
+#include "common/quantize/statistics.h"
+#include "common/schedule/mask_scan.h"
 #include "common/sparse/pool.h"
 #include "common/sparse/regroup.h"
 #include "common/sparse/score.h"
 #include "common/sparse/select.h"
-#include "common/statistics.h"
+#include "common/warp/mainloop.h"
 
 #define SAGEATTN_KERNEL(name, ...) SAGEATTN_ENTRY(name, Params, __VA_ARGS__)
 #define SAGEATTN_QUANTIZER(name, ...) \

@@ -36,7 +36,7 @@ def build(root: Path, destination: Path) -> None:
 
 def run(job: Job, root: Path, destination: Path, strict: bool) -> None:
     """Does a job, and replaces the folder `destination` with its results."""
-    host_sources = sorted(path.relative_to(root) for path in root.glob("csrc/host/*.cpp"))
+    host_sources = sorted(path.relative_to(root) for path in root.glob("csrc/host/**/*.cpp"))
     _run_ninja(root, job.folder, ninja_file.render(job, host_sources))
 
     code_objects = [root / path for path in ninja_file.code_objects(job.kernels, job.folder)]

@@ -50,7 +50,7 @@ _RDNA = (1100, 1101, 1102, 1103, 1150, 1151, 1152, 1153, 1200, 1201)
 TARGETS = (
     Target("sm80", "csrc/cuda/warp.cu", "80", *_NVIDIA),
     Target("sm89", "csrc/cuda/warp.cu", "89", *_NVIDIA),
-    Target("sm90", "csrc/cuda/sm90.cu", "90a", *_NVIDIA),
+    Target("sm90", "csrc/cuda/sm90/kernels.cu", "90a", *_NVIDIA),
     Target("sm100", "csrc/cuda/warp.cu", "100", *_NVIDIA),
     Target("sm120", "csrc/cuda/warp.cu", "120", *_NVIDIA),
     Target("ptx", "csrc/cuda/warp.cu", "89", *_NVIDIA, is_ptx=True),

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "common/params.h"
+#include "abi/params.h"
 
 namespace {
 

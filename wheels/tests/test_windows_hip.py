@@ -29,7 +29,7 @@ extern "C" int aoti_torch_get_current_cuda_stream(int index, const char** stream
 PROGRAM = r"""
 #include <windows.h>
 #include <filesystem>
-#include "host/driver.h"
+#include "host/driver/driver.h"
 bool load(const char* path) {
   const auto absolute = std::filesystem::absolute(path);
   return LoadLibraryExW(absolute.c_str(), nullptr, LOAD_WITH_ALTERED_SEARCH_PATH);
@@ -53,8 +53,8 @@ def test_a_launch_reaches_the_runtime_that_torch_links(tmp_path):
     for owner, release in (("torch", 7), ("system", 6), ("system", 7)):
         build(f"{owner}/amdhip64_{release}.dll", RUNTIME, "-shared", f'-DOWNER="{owner}"')
     build("torch/torch_hip.dll", TORCH, "-shared", "torch/amdhip64_7.dll")
-    host = ROOT / "csrc/host"
-    build("program.exe", PROGRAM, f"-I{host.parent}", host / "os.cpp", *host.glob("driver*.cpp"))
+    host = ROOT / "csrc/host/driver"
+    build("program.exe", PROGRAM, f"-I{ROOT}/csrc", host / "os.cpp", *host.glob("driver*.cpp"))
     (tmp_path / "kernels.co").write_text("our kernels")
 
     wine = os.environ | {"WINEPREFIX": str(tmp_path / "wine"), "WINEDEBUG": "-all"}

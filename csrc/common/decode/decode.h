@@ -6,9 +6,9 @@
 #pragma once
 #include "common/decode/operands.h"
 #include "common/decode/states.h"
-#include "common/pages.h"
-#include "common/sequences.h"
-#include "common/softmax.h"
+#include "common/schedule/pages.h"
+#include "common/schedule/sequences.h"
+#include "common/softmax/softmax.h"
 
 namespace sageattn {
 

@@ -1,7 +1,7 @@
 // exp and log from correctly rounded sums, products and quotients alone, so that every machine
 // gives the same bits. sageattn/_exp_log.py repeats them operation for operation.
 #pragma once
-#include "common/fragment.h"
+#include "common/base/fragment.h"
 
 namespace sageattn {
 

@@ -1,9 +1,9 @@
 // The kernels of a target's `decode` code object. The platform's `Mma` must be declared first.
 #pragma once
+#include "common/base/entry.h"
 #include "common/decode/decode.h"
 #include "common/decode/mend.h"
 #include "common/decode/merge.h"
-#include "common/entry.h"
 
 #define SAGEATTN_DECODER(name, type, dim)                                                \
   SAGEATTN_ENTRY(                                                                        \

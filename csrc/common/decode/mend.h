@@ -2,8 +2,8 @@
 // or overflow. A row that sees no key becomes 0. In a row whose largest bias rounds every score
 // away, the keys with that bias have equal weights and the others have none.
 #pragma once
-#include "common/decode/params.h"
-#include "common/reduce.h"
+#include "abi/decode_params.h"
+#include "common/base/reduce.h"
 
 namespace sageattn {
 

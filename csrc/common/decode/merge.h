@@ -1,9 +1,9 @@
 // The kernels that merge partial results. A lane adds a channel's parts in their order, so a row's
 // bits depend on nothing but its own numbers. reference.merge states the same arithmetic.
 #pragma once
+#include "common/base/reduce.h"
 #include "common/decode/exp_log.h"
 #include "common/decode/states.h"
-#include "common/reduce.h"
 
 namespace sageattn {
 

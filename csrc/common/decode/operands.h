@@ -2,8 +2,8 @@
 // matrix operands. A sum of products does not care for the order of its channels, nor does one
 // channel of the output care for its neighbours, so every load can be of whole runs of channels.
 #pragma once
-#include "common/fragment.h"
-#include "common/rows.h"
+#include "common/base/fragment.h"
+#include "common/base/rows.h"
 
 namespace sageattn {
 

@@ -1,6 +1,6 @@
 // Reading and writing one row of partial results, at any strides.
 #pragma once
-#include "common/decode/params.h"
+#include "abi/decode_params.h"
 #include "platform.h"
 
 namespace sageattn {

@@ -1,7 +1,7 @@
 // Reading int8 sketches, and finding the direction along which a segment of them spreads most.
 #pragma once
-#include "common/live_keys.h"
-#include "common/reduce.h"
+#include "common/base/reduce.h"
+#include "common/schedule/live_keys.h"
 
 namespace sageattn {
 

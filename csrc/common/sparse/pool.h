@@ -1,6 +1,6 @@
 // The kernel that takes the mean of each block of queries, and of each tile's values.
 #pragma once
-#include "common/live_keys.h"
+#include "common/schedule/live_keys.h"
 
 namespace sageattn {
 

@@ -4,8 +4,8 @@
 // Here the queries are the mean ones, in slabs. A thread block takes some of them by a run of
 // tiles.
 #pragma once
-#include "common/costs.h"
-#include "common/queries.h"
+#include "common/quantize/queries.h"
+#include "common/softmax/scores.h"
 
 namespace sageattn {
 

@@ -1,9 +1,9 @@
 // The kernel that chooses each query block's tiles by their weights, and estimates the rest.
 // A warp takes one block of queries, and a lane every 32nd tile.
 #pragma once
-#include "common/blocks.h"
-#include "common/reduce.h"
-#include "common/rows.h"
+#include "common/base/reduce.h"
+#include "common/base/rows.h"
+#include "common/schedule/blocks.h"
 
 namespace sageattn {
 

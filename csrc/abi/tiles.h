@@ -1,0 +1,151 @@
+// The layout of scratch memory, for the kernels that write it, those that read it and the host.
+#pragma once
+#include <cstdint>
+#include <type_traits>
+
+#include "abi/params.h"
+#include "abi/recipe.h"
+
+namespace sageattn {
+
+constexpr int kWarpRows = 16;
+constexpr int kQuantizerWarps = 8, kQuantizerThreads = 32 * kQuantizerWarps;
+constexpr int kSampleRows = 256;
+constexpr int kMaxScanParts = 16;
+// The queries that share one byte of a mask's flags for each tile.
+constexpr int kMaskRowShift = 6, kMaskRows = 1 << kMaskRowShift;
+constexpr int kSketchRows = 128;                      // of a thread block
+constexpr int kScoredQueries = 64, kScoredTiles = 4;  // likewise
+
+constexpr int ceil_div(int count, int size) { return (count + size - 1) / size; }
+
+// Counts that a launch and its kernel must agree on.
+constexpr int tensor_batch(const Params& params) { return params.query_offsets ? 1 : params.batch; }
+constexpr int count_blocks(const Params& params, int rows, int block_rows) {
+  return params.query_offsets ? rows / block_rows + params.batch : ceil_div(rows, block_rows);
+}
+constexpr int count_work(const Params& params, int queries) {
+  return tensor_batch(params) * params.query_heads * count_blocks(params, params.q.rows, queries);
+}
+// Thread blocks per KV head: one each to sample K, Q and V, and the parts of K's and V's scans.
+constexpr int statistics_jobs(const Params& params) { return 3 + 2 * params.scan_parts; }
+constexpr int live_heads(int mask_heads, int kv_heads) { return mask_heads == 1 ? 1 : kv_heads; }
+constexpr int count_live_tiles(const Params& params) {
+  return params.mask.batch * live_heads(params.mask.heads, params.kv_heads) * params.key_tiles;
+}
+constexpr int count_stripes(int mask_rows, int row_shift) {  // of kMaskRows queries
+  return ceil_div(mask_rows, kMaskRows >> row_shift);
+}
+constexpr int count_mask_blocks(const Params& params) {
+  const Mask& mask = params.mask;
+  return mask.batch * mask.heads * count_stripes(mask.rows, mask.row_shift) * params.key_tiles;
+}
+
+// A channel's mean magnitude is share * size. All zeros count as all ones.
+template <int kDim>
+struct alignas(16) Profile {
+  float share[kDim];
+  float size;
+};
+
+template <int kDim>
+struct HeadStatistics {
+  // From the first kernel, for the second.
+  float centre[kDim];  // subtracted from K
+  Profile<kDim> queries, keys;
+  float value_size[kDim];  // for int8 V only
+  float key_peak[kMaxScanParts][kDim], value_peak[kMaxScanParts][kDim];
+
+  // From the second, for the mainloop.
+  float query_gain[kDim];
+  float gained_centre[kDim];  // centre / query_gain
+  float value_step[kDim];     // what one unit of packed V is worth
+};
+
+template <int kDim>
+constexpr HeadStatistics<kDim>& statistics_of(const Params& params, int kv_head) {
+  return static_cast<HeadStatistics<kDim>*>(params.statistics)[kv_head];
+}
+
+// What one integer of each key's int8 V is worth, in the order of key_scale_position().
+struct alignas(16) KeyScales {
+  static constexpr float kOffset = -128;  // makes every entry negative
+  float octaves[kStepKeys];               // log2(scale) + kOffset
+  float inverse[kStepKeys];
+};
+
+// 128 keys of one head, padded with zeros, exactly as the mainloop wants them in shared memory:
+// an operand with one row per key, then V in one or two parts. A part is an operand with one row
+// per channel, followed for int8 by its KeyScales. The platform's layout.h orders their bytes.
+template <int kDim, class Recipe>
+struct Tile {
+  static constexpr int kKeyRowBytes = kDim * bytes_of(Recipe::kKeyType);
+  static constexpr int kKeyBytes = kTileKeys * kKeyRowBytes;
+  static constexpr int kElementBytes = bytes_of(Recipe::kValueType);
+  static constexpr int kValueRowBytes = Recipe::kValueKeys * kElementBytes;
+  static constexpr int kScaleBytes = Recipe::kValueType == Number::kInt8 ? sizeof(KeyScales) : 0;
+  static constexpr int kValuePartBytes = kDim * kValueRowBytes + kScaleBytes;
+  static constexpr int kValueBytes = kTileKeys / Recipe::kValueKeys * kValuePartBytes;
+  static constexpr int kBytes = kKeyBytes + kValueBytes;
+};
+
+struct alignas(16) QueryScales {
+  float step[kWarpRows];       // the log2 units of one unit of cost, at a key step of 1
+  float lse_shift[kWarpRows];  // what centring K takes from a row's scores
+};
+
+// 16 queries, ready to multiply.
+template <int kDim, class Recipe>
+struct alignas(128) QuerySlab {
+  uint8_t operand[kWarpRows * Tile<kDim, Recipe>::kKeyRowBytes];
+  QueryScales scales;
+};
+
+// The tiles that a block of queries leaves out, as one partial result for all of its rows.
+template <int kDim>
+struct alignas(16) Estimate {
+  float value[kDim];
+  float log2_weight;
+};
+template <int kDim>
+constexpr Estimate<kDim>* estimates_of(const Params& params) {
+  return static_cast<Estimate<kDim>*>(params.selection.estimates);
+}
+
+// Of a work item of the Hopper loop, 64 for each consumer. Something must run on the tensor cores
+// while a consumer exponentiates: its own last product, which takes the registers of a whole
+// consumer, or the products of two others. Head dim 256 has room for two, whose products are long.
+template <int kDim, class Recipe>
+constexpr int kHopperQueries = kDim > (Recipe::kValueType == Number::kE4m3 ? 64 : 128) ? 128 : 192;
+
+// With few keys, much of an item is the work around its loop, which three consumers hide best.
+constexpr int kFewKeys = 1024, kFewKeysQueries = 192;
+template <int kDim, class Recipe>
+constexpr bool kHasFewKeysKernel = kDim == 128 && std::is_same_v<Recipe, Fast>;
+
+// A thread block of the warp-level loop on NVIDIA. A warp's slabs fill its registers, and the block
+// fits the 99 KB of a consumer card.
+template <int kDim, class Recipe>
+struct WarpTiling {
+  static constexpr int kSlabs = kDim > 128 ? 1 : 2;
+  static constexpr int kWarps = kDim > 128 && !kIsExact<Recipe> ? 8 : 4;
+  static constexpr int kQueries = kWarps * kSlabs * kWarpRows;
+  static constexpr int kSharedBytes = Tile<kDim, Recipe>::kBytes * kStepKeys / kTileKeys +
+                                      kWarps * kSlabs * (sizeof(QuerySlab<kDim, Recipe>) + 128) +
+                                      640;
+  static_assert(kSharedBytes <= 99 * 1024);
+  static constexpr bool kCopiesTiles = true;  // to shared memory
+};
+
+// The same on RDNA, which gives a block 64 KiB. At head dim 256 that holds only the queries, and
+// warps read the tiles where they lie.
+template <int kDim, class Recipe>
+struct WaveTiling {
+  static constexpr int kSlabs = 1;
+  static constexpr int kWarps = kDim > 64 && kIsExact<Recipe> ? 4 : 8;
+  static constexpr int kQueries = kWarps * kSlabs * kWarpRows;
+  static constexpr int kSharedBytes = 64 * 1024;  // at most
+  static constexpr bool kCopiesTiles = kDim <= 128;
+};
+
+}  // namespace sageattn

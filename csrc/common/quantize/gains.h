@@ -1,0 +1,48 @@
+// From a head's statistics to the factor that each channel is multiplied by before rounding.
+#pragma once
+#include "abi/recipe.h"
+#include "abi/tiles.h"
+#include "platform.h"
+
+namespace sageattn {
+
+template <int kDim>
+DEVICE float joined_peak(const float (&peaks)[kMaxScanParts][kDim], int parts, int channel) {
+  float peak = kTiny;
+  UNROLL for (int part = 0; part < kMaxScanParts; ++part) {
+    peak = maximum_or_nan(peak, peaks[minimum(part, parts - 1)][channel]);
+  }
+  return peak;
+}
+
+// What a channel of V is divided by before it is multiplied by the recipe's limit.
+template <class Recipe, int kDim>
+DEVICE float value_range(const HeadStatistics<kDim>& statistics, int parts, int channel) {
+  const float peak = joined_peak(statistics.value_peak, parts, channel);
+  if (Recipe::kValueType == Number::kE4m3) return peak;
+  if (Recipe::kValueType == Number::kFloat16) {
+    // A power of two leaves V exact, and bfloat16's spare bits zero, which saves power.
+    return as_float(as_bits(peak) & 0x7f800000) + 0 * peak;
+  }
+  return minimum(statistics.value_size[channel], peak) + 0 * peak;  // NaN unless V is finite
+}
+
+// Fixed pseudo-random signs, so that no regular pattern of channels rotates into a single one.
+DEVICE float rotation_sign(int channel) {
+  const uint32_t mixed = (channel + 1) * 0x9E3779B1u;
+  return (mixed ^ mixed >> 15) * 0x2C1B3C6Du >> 31 ? -1 : 1;
+}
+
+// Q is multiplied by this and K divided by it, which leaves K near 1 and both with one profile.
+// A channel that is small in K's sample but large in one key counts as large: amplified, that key
+// would take the whole int8 range of its tile.
+template <int kDim>
+DEVICE float balance(const HeadStatistics<kDim>& statistics, int parts, int channel) {
+  const float size = statistics.keys.size;
+  const float reach =
+      joined_peak(statistics.key_peak, parts, channel) - absolute(statistics.centre[channel]);
+  const float share = maximum(statistics.keys.share[channel], reach / size * kPeakWeight);
+  return rotation_sign(channel) * size * square_root(share / statistics.queries.share[channel]);
+}
+
+}  // namespace sageattn

@@ -1,0 +1,177 @@
+// The kernel before packing: per KV head and channel, the typical size of Q and K and the peak of K
+// and V.
+//
+// Softmax is the same for any centre of K and any balance of Q against K, so a sample of rows
+// supplies the typical sizes. A sample can miss an outlier, so the peaks take every row.
+#pragma once
+#include "common/schedule/live_keys.h"
+
+namespace sageattn {
+
+template <int kDim>
+class Statistics {
+ public:
+  static DEVICE void run(const Params& params) {
+    // The samples take longest, so they start first. Then the last head goes first: packing starts
+    // from the first head, and finds it still in L2.
+    const uint32_t heads = params.batch * params.kv_heads, scans = 2 * params.scan_parts;
+    const int scan_index = block_index() - 3 * heads;
+    const int job = scan_index < 0 ? block_index() % 3 : 3 + scan_index % scans;
+    const int kv_head = scan_index < 0 ? block_index() / 3 : heads - 1 - scan_index / scans;
+    const int batch = kv_head / params.kv_heads, head = kv_head % params.kv_heads;
+    auto& result = statistics_of<kDim>(params, kv_head);
+    const LiveKeys live(params, batch, head);
+    if (job == 0) {
+      sample_keys(sample_of(key_rows(params, params.k, batch, head), live), params.k.channels,
+                  result);
+    } else if (job == 1) {
+      sample_queries(params, batch, head, result.queries);
+    } else if (job == 2) {
+      if (params.has_int8_values) {
+        sample_values(sample_of(key_rows(params, params.v, batch, head), live), result.value_size);
+      }
+    } else {
+      const int part = (job - 3) / 2;
+      scan(key_rows(params, job % 2 ? params.v : params.k, batch, head), live, part,
+           params.scan_parts, (job % 2 ? result.value_peak : result.key_peak)[part]);
+    }
+  }
+
+ private:
+  // The block holds kSampleRows rows at a time; a thread holds one chunk of kHeld of them.
+  static constexpr int kRowThreads = kDim / kChunkChannels;
+  static constexpr int kRowGroups = kQuantizerThreads / kRowThreads;
+  static constexpr int kHeld = kSampleRows / kRowGroups;
+  static constexpr int kSampleLoads = 4;  // in flight together
+
+  static DEVICE int held_row(int i) { return i * kRowGroups + thread_index() / kRowThreads; }
+  static DEVICE int held_channel() { return thread_index() % kRowThreads * kChunkChannels; }
+
+  // The sample's rows, and for queries how many heads take turns in it.
+  struct Sample {
+    Rows tensor;
+    const int* rows;
+    uint32_t heads = 1;
+  };
+
+  static DEVICE Sample sample_of(const Rows& tensor, const LiveKeys& live) {
+    SHARED int rows[kSampleRows];
+    live.sample(rows);
+    tensor.prefetch<kDim>({rows[thread_index()], 0});
+    return {tensor, rows};
+  }
+
+  static DEVICE void sample_keys(const Sample& sample, int channels, HeadStatistics<kDim>& result) {
+    average(sample, result.centre, [](float x, int) { return x; });
+    profile(sample, constants_at(result.centre, held_channel()), channels, result.keys);
+  }
+
+  // The query heads that share a KV head take turns in its sample.
+  static DEVICE void sample_queries(const Params& params, int batch, int kv_head,
+                                    Profile<kDim>& result) {
+    const int group = params.query_heads / params.kv_heads;
+    const Rows queries = query_rows(params, params.q, batch, kv_head * group);
+    SHARED int rows[kSampleRows];
+    rows[thread_index()] = query_row(params, batch, kv_head * group + thread_index() % group,
+                                     sampled_rank(thread_index(), queries.count()));
+    queries.prefetch<kDim>({rows[thread_index()], 0, int(thread_index() % group)});
+    sync_block();
+    profile({queries, rows, uint32_t(group)}, {}, params.q.channels, result);
+  }
+
+  // A geometric mean of the entries that are not zero: an outlier row cannot tilt it.
+  static DEVICE void sample_values(const Sample& sample, float* sizes) {
+    SHARED alignas(16) float octaves[kDim], live[kDim];
+    average(sample, live, [](float x, int) { return absolute(x) > kTiny ? 1.0f : 0.0f; });
+    average(sample, octaves,
+            [](float x, int) { return absolute(x) > kTiny ? binary_logarithm(absolute(x)) : 0; });
+    if (const int channel = thread_index(); channel < kDim) {
+      float all_octaves = 0, all_live = 0;
+      UNROLL for (int c = 0; c < kDim; ++c) all_octaves += octaves[c], all_live += live[c];
+      // With nothing to go by, the size is infinite and the channel's peak takes its place.
+      const float least = all_live > 0 ? all_octaves / all_live + WarpFast::kLeastOctaves : 128;
+      sizes[channel] = power_of_two(maximum(octaves[channel] / live[channel], least));
+    }
+  }
+
+  static DEVICE void profile(const Sample& sample, const ChannelConstants& centre, int channels,
+                             Profile<kDim>& result) {
+    SHARED alignas(16) float magnitude[kDim];
+    average(sample, magnitude, [&](float x, int c) { return absolute(x - centre.of[c]); });
+    if (const int channel = thread_index(); channel < kDim) {
+      const float weight = 1.0f / channels;
+      float size = 0;
+      NO_UNROLL for (int first = 0; first < kDim; first += kChunkChannels) {
+        UNROLL for (float each : constants_at(magnitude, first).of) size += each * weight;
+      }
+      const bool is_live = size > kTiny;
+      result.share[channel] = is_live ? maximum(magnitude[channel] / size, kLeastShare) : 1;
+      if (channel == 0) result.size = is_live ? size : 1;
+    }
+  }
+
+  // Entries that are not finite count as zero, or one query's NaN would reach its whole group.
+  // The loop stays one: code that runs once takes longer to fetch than to run.
+  template <class Term>
+  static DEVICE void average(const Sample& sample, float* result, Term term) {
+    float sum[kChunkChannels] = {};
+    NO_UNROLL for (int first = 0; first < kHeld; first += kSampleLoads) {
+      Chunk chunks[kSampleLoads];
+      sample.tensor.load(chunks, [&](int i) {
+        const uint32_t row = held_row(first + i);
+        return Position{sample.rows[row], held_channel(), int(row % sample.heads)};
+      });
+      float x[kSampleLoads][kChunkChannels];
+      sample.tensor.unpack(chunks, &x[0][0]);
+      UNROLL for (int i = 0; i < kSampleLoads * kChunkChannels; ++i) {
+        const int c = i % kChunkChannels;
+        const float entry = x[i / kChunkChannels][c];
+        sum[c] = multiply_add(term(is_finite(entry) ? entry : 0, c), 1.0f / kSampleRows, sum[c]);
+      }
+    }
+    reduce_rows(sum, result, [](float a, float b) { return a + b; });
+  }
+
+  static DEVICE void scan(const Rows& rows, const LiveKeys& live, int part, int parts,
+                          float* result) {
+    Chunk peak = {};  // magnitudes order as their bits do, with NaN on top
+    for (int first = part * kSampleRows; first < rows.count(); first += parts * kSampleRows) {
+      Chunk chunks[kHeld];
+      live.in_any_order([&](auto row_of) {
+        rows.load(chunks,
+                  [&](int i) { return Position{row_of(first + held_row(i)), held_channel()}; });
+      });
+      UNROLL for (int i = 0; i < 4 * kHeld; ++i) {
+        uint32_t& pair = peak.pair[i % 4];
+        pair = maximum_int16x2(pair, chunks[i / 4].pair[i % 4] & 0x7fff7fff);
+      }
+    }
+    float held[kChunkChannels];
+    rows.unpack({peak}, held);
+    reduce_rows(held, result, [](float a, float b) { return maximum_or_nan(a, b); });
+  }
+
+  // Combines the threads that hold the same channels, in a fixed order.
+  template <class Combine>
+  static DEVICE void reduce_rows(const float (&held)[kChunkChannels], float* result,
+                                 Combine combine) {
+    auto& partial = partial_results();
+    UNROLL for (int c = 0; c < kChunkChannels; ++c) {
+      partial[held_row(0)][held_channel() + c] = held[c];
+    }
+    sync_block();
+    if (const int channel = thread_index(); channel < kDim) {
+      float all = partial[0][channel];
+      UNROLL for (int i = 1; i < kRowGroups; ++i) all = combine(all, partial[i][channel]);
+      result[channel] = all;
+    }
+    sync_block();
+  }
+
+  static DEVICE auto& partial_results() {
+    SHARED alignas(16) float partial[kRowGroups][kDim];
+    return partial;
+  }
+};
+
+}  // namespace sageattn

@@ -1,0 +1,137 @@
+// What there is to compute: work items, the key blocks of each, and which of those need masking.
+#pragma once
+#include "common/schedule/mask_layout.h"
+#include "common/schedule/sequences.h"
+
+namespace sageattn {
+
+// One block of one head's queries.
+struct alignas(16) Work {
+  int batch, head, kv_head, first_query;
+};
+
+// Items go through a few heads at a time, whose tiles stay in L2, and through the last queries
+// first: under a causal mask those take longest, and short items should end the kernel.
+template <int kQueries>
+DEVICE Work work_at(const Params& params, int item) {
+  const uint32_t from_end = count_work(params, kQueries) - 1 - item;
+  const uint32_t round_items =
+      params.heads_per_round * count_blocks(params, params.q.rows, kQueries);
+  const uint32_t first_head = from_end / round_items * params.heads_per_round;
+  const uint32_t heads =
+      minimum(params.heads_per_round, tensor_batch(params) * params.query_heads - int(first_head));
+  const uint32_t in_round = from_end % round_items, index = first_head + in_round % heads;
+  const uint32_t query_heads = params.query_heads, group = query_heads / params.kv_heads;
+  const uint32_t head = index % query_heads;
+  const BlockStart start =
+      locate_block<kQueries>(params, &Sequence::queries, index / query_heads, in_round / heads);
+  return {start.batch, int(head), int(start.batch * params.kv_heads + head / group), start.row};
+}
+
+DEVICE bool is_idle(const Params& params, const Work& work) {
+  return work.first_query >= sequence_of(params, work.batch).queries.count;
+}
+
+// The "block" index of Selection.
+DEVICE int sparse_block_of(const Params& params, const Work& work, int queries) {
+  const int head = work.batch * params.query_heads + work.head;
+  return head * params.selection.query_blocks + work.first_query / queries;
+}
+
+// A tile of a sample's keys, and its BlockFlags, in one register.
+class KeyBlock {
+ public:
+  KeyBlock() = default;
+  DEVICE KeyBlock(int tile, uint32_t flags) : bits_(tile << 8 | flags) {}
+  static DEVICE KeyBlock none() { return {0, 0}; }
+
+  DEVICE bool exists() const { return bits_ != 0; }
+  DEVICE int tile() const { return bits_ >> 8; }
+  DEVICE bool has(uint32_t flags) const { return bits_ & flags; }
+  DEVICE KeyBlock with(uint32_t flags) const { return {0, bits_ | flags}; }
+  DEVICE KeyBlock of_lane(int lane) const { return {0, uint32_t(from_lane(bits_, lane))}; }
+
+ private:
+  uint32_t bits_;
+};
+
+// The tiles that a block of queries visits.
+class KeyBlocks {
+ public:
+  KeyBlocks() = default;
+  DEVICE KeyBlocks(const Params& params, const Work& work, int queries) {
+    const Band band(params, work.batch);
+    const int top = work.first_query, bottom = top + queries - 1;
+    first_ = band.first(top) / kTileKeys, end_ = ceil_div(band.end(bottom), kTileKeys);
+    first_whole_ = ceil_div(band.first(bottom), kTileKeys), end_whole_ = band.end(top) / kTileKeys;
+    const int64_t block = sparse_block_of(params, work, queries);
+    chosen_ =
+        params.selection.chosen ? params.selection.chosen + block * params.key_tiles : nullptr;
+    const bool skips = params.faint_depths && is_finite(params.faint_depths[work.head]);
+    common_flags_ = skips ? kMayBeFaint : 0, stripes_ = 0;
+    if (params.mask.type == MaskType::kNone) return;
+    flags_ = MaskPlane(params, work.batch, work.head).flags(top);
+    stripes_ = count_stripes(params.mask.rows, params.mask.row_shift) - top / kMaskRows;
+    stripes_ = minimum(maximum(stripes_, 1), queries / kMaskRows);
+  }
+
+  DEVICE int first_tile() const { return first_; }
+  DEVICE int end_tile() const { return end_; }
+
+  // None if the tile is not computed.
+  DEVICE KeyBlock at(const Params& params, int tile) const {
+    const bool is_left_out = chosen_ && tile < end_ && Choice(chosen_[tile]) != Choice::kComputed;
+    return is_left_out ? KeyBlock::none() : seen_at(params, tile);
+  }
+
+  // None if the queries see nothing of it.
+  DEVICE KeyBlock seen_at(const Params& params, int tile) const {
+    if (tile < first_ || tile >= end_) return KeyBlock::none();
+    uint32_t flags = stripes_ ? 0 : kSeen;
+    UNROLL for (int stripe = 0; stripe < kMostStripes; ++stripe) {
+      if (stripe < stripes_) flags |= flags_[stripe * params.key_tiles + tile];
+    }
+    flags &= kSeen | kHides | kBiased;
+    if (tile < first_whole_ || tile >= end_whole_) flags |= kEdge;
+    return flags & kSeen ? KeyBlock(tile, flags | common_flags_) : KeyBlock::none();
+  }
+
+  // For queries that see no key: a mainloop needs one block, though all of it is hidden.
+  DEVICE KeyBlock stand_in() const { return {0, stripes_ ? kEdge | kHides : kEdge}; }
+
+ private:
+  static constexpr int kMostStripes = 3;
+
+  const uint8_t *flags_, *chosen_;
+  uint32_t common_flags_;
+  int stripes_;  // of the mask's flags, that these queries span; 0 with no mask
+  int first_, end_, first_whole_, end_whole_;
+};
+
+// A warp's way through KeyBlocks. Its lanes look at 32 tiles at a time.
+class KeyBlockWalk {
+ public:
+  DEVICE KeyBlock first(const Params& params, const KeyBlocks& blocks) {
+    next_tile_ = from_first_lane(blocks.first_tile());
+    const KeyBlock block = next(params, blocks);
+    return block.exists() ? block : blocks.stand_in();
+  }
+
+  DEVICE KeyBlock next(const Params& params, const KeyBlocks& blocks) {
+    NO_UNROLL for (; pending_ == 0; next_tile_ += kWarpLanes) {
+      if (any_lane(next_tile_ >= blocks.end_tile())) return KeyBlock::none();
+      own_ = blocks.at(params, next_tile_ + lane_index());
+      pending_ = lanes_where(own_.exists());
+    }
+    const int lane = lowest_bit(pending_);
+    pending_ &= pending_ - 1;
+    return own_.of_lane(lane);
+  }
+
+ private:
+  KeyBlock own_;
+  uint32_t pending_ = 0;  // the lanes whose own block is still to come
+  int next_tile_;
+};
+
+}  // namespace sageattn

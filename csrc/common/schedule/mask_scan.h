@@ -1,0 +1,120 @@
+// The kernels that read a mask once, so that most blocks of scores never read it: they find each
+// row's peak bias, each entry's visibility, each block's flags, and the keys that anyone sees.
+#pragma once
+#include "common/base/reduce.h"
+#include "common/schedule/mask_layout.h"
+#include "common/schedule/sequences.h"
+
+namespace sageattn {
+
+// A mask of one row stands for every query.
+DEVICE Span band_of_row(const Params& params, int query) {
+  const Band band(params, 0);
+  const int first = band.first(query), last_query = query + (1 << params.mask.row_shift) - 1;
+  return {first, band.end(params.mask.rows == 1 ? band.last_query() : last_query) - first};
+}
+
+struct LiveKeyClearer {
+  static DEVICE void run(const Params& params) {
+    const int tile = block_index() * kQuantizerThreads + thread_index();
+    if (tile < count_live_tiles(params)) params.mask.live[tile] = {};
+  }
+};
+
+// A thread block takes one row of an additive mask.
+class PeakFinder {
+ public:
+  static DEVICE void run(const Params& params) {
+    const int plane = block_index() / params.mask.rows, row = block_index() % params.mask.rows;
+    const MaskPlane mask(params, plane / params.mask.heads, plane % params.mask.heads);
+    const Span keys = band_of_row(params, row);
+    float peak = minus_infinity();
+    with_additive_entry(params.mask, [&](auto entry) {
+      const auto* entries = mask.entries<decltype(entry)>(row);
+      for (int first = thread_index(); first < keys.count; first += kHeld * kQuantizerThreads) {
+        UNROLL for (int i = 0; i < kHeld; ++i) {
+          const int key = keys.first + minimum(first + i * kQuantizerThreads, keys.count - 1);
+          peak = maximum_or_nan(peak, entries[key].bias());
+        }
+      }
+    });
+
+    peak = across_warp(peak, [](float a, float b) { return maximum_or_nan(a, b); });
+    SHARED float of_warp[kQuantizerWarps];
+    if (lane_index() == 0) of_warp[thread_index() / kWarpLanes] = peak;
+    sync_block();
+    UNROLL for (float other : of_warp) peak = maximum_or_nan(peak, other);
+    if (thread_index() == 0) mask.peak(row) = peak;
+  }
+
+ private:
+  static constexpr int kHeld = 16;  // loads in flight
+};
+
+// A warp takes one block of rows by one tile of keys, with a lane for every 32nd key.
+class MaskClassifier {
+ public:
+  static DEVICE void run(const Params& params) {
+    const int block = block_index() * kQuantizerWarps + thread_index() / kWarpLanes;
+    if (block >= count_mask_blocks(params)) return;
+    const int tile = block % params.key_tiles, stripe = block / params.key_tiles;
+    const int stripes = count_stripes(params.mask.rows, params.mask.row_shift),
+              plane = stripe / stripes;
+    const MaskPlane mask(params, plane / params.mask.heads, plane % params.mask.heads);
+    const auto classify_as = [&](auto entry) {
+      classify<decltype(entry)>(params, mask, stripe % stripes * kMaskRows, tile);
+    };
+    params.mask.peaks ? with_additive_entry(params.mask, classify_as) : classify_as(BoolEntry());
+  }
+
+ private:
+  static constexpr int kWords = kTileKeys / kWarpLanes;
+  static constexpr int kHeldRows = 4;  // whose loads are in flight together
+
+  template <class Entry>
+  static DEVICE void classify(const Params& params, const MaskPlane& mask, int first_query,
+                              int tile) {
+    const int shift = params.mask.row_shift, first_row = first_query >> shift;
+    const int end_row = minimum(first_row + (kMaskRows >> shift), params.mask.rows);
+    const int first_key = tile * kTileKeys + lane_index();
+    KeyBits live = {};
+    bool hides = false, is_biased = false;
+    NO_UNROLL for (int rows = first_row; rows < end_row; rows += kHeldRows) {
+      const auto query = [&](int i) { return minimum(rows + i, end_row - 1) << shift; };
+      Entry entries[kHeldRows][kWords] = {};
+      bool in_band[kHeldRows][kWords];
+      UNROLL for (int i = 0; i < kHeldRows; ++i) {
+        const Span band = band_of_row(params, query(i));
+        UNROLL for (int word = 0; word < kWords; ++word) {
+          const int key = first_key + word * kWarpLanes;
+          in_band[i][word] = key >= band.first && key - band.first < band.count;
+          if (in_band[i][word])
+            entries[i][word] = mask.entries<Entry>(query(i))[key >> params.mask.key_shift];
+        }
+      }
+      UNROLL for (int i = 0; i < kHeldRows; ++i) {
+        const float peak = sizeof(Entry) == 1 ? 0 : mask.peak(query(i));
+        KeyBits visible;
+        UNROLL for (int word = 0; word < kWords; ++word) {
+          const float bias = entries[i][word].bias();
+          const bool is_hidden = bias == minus_infinity() || peak - bias >= kHidingDepth;
+          const bool is_visible = in_band[i][word] && !is_hidden;
+          hides |= in_band[i][word] && is_hidden;
+          is_biased |= is_visible && (bias != peak || absolute(peak) > kLargestPlainPeak);
+          live.word[word] |= visible.word[word] = lanes_where(is_visible);
+        }
+        if (lane_index() == 0) mask.visible(query(i), tile) = visible;
+      }
+    }
+
+    uint32_t flags = (any_lane(hides) ? kHides : 0) | (any_lane(is_biased) ? kBiased : 0);
+    UNROLL for (int word = 0; word < kWords; ++word) {
+      if (live.word[word] == 0) continue;
+      flags |= kSeen;
+      if (lane_index() == 0) atomic_or(&mask.live()[tile].word[word], live.word[word]);
+    }
+    if (lane_index() == 0) mask.flags(first_query)[tile] = flags;
+  }
+};
+
+}  // namespace sageattn

@@ -1,0 +1,135 @@
+// Hiding and biasing single scores, in the blocks whose flags ask for it.
+#pragma once
+#include "common/schedule/blocks.h"
+#include "common/softmax/scores.h"
+
+namespace sageattn {
+
+// Masks a warp's 16 queries, kKeys keys at a time. It lives in shared memory, and its code keeps
+// few values at once: the mainloops have no registers to spare for what is rare.
+// kHeld biases are in flight at a time. If kIsShared, it serves all warps, in their queries' order.
+template <class Format, int kKeys, int kHeld, bool kIsShared = false>
+class Masker {
+  using Cost = typename Format::Type;
+  static constexpr int kColumns = kKeys / kRowLanes, kCount = kLaneRows * kColumns;
+
+ public:
+  using Costs = Cost[kCount];
+
+  Masker() = default;
+  DEVICE Masker(const Params& params, const Work& work)
+      : band_(params, work.batch), first_query_(work.first_query) {
+    const MaskPlane mask(params, work.batch, work.head);
+    visible_ = &mask.visible(0, 0), peaks_ = &mask.peak(0), entries_ = mask.address(0);
+  }
+
+  // Biased scores are floats for a while, in their costs' bits. They are in natural units, as
+  // SDPA's are: a huge bias swallows them alike, and cannot overflow.
+  DEVICE void apply(Costs& costs, ScoreMap& map, const Mask& mask, KeyBlock block,
+                    uint32_t first_key) const {
+    // Flags lie in scratch memory, which is not trusted to say that there are biases to read.
+    const bool is_biased = any_lane(block.has(kBiased) && mask.peaks);
+    if (is_biased) add_bias(costs, map, mask, first_key);
+    if (any_lane(block.has(kHides | kEdge))) {
+      const Cost hidden = is_biased ? same_bits<Cost>(minus_infinity()) : Format::hidden();
+      hide(costs, hidden, mask, block, first_key);
+    }
+    if (is_biased) remeasure(costs, map, mask);
+  }
+
+ private:
+  DEVICE int first_query() const {
+    return first_query_ + (kIsShared ? thread_index() / kWarpLanes * kWarpRows : 0);
+  }
+  DEVICE int row_in_mask(const Mask& mask, int row) const {
+    return mask_row(mask, first_query() + lane_row(row));
+  }
+
+  DEVICE void hide(Costs& costs, Cost hidden, const Mask& mask, KeyBlock block,
+                   uint32_t first_key) const {
+    struct alignas(kKeys / 8) Words {
+      uint32_t of[kKeys / 32];
+    } words[kLaneRows];
+    UNROLL for (int row = 0; row < kLaneRows; ++row) {
+      const KeyBits* bits = visible_ + int64_t(block.tile()) * mask.rows + row_in_mask(mask, row);
+      fill(words[row].of, ~0u);
+      if (block.has(kHides))
+        words[row] = reinterpret_cast<const Words*>(bits)[first_key % kTileKeys / kKeys];
+    }
+    UNROLL for (int row = 0; row < kLaneRows; ++row) {
+      const int query = first_query() + lane_row(row);
+      const int first = band_.first(query) - first_key, end = band_.end(query) - first_key;
+      UNROLL for (int word = 0; word < kKeys / 32; ++word) {
+        uint32_t visible = words[row].of[word] & bits_between(first - 32 * word, end - 32 * word);
+        visible >>= first_column();
+        UNROLL for (int n = 0; n < 32 / kRowLanes; ++n) {
+          if (visible >> column_after_first(n) & 1) continue;
+          costs[element(row, word * 32 / kRowLanes + n)] = hidden;
+        }
+      }
+    }
+  }
+
+  // A large mask is not in L2. Two lanes take each row.
+  DEVICE void prefetch_bias(const Mask& mask, int first_key) const {
+    const int row = mask_row(mask, first_query() + lane_index() / 2);
+    const int key = minimum(first_key + int(lane_index() % 2) * kKeys / 2, band_.last_key());
+    prefetch_to_l2(static_cast<const uint8_t*>(entries_) +
+                   (row * mask.row_stride + key) * mask.entry_bytes);
+  }
+
+  DEVICE void load_bias(float (&bias)[kHeld], const Mask& mask, int row, int first_key,
+                        int first) const {
+    const int key = first_key + first_column();
+    with_additive_entry(mask, [&](auto zero) {
+      const auto* entries = static_cast<const decltype(zero)*>(entries_) +
+                            row_in_mask(mask, row) * mask.row_stride + key;
+      UNROLL for (int i = 0; i < kHeld; ++i) {
+        const int column = column_after_first(first + i);
+        auto entry = zero;
+        if (column <= band_.last_key() - key) entry = entries[column];
+        bias[i] = entry.bias();
+      }
+    });
+  }
+
+  DEVICE void add_bias(Costs& costs, const ScoreMap& map, const Mask& mask, int first_key) const {
+    prefetch_bias(mask, first_key + kTileKeys);
+    UNROLL for (int first = 0; first < kColumns; first += kHeld) {
+      float bias[kHeld];
+      UNROLL for (int row = 0; row < kLaneRows; ++row) {
+        // A mask with one row, however it is expanded, gives all of a lane's rows the same biases.
+        if (row == 0 || mask.row_stride != 0) load_bias(bias, mask, row, first_key, first);
+        UNROLL for (int i = 0; i < kHeld; ++i) {
+          Cost& cost = costs[element(row, first + i)];
+          cost = same_bits<Cost>(multiply_add(Format::value(cost), map.step[row] * -kLn2, bias[i]));
+          pin(cost);
+        }
+      }
+    }
+  }
+
+  // Makes costs again, from each row's top score. Its base leaves out the row's peak bias.
+  DEVICE void remeasure(Costs& costs, ScoreMap& map, const Mask& mask) const {
+    UNROLL for (int row = 0; row < kLaneRows; ++row) {
+      const auto score = [&](int n) { return same_bits<float>(costs[element(row, n)]); };
+      const float peak = maximum_or_nan(peaks_[row_in_mask(mask, row)], kLowestFloat);
+      float top = minus_infinity();
+      UNROLL for (int n = 0; n < kColumns; ++n) top = maximum_or_nan(top, score(n));
+      top = across_row(top, [](float a, float b) { return maximum_or_nan(a, b); });
+      map.step[row] = Format::kDepthStep, map.base[row] = (top - peak) * kLog2E;
+      top = maximum(top, kLowestFloat);
+      UNROLL for (int n = 0; n < kColumns; ++n) {
+        costs[element(row, n)] = Format::at_depth(top - score(n));
+      }
+    }
+  }
+
+  Band band_;
+  const KeyBits* visible_;
+  const float* peaks_;
+  const void* entries_;
+  int first_query_;
+};
+
+}  // namespace sageattn

@@ -1,0 +1,114 @@
+// The shared memory of the Hopper mainloop, and the barriers that its three kinds of warps meet at.
+//
+// A work item of n key blocks takes n + 2 stages of the ring. The first is an exchange, where
+// consumers find their queries and leave the last item's results. Then stage i holds K of block i
+// and V of block i - 1, the operands of two products that start together. In place of K, the last
+// has the steps of V's channels.
+#pragma once
+#include <algorithm>
+
+#include "common/softmax/faint.h"
+#include "common/softmax/mask.h"
+#include "cuda/sm90/pv.cuh"
+
+namespace sageattn {
+
+template <int kDim, class Recipe, int kConsumers>
+struct Ring {
+  using Sums = Accumulator<kDim, Recipe, kConsumers>;
+  using Layout = Tile<kDim, Recipe>;
+  using Masking = Masker<typename Sums::Format, kTileKeys, Sums::kIsPipelined ? 32 : 8, true>;
+
+  static constexpr int kQueries = kConsumers * kGroupRows;
+  static constexpr int kThreads = (kConsumers + 1) * kGroupThreads;
+  static constexpr bool kIsWide = Values<kDim, Recipe>::kPasses > 1;
+  // A pipelined consumer holds two stages. Wide ones take all the room there is.
+  static constexpr int kStages = kIsWide ? 192 * 1024 / Layout::kBytes : Sums::kIsPipelined ? 6 : 4;
+  static constexpr uint32_t kIsLast = 32;  // beside a block's own flags
+  static constexpr int kNoWork = -1;       // in place of a batch
+
+  struct Stage {
+    // An exchange ends before the ones.
+    uint8_t keys[std::max(Layout::kKeyBytes, kQueries * 2 * kDim - Layout::kValueBytes)];
+    uint8_t values[Layout::kValueBytes + (kIsWide ? 0 : 8 * Layout::kValueRowBytes)];  // and ones
+  };
+  struct alignas(8) Note {
+    float key_step;
+    KeyBlock block;
+  };
+  struct Item {
+    Work work;
+    Masking masker;
+    int exchange;  // its stage
+
+    DEVICE Work work_of(int warp) const {
+      return {work.batch, work.head, work.kv_head, work.first_query + warp * kWarpRows};
+    }
+  };
+  // A consumer warp's own, whose loop has no registers to spare.
+  struct Parked {
+    QueryScales scales;
+    RunningTops tops;
+  };
+
+  struct Cursor {
+    uint32_t stage = 0, parity = 0;
+    DEVICE Cursor next() const {
+      return stage + 1 < kStages ? Cursor{stage + 1, parity} : Cursor{0, parity ^ 1};
+    }
+  };
+
+  Stage stages[kStages];
+  uint8_t queries[kQueries * kDim];
+  uint8_t ones[kIsWide ? 1024 : 16];
+  Parked parked[kConsumers * kGroupWarps];
+  Barrier filled[kStages], emptied[kStages];
+  Note notes[kStages];
+  Item items[4];     // the last, this one and the next are in use
+  KeyBlocks blocks;  // the producer's, which has few registers
+
+  DEVICE Item& item(uint32_t turn) { return items[turn % 4]; }
+  // A consumer warp's 16 rows of an exchange.
+  DEVICE Chunk* rows_at(int stage, int warp) {
+    return reinterpret_cast<Chunk*>(&stages[stage]) + warp * kWarpRows * kDim / kChunkChannels;
+  }
+
+  // The producer tells the porters.
+  static DEVICE Meeting<1 + kConsumers> item_posted() { return {1}; }
+  // A porter tells its consumer, and the consumer answers.
+  static DEVICE Meeting<kGroupWarps + 1> queries_fetched(int group) { return {2 + 3 * group}; }
+  static DEVICE Meeting<kGroupWarps + 1> results_left(int group) { return {3 + 3 * group}; }
+
+  static DEVICE Meeting<kGroupWarps> within(int group) { return {4 + 3 * group}; }
+  static DEVICE Meeting<kThreads / kWarpLanes> all_done() { return {0}; }
+
+  DEVICE void await_filled(const Cursor& cursor) { filled[cursor.stage].wait(cursor.parity); }
+  DEVICE void await_emptied(const Cursor& cursor) { emptied[cursor.stage].wait(cursor.parity ^ 1); }
+  // Each consumer thread has two shares in a stage. In an exchange, one of them is its porter's.
+  DEVICE void release(Cursor& cursor, int shares = 2) {
+    emptied[cursor.stage].arrive(shares);
+    cursor = cursor.next();
+  }
+
+  DEVICE void initialize() {
+    static_assert(sizeof(Stage) % 1024 == 0 && sizeof(Ring) <= 227 * 1024);
+    const auto fill_with_ones = [](uint8_t* first, int bytes) {
+      NO_UNROLL for (int i = thread_index(); i < bytes / 4; i += kThreads) {
+        reinterpret_cast<uint32_t*>(first)[i] = ones_of(Recipe::kValueType);
+      }
+    };
+    if (kIsWide) fill_with_ones(ones, sizeof(ones));
+    UNROLL for (Stage& stage : stages) {
+      fill_with_ones(stage.values + Layout::kValueBytes,
+                     sizeof(stage.values) - Layout::kValueBytes);
+    }
+    if (thread_index() < kStages) {
+      filled[thread_index()].initialize(1);
+      emptied[thread_index()].initialize(2 * kConsumers * kGroupThreads);
+    }
+    publish_to_async_units();
+    sync_block();
+  }
+};
+
+}  // namespace sageattn

@@ -1,0 +1,81 @@
+#include "host/launch/kernels.h"
+
+#include <map>
+#include <mutex>
+#include <tuple>
+
+#include "abi/decode_params.h"
+
+namespace sageattn {
+namespace {
+
+// Each `load`, being a type of its own, has its own table.
+template <class Key, class Load>
+const auto& loaded_once(const Key& key, Load load) {
+  static std::mutex mutex;
+  static std::map<Key, decltype(load())> loaded;
+  const std::lock_guard lock(mutex);
+  const auto known = loaded.find(key);
+  return known != loaded.end() ? known->second : loaded[key] = load();
+}
+
+Kernel load_kernel(Gpu& gpu, int target, const std::string& unit, const std::string& name,
+                   int shared_bytes) {
+  Kernel kernel = gpu.load(code_object_of(target, unit), "sageattn_" + name, shared_bytes);
+  kernel.may_start_early = target == Variant::kHopper;
+  return kernel;
+}
+
+Kernels load_kernels(Gpu& gpu, int target, const Format& format) {
+  const std::string unit = "d" + std::to_string(format.dim);
+  const std::string recipe = format.recipe_name;
+  const auto load = [&](const std::string& name, int shared_bytes = 0) {
+    return load_kernel(gpu, target, unit, name, shared_bytes);
+  };
+  const int attend_bytes = format.is_persistent ? gpu.most_shared_bytes() : format.shared_bytes;
+  Kernels kernels = {};
+  kernels.find_sequences = load("find_sequences");
+  kernels.clear_live_keys = load("clear_live_keys");
+  kernels.find_mask_peaks = load("find_mask_peaks");
+  kernels.classify_mask = load("classify_mask");
+  kernels.pack = load("pack_" + recipe);
+  kernels.attend = load("attend_" + recipe, attend_bytes);
+  if (format.has_few_keys_kernel) {
+    kernels.attend_few_keys = load("attend_" + recipe + "_few_keys", attend_bytes);
+  }
+  if (!format.is_exact) {
+    kernels.statistics = load("statistics"), kernels.queries = load("queries_" + recipe);
+    kernels.sketch = load("sketch"), kernels.split = load("split"), kernels.pool = load("pool");
+    kernels.score = load("score_" + recipe), kernels.select = load("select");
+  }
+  return kernels;
+}
+
+DecodeKernels load_decode_kernels(Gpu& gpu, int target) {
+  const auto load = [&](const std::string& name, int shared_bytes = 0) {
+    return load_kernel(gpu, target, "decode", name, shared_bytes);
+  };
+  DecodeKernels kernels = {{}, load("merge"), load("merge_splits"), load("mend_rows")};
+  for (const int is_bfloat16 : {0, 1}) {
+    const std::string name = is_bfloat16 ? "decode_bfloat16_d" : "decode_float16_d";
+    Kernel* next = kernels.decode[is_bfloat16];
+    for (const int dim : {64, 128, 512}) {
+      const bool is_static = vendor_of(target) == Vendor::kAmd;
+      *next++ = load(name + std::to_string(dim), is_static ? 0 : decode_shared_bytes(dim));
+    }
+  }
+  return kernels;
+}
+
+}  // namespace
+
+const Kernels& kernels_for(Gpu& gpu, Variant variant, const Format& format) {
+  return loaded_once(std::tuple(&gpu, variant.target, variant.recipe, format.dim),
+                     [&] { return load_kernels(gpu, variant.target, format); });
+}
+
+const DecodeKernels& decode_kernels_for(Gpu& gpu, int target) {
+  return loaded_once(std::tuple(&gpu, target), [&] { return load_decode_kernels(gpu, target); });
+}
+
+}  // namespace sageattn

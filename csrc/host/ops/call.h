@@ -1,0 +1,172 @@
+// Putting a call together from an op's arguments.
+#pragma once
+#include <cmath>
+
+#include "host/launch/attention.h"
+#include "host/launch/sparse.h"
+#include "host/ops/tensors.h"
+
+namespace sageattn {
+
+inline int checked_target(int64_t target) {
+  require(0 <= target && target < 10000, "unknown target");
+  return target;
+}
+
+inline Variant checked_variant(int64_t target, int64_t recipe) {
+  require(0 <= recipe && recipe < int64_t(RecipeId::kCount), "unknown recipe");
+  return {checked_target(target), RecipeId(recipe)};
+}
+
+inline void check_options(int64_t left, int64_t right, double scale) {
+  require(std::isfinite(scale), "the scale must be finite");
+  require(0 <= left && left <= kMaxCount && 0 <= right && right <= kMaxCount, "bad window");
+}
+
+inline int64_t bytes_for(Variant variant, const Sizes& sizes) {
+  check_sizes(sizes);
+  return ScratchLayout(format_of(variant, sizes.head_dim), sizes).end;
+}
+
+inline int64_t size_of(const TorchTensor& tensor, int dim) {
+  require(tensor.dim() == 4, "tensors must have four dimensions");
+  return tensor.size(dim);
+}
+
+// One call, checked as it is put together.
+class Call {
+ public:
+  // `like_q` is q or the output. Only K's heads and rows are known here: it may be packed already.
+  Call(const TorchTensor& like_q, int64_t kv_heads, int64_t keys, const MaybeTensor& mask,
+       int64_t offsets, bool keeps_queries, Variant variant, int key_shift = 0)
+      : tensors_(like_q), variant_(variant) {
+    require(like_q.dim() == 4 && (!mask || mask->dim() == 4), "tensors must have four dimensions");
+    const auto q = like_q.sizes();
+    const auto of_mask = [&](int dim) { return mask ? mask->size(dim) : 0; };
+    sizes_ = {q[0],       q[1],       q[2],       q[3],    kv_heads,     keys,
+              of_mask(0), of_mask(1), of_mask(2), offsets, keeps_queries};
+    scratch_bytes_ = bytes_for(variant, sizes_);
+    if (keeps_queries) require_quantized();
+    params_.q.rows = q[2], params_.k.rows = keys;
+    if (mask) params_.mask = tensors_.mask(*mask, sizes_, key_shift);
+  }
+
+  // One whose q and k are at hand.
+  Call(const TorchTensor& q, const TorchTensor& k, const MaybeTensor& mask, Variant variant,
+       int64_t offsets = 0, bool keeps_queries = false, int key_shift = 0)
+      : Call(q, size_of(k, 1), size_of(k, 2), mask, offsets, keeps_queries, variant, key_shift) {}
+
+  const Sizes& sizes() const { return sizes_; }
+
+  void read_queries(const TorchTensor& q) { params_.q = input(q, sizes_.heads, sizes_.queries); }
+  void read_keys(const TorchTensor& k, const TorchTensor& v) {
+    params_.k = input(k, sizes_.kv_heads, sizes_.keys);
+    params_.v = input(v, sizes_.kv_heads, sizes_.keys);
+  }
+  void read_offsets(const TorchTensor& of_queries, const TorchTensor& of_keys) {
+    require(sizes_.offsets > 0, "a packed batch needs at least one offset");
+    params_.query_offsets = tensors_.flat<int32_t>(of_queries, ScalarType::Int, sizes_.offsets);
+    params_.key_offsets = tensors_.flat<int32_t>(of_keys, ScalarType::Int, sizes_.offsets);
+  }
+  // In place of read_keys(), after read_offsets().
+  void read_pages(const TorchTensor& k, const TorchTensor& v, const MaybeTensor& table) {
+    require(!variant_.is_quantized(), "pages are for the exact recipes");
+    const Pages& pages = params_.pages = tensors_.pages(k, table, sizes_.offsets - 1);
+    params_.k = input(k, pages.count, sizes_.kv_heads, pages.keys);
+    params_.v = input(v, pages.count, sizes_.kv_heads, pages.keys);
+    params_.k.rows = sizes_.keys;
+  }
+  void write_results(const TorchTensor& out, const MaybeTensor& lse) {
+    params_.out = tensors_.rows(out, sizes_.batch, sizes_.heads, sizes_.queries, sizes_.head_dim);
+    const int64_t rows = sizes_.batch * sizes_.heads * sizes_.queries;
+    if (lse) params_.lse = tensors_.flat<float>(*lse, ScalarType::Float, rows);
+  }
+  void count_work_in(const TorchTensor& zero) {
+    params_.items_claimed = tensors_.flat<int32_t>(zero, ScalarType::Int, 1);
+  }
+
+  void skip_faint_keys(const TorchTensor& depths) {
+    require_quantized();
+    params_.faint_depths = tensors_.flat<float>(depths, ScalarType::Float, sizes_.heads);
+  }
+
+  void read_orders(const MaybeTensor& of_queries, const MaybeTensor& of_keys) {
+    params_.query_order =
+        by_head<int32_t>(of_queries, ScalarType::Int, sizes_.heads, sizes_.queries);
+    params_.key_order = by_head<int32_t>(of_keys, ScalarType::Int, sizes_.kv_heads, sizes_.keys);
+  }
+  void select_blocks(const TorchTensor& rules, const MaybeTensor& pinned_queries,
+                     const MaybeTensor& pinned_keys, const TorchTensor& chosen,
+                     const TorchTensor& scratch) {
+    require_quantized();
+    const Format format = format_of(variant_, sizes_.head_dim);
+    const SelectionLayout layout(format, sizes_);
+    const int64_t blocks = layout.query_blocks, tiles = sizes_.key_tiles();
+    Selection& selection = params_.selection;
+    selection.rules = tensors_.flat<Rule>(rules, ScalarType::Float, 3 * sizes_.heads);
+    selection.pinned_queries =
+        by_head<uint8_t>(pinned_queries, ScalarType::Bool, sizes_.heads, blocks);
+    selection.pinned_keys = by_head<uint8_t>(pinned_keys, ScalarType::Bool, sizes_.kv_heads, tiles);
+    selection.chosen = by_head<uint8_t>(chosen, ScalarType::Byte, sizes_.heads, blocks * tiles);
+    place_selection(format, sizes_, bytes(scratch, layout.end), selection);
+  }
+
+  // `side` is 0 for Q and 1 for K.
+  void read_grouping(int side, const TorchTensor& rows, const TorchTensor& centre,
+                     const TorchTensor& gain, const TorchTensor& order, const TorchTensor& spans) {
+    const int64_t heads = side ? sizes_.kv_heads : sizes_.heads,
+                  count = side ? sizes_.keys : sizes_.queries;
+    (side ? params_.k : params_.q) = input(rows, heads, count);
+    Grouping& grouping = params_.groupings[side];
+    grouping.centre = by_head<float>(centre, ScalarType::Float, heads, sizes_.head_dim);
+    grouping.gain = by_head<float>(gain, ScalarType::Float, heads, sizes_.head_dim);
+    grouping.order = by_head<int32_t>(order, ScalarType::Int, heads, count);
+    grouping.spans = by_head<Span>(spans, ScalarType::Int, heads, 2);
+  }
+  int64_t regroup_bytes() const {
+    return RegroupLayout(format_of(variant_, sizes_.head_dim).dim, sizes_).end;
+  }
+  void regroup(const TorchTensor& scratch) {
+    require_quantized();
+    launch_regrouping(tensors_.gpu(), variant_, sizes_, params_, bytes(scratch, regroup_bytes()));
+  }
+
+  void launch(int steps, const TorchTensor& scratch, bool is_causal, int64_t left, int64_t right,
+              double scale) {
+    check_options(left, right, scale);
+    params_.is_causal = is_causal, params_.window_left = left, params_.window_right = right;
+    launch_attention(tensors_.gpu(), variant_, sizes_, steps, scale, params_,
+                     bytes(scratch, scratch_bytes_));
+  }
+
+ private:
+  void require_quantized() const {
+    require(variant_.is_quantized(), "this step is for quantized recipes");
+  }
+  uint8_t* bytes(const TorchTensor& scratch, int64_t count) const {
+    return tensors_.flat<uint8_t>(scratch, ScalarType::Byte, count, kScratchAlignment);
+  }
+  template <class T>
+  T* by_head(const MaybeTensor& tensor, ScalarType dtype, int64_t heads, int64_t elements) const {
+    return tensor ? tensors_.flat<T>(*tensor, dtype, sizes_.batch * heads * elements) : nullptr;
+  }
+
+  Tensor input(const TorchTensor& tensor, int64_t heads, int64_t rows) const {
+    return input(tensor, sizes_.batch, heads, rows);
+  }
+  Tensor input(const TorchTensor& tensor, int64_t batch, int64_t heads, int64_t rows) const {
+    const Tensor described = tensors_.rows(tensor, batch, heads, rows, sizes_.head_dim);
+    const RecipeId exact =
+        described.is_bfloat16 ? RecipeId::kExactBfloat16 : RecipeId::kExactFloat16;
+    require(variant_.is_quantized() || variant_.recipe == exact, "unsupported dtype");
+    return described;
+  }
+
+  Tensors tensors_;
+  Variant variant_;
+  Sizes sizes_;
+  int64_t scratch_bytes_;
+  Params params_ = {};
+};
+
+}  // namespace sageattn

@@ -1,0 +1,205 @@
+// The native ops, on torch's stable ABI. Python allocates every tensor, so that running out of
+// memory is torch's ordinary error.
+#include <torch/csrc/stable/library.h>
+
+#include <cmath>
+#include <cstdio>
+
+#include "host/ops/call.h"
+#include "host/ops/decode_ops.h"
+
+namespace sageattn {
+namespace {
+
+int64_t scratch_bytes(int64_t batch, int64_t heads, int64_t queries, int64_t head_dim,
+                      int64_t kv_heads, int64_t keys, int64_t mask_batch, int64_t mask_heads,
+                      int64_t mask_rows, int64_t offsets, bool keeps_queries, int64_t target,
+                      int64_t recipe) {
+  return bytes_for(checked_variant(target, recipe),
+                   {batch, heads, queries, head_dim, kv_heads, keys, mask_batch, mask_heads,
+                    mask_rows, offsets, keeps_queries});
+}
+
+void attend(TorchTensor q, TorchTensor k, TorchTensor v, MaybeTensor mask,
+            MaybeTensor query_offsets, MaybeTensor key_offsets, TorchTensor out, MaybeTensor lse,
+            TorchTensor scratch, int64_t target, int64_t recipe, bool is_causal, int64_t left,
+            int64_t right, double scale) {
+  require(query_offsets.has_value() == key_offsets.has_value(), "offsets come in pairs");
+  Call call(q, k, mask, checked_variant(target, recipe),
+            query_offsets ? query_offsets->numel() : 0);
+  call.read_queries(q);
+  call.read_keys(k, v);
+  if (query_offsets) call.read_offsets(*query_offsets, *key_offsets);
+  call.write_results(out, lse);
+  call.launch(kPackKeys | kAttend, scratch, is_causal, left, right, scale);
+}
+
+void quantize(TorchTensor q, TorchTensor k, TorchTensor v, MaybeTensor mask, TorchTensor packed,
+              bool keeps_queries, int64_t target, int64_t recipe, bool is_causal, int64_t left,
+              int64_t right, double scale) {
+  Call call(q, k, mask, checked_variant(target, recipe), 0, keeps_queries);
+  call.read_queries(q);
+  call.read_keys(k, v);
+  call.launch(keeps_queries ? kPackKeys | kPackQueries : kPackKeys, packed, is_causal, left, right,
+              scale);
+}
+
+void attend_quantized(MaybeTensor q, TorchTensor packed, int64_t kv_heads, int64_t keys,
+                      MaybeTensor mask, TorchTensor out, MaybeTensor lse, TorchTensor counter,
+                      int64_t target, int64_t recipe, bool is_causal, int64_t left, int64_t right,
+                      double scale) {
+  Call call(out, kv_heads, keys, mask, 0, !q, checked_variant(target, recipe));
+  if (q) call.read_queries(*q);
+  call.write_results(out, lse);
+  call.count_work_in(counter);
+  call.launch(kAttend, packed, is_causal, left, right, scale);
+}
+
+int64_t block_queries(int64_t target, int64_t recipe, int64_t head_dim) {
+  return format_of(checked_variant(target, recipe), head_dim).block_queries;
+}
+
+int64_t regroup_bytes(TorchTensor q, TorchTensor k) {
+  return Call(q, k, {}, {Variant::kPtx, RecipeId::kFast}).regroup_bytes();
+}
+
+void regroup(TorchTensor q, TorchTensor query_centre, TorchTensor query_gain,
+             TorchTensor query_order, TorchTensor query_spans, TorchTensor k,
+             TorchTensor key_centre, TorchTensor key_gain, TorchTensor key_order,
+             TorchTensor key_spans, TorchTensor scratch, int64_t target, int64_t recipe) {
+  Call call(q, k, {}, checked_variant(target, recipe));
+  call.read_grouping(0, q, query_centre, query_gain, query_order, query_spans);
+  call.read_grouping(1, k, key_centre, key_gain, key_order, key_spans);
+  call.regroup(scratch);
+}
+
+int64_t selection_bytes(TorchTensor q, TorchTensor k, int64_t target, int64_t recipe) {
+  const Variant variant = checked_variant(target, recipe);
+  const Sizes sizes = Call(q, k, {}, variant).sizes();
+  return SelectionLayout(format_of(variant, sizes.head_dim), sizes).end;
+}
+
+void attend_selected(TorchTensor q, TorchTensor k, TorchTensor v, MaybeTensor mask,
+                     TorchTensor rule, MaybeTensor query_order, MaybeTensor key_order,
+                     MaybeTensor pinned_queries, MaybeTensor pinned_keys, TorchTensor out,
+                     MaybeTensor lse, TorchTensor chosen, TorchTensor scratch,
+                     TorchTensor to_select, int64_t target, int64_t recipe, bool is_causal,
+                     int64_t left, int64_t right, double scale) {
+  Call call(q, k, mask, checked_variant(target, recipe));
+  call.read_queries(q);
+  call.read_keys(k, v);
+  call.read_orders(query_order, key_order);
+  call.select_blocks(rule, pinned_queries, pinned_keys, chosen, to_select);
+  call.write_results(out, lse);
+  call.launch(kPackKeys | kAttend, scratch, is_causal, left, right, scale);
+}
+
+void attend_blocks(TorchTensor q, TorchTensor k, TorchTensor v, TorchTensor blocks,
+                   int64_t block_keys, MaybeTensor faint_depths, TorchTensor out, MaybeTensor lse,
+                   TorchTensor scratch, int64_t target, int64_t recipe, bool is_causal,
+                   int64_t left, int64_t right, double scale) {
+  require(block_keys == 1 || block_keys == 64, "a column stands for 1 key or 64");
+  const int key_shift = std::ilogb(block_keys);
+  Call call(q, k, blocks, checked_variant(target, recipe), 0, false, key_shift);
+  call.read_queries(q);
+  call.read_keys(k, v);
+  if (faint_depths) call.skip_faint_keys(*faint_depths);
+  call.write_results(out, lse);
+  call.launch(kPackKeys | kAttend, scratch, is_causal, left, right, scale);
+}
+
+// Our exceptions must not cross into torch, which may have another C++ runtime. The inner function
+// unwinds our frames and keeps the text; the outer one owns nothing when torch throws through it.
+using Boxed = void (*)(StableIValue*, uint64_t, uint64_t);
+using Message = char[512];
+
+[[gnu::noinline]] bool succeeds(Boxed op, StableIValue* stack, uint64_t inputs, uint64_t outputs,
+                                Message& message) {
+  try {
+    op(stack, inputs, outputs);
+    return true;
+  } catch (const std::exception& error) {
+    std::snprintf(message, sizeof(message), "sageattn: %s", error.what());
+    return false;
+  }
+}
+
+template <Boxed kOp>
+void guarded(StableIValue* stack, uint64_t inputs, uint64_t outputs) {
+  Message message;
+  if (!succeeds(kOp, stack, inputs, outputs, message)) {
+    aoti_torch_check(false, __func__, __FILE__, __LINE__, message);
+  }
+}
+
+}  // namespace
+
+#define OPTIONS "int target, int recipe, bool is_causal, int left, int right, float scale"
+STABLE_TORCH_LIBRARY(sageattn, library) {
+  library.def(
+      "_scratch_bytes(int batch, int heads, int queries, int head_dim, int kv_heads, int keys, "
+      "int mask_batch, int mask_heads, int mask_rows, int offsets, bool keeps_queries, "
+      "int target, int recipe) -> int");
+  library.def(
+      "_attend(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? query_offsets, "
+      "Tensor? key_offsets, Tensor(a!) out, Tensor(b!)? lse, Tensor(c!) scratch, " OPTIONS
+      ") -> ()");
+  library.def(
+      "_quantize(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor(a!) packed, "
+      "bool keeps_queries, " OPTIONS ") -> ()");
+  library.def(
+      "_attend_quantized(Tensor? q, Tensor packed, int kv_heads, int keys, Tensor? mask, "
+      "Tensor(a!) out, Tensor(b!)? lse, Tensor(c!) counter, " OPTIONS ") -> ()");
+  library.def("_block_queries(int target, int recipe, int head_dim) -> int");
+  library.def("_regroup_bytes(Tensor q, Tensor k) -> int");
+  library.def(
+      "_regroup(Tensor q, Tensor query_centre, Tensor query_gain, Tensor(a!) query_order, "
+      "Tensor query_spans, Tensor k, Tensor key_centre, Tensor key_gain, Tensor(b!) key_order, "
+      "Tensor key_spans, Tensor(c!) scratch, int target, int recipe) -> ()");
+  library.def("_selection_bytes(Tensor q, Tensor k, int target, int recipe) -> int");
+  library.def(
+      "_attend_selected(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor rule, "
+      "Tensor? query_order, Tensor? key_order, Tensor? pinned_queries, Tensor? pinned_keys, "
+      "Tensor(a!) out, Tensor(b!)? lse, Tensor(c!) chosen, Tensor(d!) scratch, "
+      "Tensor(e!) to_select, " OPTIONS ") -> ()");
+  library.def(
+      "_attend_blocks(Tensor q, Tensor k, Tensor v, Tensor blocks, int block_keys, "
+      "Tensor? faint_depths, Tensor(a!) out, Tensor(b!)? lse, Tensor(c!) scratch, " OPTIONS
+      ") -> ()");
+  library.def(
+      "_attend_pages(Tensor q, Tensor k, Tensor v, Tensor? table, Tensor query_offsets, "
+      "Tensor key_offsets, int keys, Tensor(a!) out, Tensor(b!)? lse, Tensor(c!) scratch, " OPTIONS
+      ") -> ()");
+  library.def(
+      "_decode(Tensor q, Tensor k, Tensor v, Tensor? table, Tensor lengths, Tensor(a!) out, "
+      "Tensor(b!)? lse, Tensor(c!)? scratch, int target, int splits, int left, int right, "
+      "float scale) -> ()");
+  library.def(
+      "_merge(Tensor? first_out, Tensor? first_lse, Tensor? outs, Tensor lses, "
+      "Tensor(a!)? merged_out, Tensor(b!) merged_lse, int target) -> ()");
+  library.def(
+      "_mend_rows(Tensor bias, Tensor v, Tensor(a!) mended_out, Tensor(b!)? mended_lse, int "
+      "target) -> ()");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(sageattn, CompositeExplicitAutograd, library) {
+  library.impl("_scratch_bytes", guarded<TORCH_BOX(&scratch_bytes)>);
+  library.impl("_block_queries", guarded<TORCH_BOX(&block_queries)>);
+  library.impl("_regroup_bytes", guarded<TORCH_BOX(&regroup_bytes)>);
+  library.impl("_selection_bytes", guarded<TORCH_BOX(&selection_bytes)>);
+}
+
+STABLE_TORCH_LIBRARY_IMPL(sageattn, CUDA, library) {
+  library.impl("_attend", guarded<TORCH_BOX(&attend)>);
+  library.impl("_quantize", guarded<TORCH_BOX(&quantize)>);
+  library.impl("_attend_quantized", guarded<TORCH_BOX(&attend_quantized)>);
+  library.impl("_regroup", guarded<TORCH_BOX(&regroup)>);
+  library.impl("_attend_selected", guarded<TORCH_BOX(&attend_selected)>);
+  library.impl("_attend_blocks", guarded<TORCH_BOX(&attend_blocks)>);
+  library.impl("_attend_pages", guarded<TORCH_BOX(&attend_pages)>);
+  library.impl("_decode", guarded<TORCH_BOX(&decode)>);
+  library.impl("_merge", guarded<TORCH_BOX(&merge)>);
+  library.impl("_mend_rows", guarded<TORCH_BOX(&mend_rows)>);
+}
+
+}  // namespace sageattn
