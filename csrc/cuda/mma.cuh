@@ -1,5 +1,6 @@
 // Warp-level matrix products and the copies that feed them, for sm80 and later.
 #pragma once
+#include "abi/tiling.h"
 #include "common/base/fragment.h"
 
 namespace sageattn {

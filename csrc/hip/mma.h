@@ -1,5 +1,6 @@
 // The warp-level loop's matrix products and the copies that feed them, for gfx11 and gfx12.
 #pragma once
+#include "abi/tiling.h"
 #include "common/base/fragment.h"
 
 namespace sageattn {

@@ -10,7 +10,8 @@
 #include "common/softmax/epilogue.h"
 #include "common/softmax/faint.h"
 #include "common/softmax/mask.h"
-#include "common/warp/pv.h"
+#include "common/warp/pv_float16.h"
+#include "common/warp/pv_int8.h"
 
 namespace sageattn {
 

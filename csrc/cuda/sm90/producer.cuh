@@ -1,6 +1,7 @@
 // The warp of the Hopper mainloop that claims work and streams its tiles into the ring. Consumers
 // learn all else from a stage's note, so only this warp knows how key blocks are chosen.
 #pragma once
+#include "abi/tiling.h"
 #include "cuda/sm90/ring.cuh"
 
 namespace sageattn {

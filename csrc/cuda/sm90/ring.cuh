@@ -9,7 +9,8 @@
 
 #include "common/softmax/faint.h"
 #include "common/softmax/mask.h"
-#include "cuda/sm90/pv.cuh"
+#include "cuda/sm90/pv_e4m3.cuh"
+#include "cuda/sm90/pv_float16.cuh"
 
 namespace sageattn {
 

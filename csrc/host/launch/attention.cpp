@@ -4,7 +4,7 @@
 #include <cfloat>
 #include <cmath>
 
-#include "abi/tiles.h"
+#include "abi/tiling.h"
 #include "host/launch/kernels.h"
 #include "host/launch/sparse.h"
 

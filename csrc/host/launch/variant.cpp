@@ -1,6 +1,6 @@
 #include "host/launch/variant.h"
 
-#include "abi/tiles.h"
+#include "abi/tiling.h"
 
 namespace sageattn {
 namespace {
