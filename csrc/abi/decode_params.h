@@ -45,7 +45,7 @@ struct DecodeParams {
   States results;          // a part for each split
   int32_t query_heads, kv_heads, row_blocks, splits;
   int32_t window_left, window_right;
-  uint32_t query_flip;  // the sign bits that make costs of a pair of channels
+  uint32_t query_flip;  // XORed into each pair of Q's channels, so that QK is a negated score
   float score_scale;    // |scale| * log2(e)
   int32_t prefetches;   // one more step, to L2
 };

@@ -5,6 +5,8 @@
 
 namespace sageattn {
 
+constexpr uint32_t kPairSignBits = 0x80008000;  // of two 16-bit floats in one word
+
 // A caller's 16-bit [batch, head, row, channel] tensor. Strides count elements.
 struct Tensor {
   uint16_t* data;
@@ -105,7 +107,7 @@ struct Params {
   // Scratch memory, laid out in tiles.h. A "KV head" index runs over batch and heads together.
   int32_t* items_claimed;
   void* statistics;  // [KV head]
-  float* key_steps;  // [KV head, tile]
+  float* k_scales;   // [KV head, tile]
   uint8_t* tiles;    // [KV head, tile]
   void* slabs;       // [batch, head, 16 queries] if Q is quantized ahead, or null
 
@@ -122,7 +124,7 @@ struct Params {
 
   // With `keys` above 0, where an exact packed batch has its keys. Offsets then give only lengths.
   Pages pages;
-  const float* faint_depths;  // [head], in octaves, for faint.h; or null
+  const float* faint_depths;  // [head], in log2 units, for faint.h; or null
 };
 
 static_assert(sizeof(Tensor) == 56 && sizeof(Mask) == 88 && sizeof(Params) == 704,

@@ -1,17 +1,17 @@
-// The numbers that define each recipe. sageattn/reference.py states the same arithmetic in PyTorch.
+// The numbers that define each recipe. sageattn.reference states the same arithmetic in PyTorch.
 #pragma once
 
 namespace sageattn {
 
-constexpr float kTiny = 0x1p-110f;  // the smallest magnitude that gets a scale of its own
-constexpr float kHuge = 0x1p100f;   // a row's score step saturates here, long after it is one-hot
-constexpr float kLeastShare = 1.0f / 16;  // of the mean, that a channel's magnitude counts as
-constexpr float kPeakWeight = 1.0f / 12;  // of its peak, likewise
+constexpr float kTiny = 0x1p-110f;        // the smallest magnitude that gets a scale of its own
+constexpr float kHuge = 0x1p100f;         // caps a row's scale; its softmax is one-hot long before
+constexpr float kLeastShare = 1.0f / 16;  // a channel counts as at least this much of the mean
+constexpr float kPeakWeight = 1.0f / 12;  // and as at least this much of its own peak
 
 constexpr float kHidingDepth = 8192;          // a bias this far below its row's peak hides its key
 constexpr float kLargestPlainPeak = 0x1p16f;  // a larger one rounds away part of the score it joins
 
-constexpr int kTileKeys = 128;  // that share one step
+constexpr int kTileKeys = 128;  // that share one scale of K
 constexpr int kStepKeys = 64;   // that the warp-level loop takes at a time
 
 enum class Number { kInt8, kE4m3, kFloat16, kBfloat16 };
@@ -31,7 +31,7 @@ struct Accurate {
   static constexpr Number kKeyType = Number::kInt8, kValueType = Number::kFloat16;
   static constexpr int kValueKeys = kTileKeys;
   static constexpr float kValueLimit = 0x1p15f;  // for the power of two under a channel's peak
-  static constexpr float kNormLimit = 0x1p15f;   // out of any row's reach
+  static constexpr float kNormLimit = 0x1p15f;   // above the norm of any row
 };
 
 // E4M3 Q and K, float16 P and V.
@@ -39,7 +39,7 @@ struct Fp8 : Accurate {
   static constexpr Number kKeyType = Number::kE4m3;
 };
 
-// The rest are the warp-level loop's.
+// The same recipes for the warp-level loop, whose V is one operand for each step.
 template <class Recipe>
 struct InSteps : Recipe {
   static constexpr int kValueKeys = kStepKeys;
@@ -50,8 +50,8 @@ using WarpFp8 = InSteps<Fp8>;
 // int8 Q and K, unsigned 8-bit P, and int8 V with a scale per channel and one per key.
 struct WarpFast : WarpAccurate {
   static constexpr Number kValueType = Number::kInt8;
-  static constexpr float kValueLimit = 1;     // a channel's typical size; key scales do the rest
-  static constexpr float kLeastOctaves = -2;  // of a channel's size, against the mean channel's
+  static constexpr float kValueLimit = 1;  // for a channel's typical size; row scales do the rest
+  static constexpr float kLeastLog2Size = -2;  // of a channel, relative to the mean channel
 };
 
 // The caller's own numbers, with no statistics and no scales.

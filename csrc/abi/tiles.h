@@ -57,8 +57,8 @@ struct HeadStatistics {
 
   // From the second, for the mainloop.
   float query_gain[kDim];
-  float gained_centre[kDim];  // centre / query_gain
-  float value_step[kDim];     // what one unit of packed V is worth
+  float gained_centre[kDim];    // centre / query_gain
+  float v_channel_scale[kDim];  // packed V times this is V
 };
 
 template <int kDim>
@@ -66,30 +66,32 @@ constexpr HeadStatistics<kDim>& statistics_of(const Params& params, int kv_head)
   return static_cast<HeadStatistics<kDim>*>(params.statistics)[kv_head];
 }
 
-// What one integer of each key's int8 V is worth, in the order of key_scale_position().
-struct alignas(16) KeyScales {
+// The scale of each key's row of int8 V, in the order of row_scale_position().
+struct alignas(16) ValueRowScales {
   static constexpr float kOffset = -128;  // makes every entry negative
-  float octaves[kStepKeys];               // log2(scale) + kOffset
+  float log2_scale[kStepKeys];            // log2(scale) + kOffset
   float inverse[kStepKeys];
 };
 
-// 128 keys of one head, padded with zeros, exactly as the mainloop wants them in shared memory:
-// an operand with one row per key, then V in one or two parts. A part is an operand with one row
-// per channel, followed for int8 by its KeyScales. The platform's layout.h orders their bytes.
+// 128 keys of one head, padded with zeros, in the byte order that the mainloop reads from shared
+// memory: an operand with one row per key, then V in one or two parts. A part is an operand with
+// one row per channel, followed for int8 by its ValueRowScales. The platform's layout.h orders
+// their bytes.
 template <int kDim, class Recipe>
 struct Tile {
   static constexpr int kKeyRowBytes = kDim * bytes_of(Recipe::kKeyType);
   static constexpr int kKeyBytes = kTileKeys * kKeyRowBytes;
   static constexpr int kElementBytes = bytes_of(Recipe::kValueType);
   static constexpr int kValueRowBytes = Recipe::kValueKeys * kElementBytes;
-  static constexpr int kScaleBytes = Recipe::kValueType == Number::kInt8 ? sizeof(KeyScales) : 0;
+  static constexpr int kScaleBytes =
+      Recipe::kValueType == Number::kInt8 ? sizeof(ValueRowScales) : 0;
   static constexpr int kValuePartBytes = kDim * kValueRowBytes + kScaleBytes;
   static constexpr int kValueBytes = kTileKeys / Recipe::kValueKeys * kValuePartBytes;
   static constexpr int kBytes = kKeyBytes + kValueBytes;
 };
 
 struct alignas(16) QueryScales {
-  float step[kWarpRows];       // the log2 units of one unit of cost, at a key step of 1
+  float q_scale[kWarpRows];    // times k_scale, turns a product of Q and K into log2 units
   float lse_shift[kWarpRows];  // what centring K takes from a row's scores
 };
 

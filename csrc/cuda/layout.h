@@ -1,4 +1,4 @@
-// Where NVIDIA's matrix instructions want their operands, and leave their results.
+// Where NVIDIA's matrix instructions read their operands, and leave their results.
 #pragma once
 #include "platform.h"
 
@@ -22,12 +22,12 @@ DEVICE int first_column() { return 2 * lane_in_row(); }
 constexpr int value_row(int channel) {
   return channel / 32 * 32 + channel % 8 / 2 * 8 + channel % 32 / 8 * 2 + channel % 2;
 }
-// 8-bit P holds four keys a register: those of the lane's columns of costs, with no shuffle.
+// 8-bit P holds four keys a register: those of the lane's columns of scores, with no shuffle.
 constexpr int key_in_byte_column(int column) {
   return column / 16 * 16 + column % 2 * 8 + column % 16 / 2;
 }
-// This order of KeyScales gives a lane runs of four.
-constexpr int key_scale_position(int key) {
+// This order of ValueRowScales gives a lane runs of four.
+constexpr int row_scale_position(int key) {
   return key / 16 * 16 + key % 8 / 2 * 4 + key % 16 / 8 * 2 + key % 2;
 }
 

@@ -1,4 +1,4 @@
-// Where RDNA's matrix instructions want their operands, and leave their results.
+// Where RDNA's matrix instructions read their operands, and leave their results.
 #pragma once
 #include "wmma.h"
 
@@ -26,8 +26,8 @@ constexpr int key_in_byte_column(int column) {
   const int run = Wmma::kSplitsRows ? column / 8 % 2 * 2 + column / 16 % 2 : column / 8 % 4;
   return column / 32 * 32 + run * 8 + (column & 4) + column % 2 * 2 + column / 2 % 2;
 }
-// This order of KeyScales gives a lane runs of four.
-constexpr int key_scale_position(int key) {
+// This order of ValueRowScales gives a lane runs of four.
+constexpr int row_scale_position(int key) {
   return key / 16 * 16 + key % 8 / 4 * 8 + key % 16 / 8 * 4 + key % 4;
 }
 

@@ -2,6 +2,7 @@
 // lanes share a row, and a lane has kLaneRows rows.
 #pragma once
 #include "abi/tiles.h"
+#include "common/base/bits.h"
 #include "layout.h"
 
 namespace sageattn {
@@ -29,8 +30,7 @@ DEVICE uint32_t pack_bytes(const float* x, float multiplier) {
     const auto rounded = [&](int i) {
       return as_bits(multiply_add(x[i], multiplier, kRoundingBias));
     };
-    return select_bytes(select_bytes(rounded(0), rounded(1), 0x40),
-                        select_bytes(rounded(2), rounded(3), 0x40), 0x5410);
+    return pack_byte_of_each(0, rounded);
   }
 }
 

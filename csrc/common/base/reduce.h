@@ -25,7 +25,7 @@ DEVICE T across_warp(T x, Combine combine) {
 }
 
 // How many lanes before this one meet the condition. Adds those of all lanes to `count`.
-DEVICE int count_off(bool condition, int& count) {
+DEVICE int rank_among_lanes(bool condition, int& count) {
   const uint32_t lanes = lanes_where(condition);
   const int before = count + count_bits(lanes & low_bits(lane_index()));
   count += count_bits(lanes);

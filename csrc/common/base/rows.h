@@ -46,7 +46,7 @@ struct Position {
 // In each of some rows, the runs of channels that start kStride apart from `channel` on. A row's
 // runs share one address register, and so are in flight together.
 template <int kRows, int kStride>
-struct Comb {
+struct RunPattern {
   int rows[kRows], channel, head = 0;
 };
 
@@ -72,14 +72,14 @@ class Rows {
   }
 
   template <int kCount, int kRows, int kStride>
-  DEVICE void load(Chunk (&chunks)[kCount], const Comb<kRows, kStride>& comb) const {
+  DEVICE void load(Chunk (&chunks)[kCount], const RunPattern<kRows, kStride>& pattern) const {
     if (tensor_.is_chunked) {
-      for_each_run<kCount>(comb, [&](int i, Position at, const uint16_t* address) {
+      for_each_run<kCount>(pattern, [&](int i, Position at, const uint16_t* address) {
         chunks[i] = {};
         if (holds(at)) chunks[i] = *reinterpret_cast<const Chunk*>(address);
       });
     } else {
-      for_each_run<kCount>(comb, [&](int i, Position at, auto) { chunks[i] = gather(at); });
+      for_each_run<kCount>(pattern, [&](int i, Position at, auto) { chunks[i] = gather(at); });
     }
   }
 
@@ -91,8 +91,8 @@ class Rows {
   }
   // From a chunked tensor, in a stream that would flush the caches.
   template <class Run, int kCount, int kStride>
-  DEVICE void read_once(Run (&runs)[kCount], const Comb<1, kStride>& comb) const {
-    for_each_run<kCount>(comb, [&](int i, Position at, const uint16_t* address) {
+  DEVICE void read_once(Run (&runs)[kCount], const RunPattern<1, kStride>& pattern) const {
+    for_each_run<kCount>(pattern, [&](int i, Position at, const uint16_t* address) {
       runs[i] = {};
       load_once_if(holds(at), runs[i], address);
     });
@@ -104,13 +104,13 @@ class Rows {
   }
 
   template <int kCount, int kRows, int kStride, class ChunkAt>
-  DEVICE void store(const Comb<kRows, kStride>& comb, ChunkAt chunk_at) const {
+  DEVICE void store(const RunPattern<kRows, kStride>& pattern, ChunkAt chunk_at) const {
     if (tensor_.is_chunked) {
-      for_each_run<kCount>(comb, [&](int i, Position at, uint16_t* address) {
+      for_each_run<kCount>(pattern, [&](int i, Position at, uint16_t* address) {
         store_if(holds(at), address, chunk_at(i));
       });
     } else {
-      for_each_run<kCount>(comb, [&](int i, Position at, auto) { scatter(at, chunk_at(i)); });
+      for_each_run<kCount>(pattern, [&](int i, Position at, auto) { scatter(at, chunk_at(i)); });
     }
   }
 
@@ -118,7 +118,7 @@ class Rows {
   template <int kChannels>
   DEVICE void prefetch(Position first) const {
     constexpr int kLine = 64;  // channels
-    for_each_run<kChannels / kLine>(Comb<1, kLine>{{first.row}, first.channel, first.head},
+    for_each_run<kChannels / kLine>(RunPattern<1, kLine>{{first.row}, first.channel, first.head},
                                     [&](int, Position at, const uint16_t* address) {
                                       if (tensor_.is_chunked && holds(at)) prefetch_to_l2(address);
                                     });
@@ -128,12 +128,13 @@ class Rows {
 
   // Calls visit(index, position, its address in a chunked tensor).
   template <int kCount, int kRows, int kStride, class Visit>
-  DEVICE void for_each_run(const Comb<kRows, kStride>& comb, Visit visit) const {
+  DEVICE void for_each_run(const RunPattern<kRows, kStride>& pattern, Visit visit) const {
     UNROLL for (int r = 0; r < kRows; ++r) {
-      uint16_t* first = row({comb.rows[r], 0, comb.head}) + comb.channel;
+      uint16_t* first = row({pattern.rows[r], 0, pattern.head}) + pattern.channel;
       UNROLL for (int i = 0; i < kCount / kRows; ++i) {
         visit(r * (kCount / kRows) + i,
-              Position{comb.rows[r], comb.channel + i * kStride, comb.head}, first + i * kStride);
+              Position{pattern.rows[r], pattern.channel + i * kStride, pattern.head},
+              first + i * kStride);
       }
     }
   }

@@ -2,7 +2,7 @@
 // reads one split of one KV head's keys once, for all the query heads that share them.
 //
 // The warps take turns with steps of 16 keys, and each keeps its next step's loads in flight. At a
-// head dim above one slice, a team of warps shares each step by channels, and adds up its costs.
+// head dim above one slice, a team of warps shares each step by channels, and adds up its scores.
 #pragma once
 #include "common/decode/operands.h"
 #include "common/decode/states.h"
@@ -37,22 +37,22 @@ class Decoder {
  private:
   static constexpr bool kHasTeams = kDim > kSliceChannels;
   static constexpr int kSlice = kHasTeams ? kSliceChannels : kDim;
-  static constexpr int kLaneKeys = kDecodeKeys / kRowLanes, kCosts = kLaneRows * kLaneKeys;
+  static constexpr int kLaneKeys = kDecodeKeys / kRowLanes, kScores = kLaneRows * kLaneKeys;
   static constexpr float kLog2Gain = kLog2GainOf<kType>;
   static_assert(kDecodeRows == kWarpRows);
 
   using Operands = DecodeOperands<kSlice, kType, Mma>;
-  using Costs = typename Operands::Costs;
+  using NegScores = typename Operands::NegScores;
   using Sums = WeightedSums<kSlice>;
 
   struct Partial {
     float sums[kDecodeRows][kSlice + 1];  // padded against bank conflicts
-    float totals[kDecodeRows], references[kDecodeRows];
+    float totals[kDecodeRows], row_maxima[kDecodeRows];
   };
-  using CostsOfBlock = float[kCosts][kHasTeams ? kThreads : 1];
+  using BlockScores = float[kScores][kHasTeams ? kThreads : 1];
   struct Shared {
     Partial partials[kWarps];
-    CostsOfBlock costs[2];  // of even and odd steps, so that one barrier a step will do
+    BlockScores neg_scores[2];  // of even and odd steps, so that one barrier a step will do
   };
   static_assert(sizeof(Shared) <= decode_shared_bytes(kDim));
 
@@ -124,17 +124,17 @@ class Decoder {
       seen[row] = {first, maximum(minimum(item.band.end(query), item.end_key) - first, 0)};
     }
 
-    // All warps make as many steps, for the sake of the teams' barrier.
+    // All warps make as many steps, because each step has a barrier for the teams.
     NO_UNROLL for (int parity = 0; key - own < item.end_key; key += turn, parity ^= 1) {
-      Costs costs;
-      operands.multiply_keys(costs);
+      NegScores neg_scores;
+      operands.multiply_keys(neg_scores);
       page = next_page, next_page = page_at(key + 2 * turn);
       operands.load_keys(rows_at(params.k, page, key + turn), key + turn);
-      if constexpr (kHasTeams) add_across_team(costs, role, shared.costs[parity]);
-      hide(costs, seen, key + operands.key_of(0));
+      if constexpr (kHasTeams) add_across_team(neg_scores, role, shared.neg_scores[parity]);
+      hide(neg_scores, seen, key + operands.key_of(0));
 
-      uint32_t p[kCosts / 2];
-      exponentiate(p, costs, params.score_scale, sums);
+      uint32_t p[kScores / 2];
+      exponentiate(p, neg_scores, params.score_scale, sums);
       Mma::template add_to_row_totals<kType>(sums.sum + sums.denominator(0), p);
       operands.add_values(sums.sum, p);
       end_scheduling_window();
@@ -147,30 +147,32 @@ class Decoder {
   }
 
   // In one order, so that the team's warps agree to the bit.
-  static DEVICE void add_across_team(Costs& costs, Role role, CostsOfBlock& of_block) {
-    UNROLL for (int i = 0; i < kCosts; ++i) of_block[i][thread_index()] = costs[i];
+  static DEVICE void add_across_team(NegScores& neg_scores, Role role, BlockScores& of_block) {
+    UNROLL for (int i = 0; i < kScores; ++i) of_block[i][thread_index()] = neg_scores[i];
     sync_block();
-    fill(costs, 0);
+    fill(neg_scores, 0);
     NO_UNROLL for (int slice = 0; slice < role.team_warps(); ++slice) {
       const int thread = thread_index() + (slice - role.slice()) * kWarpLanes;
-      UNROLL for (int i = 0; i < kCosts; ++i) costs[i] += of_block[i][thread];
+      UNROLL for (int i = 0; i < kScores; ++i) neg_scores[i] += of_block[i][thread];
     }
   }
 
   // `first_key` is the lane's own.
-  static DEVICE void hide(Costs& costs, const Span (&seen)[kLaneRows], int first_key) {
-    UNROLL for (int i = 0; i < kCosts; ++i) {
+  static DEVICE void hide(NegScores& neg_scores, const Span (&seen)[kLaneRows], int first_key) {
+    UNROLL for (int i = 0; i < kScores; ++i) {
       const int row = i / kLaneKeys, n = i % kLaneKeys;
       const uint32_t past_first = first_key + column_after_first(n) - seen[row].first;
-      if (past_first >= uint32_t(seen[row].count)) costs[element(row, n)] = FloatCosts::hidden();
+      if (past_first >= uint32_t(seen[row].count))
+        neg_scores[element(row, n)] = FloatEncoding::hidden();
     }
   }
 
-  static DEVICE void exponentiate(uint32_t (&p)[kCosts / 2], const Costs& costs, float score_scale,
-                                  Sums& sums) {
+  static DEVICE void exponentiate(uint32_t (&p)[kScores / 2], const NegScores& neg_scores,
+                                  float score_scale, Sums& sums) {
     ScoreMap map;
-    fill(map.step, score_scale);
-    Exponentials<FloatCosts, kLaneKeys>(costs, map, kLog2Gain, sums).template pack<kType>(p);
+    fill(map.scale, score_scale);
+    Exponentials<FloatEncoding, kLaneKeys>(neg_scores, map, kLog2Gain, sums)
+        .template pack<kType>(p);
   }
 
   static DEVICE void publish(const Sums& sums, const Operands& operands, int rows,
@@ -180,7 +182,7 @@ class Decoder {
       const int row = lane_row(i);
       if (row >= rows) continue;
       if (lane_in_row() == 0)
-        partial.totals[row] = total, partial.references[row] = sums.reference[i];
+        partial.totals[row] = total, partial.row_maxima[row] = sums.lazy_row_max[i];
       UNROLL for (int n = 0; n < kSlice / kRowLanes; ++n) {
         partial.sums[row][operands.channel_of(n)] = sums.sum[element(i, n)];
       }
@@ -195,10 +197,11 @@ class Decoder {
         if (team < role.teams()) visit(team, partials[team * role.team_warps() + slice]);
       }
     };
-    float top = kLowestFloat, total = 0, weights[kWarps] = {};
-    for_each_team(0, [&](int, const Partial& of) { top = maximum(top, of.references[row]); });
+    float row_max = kLowestFloat, total = 0, weights[kWarps] = {};
+    for_each_team(0,
+                  [&](int, const Partial& of) { row_max = maximum(row_max, of.row_maxima[row]); });
     for_each_team(0, [&](int team, const Partial& of) {
-      weights[team] = power_of_two(of.references[row] - top);
+      weights[team] = power_of_two(of.row_maxima[row] - row_max);
       total = multiply_add(weights[team], of.totals[row], total);
     });
 
@@ -214,7 +217,7 @@ class Decoder {
       result.store(item.split, channel, sum * normaliser);
     }
     if (lane_index() == 0 && result.has_lse()) {
-      *result.lse(item.split) = (top + (binary_logarithm(total) - kLog2Gain)) * kLn2;
+      *result.lse(item.split) = (row_max + (binary_logarithm(total) - kLog2Gain)) * kLn2;
     }
   }
 };

@@ -3,12 +3,13 @@
 // away, the keys with that bias have equal weights and the others have none.
 #pragma once
 #include "abi/decode_params.h"
+#include "common/base/bits.h"
 #include "common/base/reduce.h"
 
 namespace sageattn {
 
-// Each lane looks at a few biases of one row, which clears nearly all rows. The whole warp then
-// takes those that are left, in turn.
+// Each lane reads a few biases of one row, which shows that nearly all rows need no change. The
+// whole warp then takes the other rows in turn.
 class RowMender {
  public:
   static DEVICE void run(const MendParams& params) {
@@ -37,7 +38,7 @@ class RowMender {
     return x.data + batch_ * x.batch_stride + head * x.head_stride + row * x.row_stride;
   }
   DEVICE float to_float(uint16_t bits) const {
-    return params_.out.is_bfloat16 ? as_float(uint32_t(bits) << 16) : float16_to_float(bits);
+    return params_.out.is_bfloat16 ? bfloat16_to_float(bits) : float16_to_float(bits);
   }
   DEVICE int last_key() const { return params_.v.rows - 1; }
   // Keys past the last act as the last.

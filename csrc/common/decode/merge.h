@@ -51,7 +51,8 @@ class Merger {
     }
     if (!merged.has_lse()) return;
     sync_row();
-    if (thread == 0) *merged.lse(0) = is_finite(top_) ? top_ + reproducible_log(total_) : top_;
+    if (thread == 0)
+      *merged.lse(0) = is_finite(max_lse_) ? max_lse_ + reproducible_log(total_) : max_lse_;
   }
 
   // In place, a store overwrites what other lanes read.
@@ -63,7 +64,7 @@ class Merger {
     first_.load(of_first, 0, 1, channels);
     rest_.load(of_rest, 0, others_, channels);
     weigh();
-    fill(sums, top_ == minus_infinity() ? 0.0f : -0.0f);  // only -0 + x is x for every x
+    fill(sums, max_lse_ == minus_infinity() ? 0.0f : -0.0f);  // only -0 + x is x for every x
     add(sums, first_, of_first, lse_of(first_, 0));
     NO_UNROLL for (int part = 0; part < others_; part += kBatch) {
       if (part > 0) rest_.load(of_rest, part, others_, channels);
@@ -89,11 +90,11 @@ class Merger {
 
   DEVICE void weigh() {
     const float first = lse_of(first_, 0);
-    top_ = first;
+    max_lse_ = first;
     NO_UNROLL for (int part = 0; part < others_; part += kWarpLanes) {
-      top_ = maximum_or_nan(top_, lse_of_lane(part));
+      max_lse_ = maximum_or_nan(max_lse_, lse_of_lane(part));
     }
-    top_ = across_warp(top_, [](float a, float b) { return maximum_or_nan(a, b); });
+    max_lse_ = across_warp(max_lse_, [](float a, float b) { return maximum_or_nan(a, b); });
     total_ = weight_of(first);
     NO_UNROLL for (int part = 0; part < others_; part += kBatch) {
       const float weight = weight_of(lse_of_lane(part));
@@ -110,11 +111,11 @@ class Merger {
     const int part = first_part + lane_index();
     return part < others_ ? lse_of(rest_, part) : minus_infinity();
   }
-  DEVICE float weight_of(float lse) const { return reproducible_exp(lse - top_); }
+  DEVICE float weight_of(float lse) const { return reproducible_exp(lse - max_lse_); }
 
   StateRow first_, rest_;
   int others_;  // the parts after the first
-  float top_, total_;
+  float max_lse_, total_;
 };
 
 }  // namespace sageattn

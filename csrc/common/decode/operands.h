@@ -1,6 +1,6 @@
 // A warp's share of Q, K and V, loaded from the caller's tensors straight into the registers of
-// matrix operands. A sum of products does not care for the order of its channels, nor does one
-// channel of the output care for its neighbours, so every load can be of whole runs of channels.
+// matrix operands. A score does not depend on the order of the channels, and the channels of the
+// output are independent, so every load can be of whole runs of channels.
 #pragma once
 #include "common/base/fragment.h"
 #include "common/base/rows.h"
@@ -24,17 +24,16 @@ class DecodeOperands {
   };
 
  public:
-  using Costs = float[kLaneRows * kLaneKeys];
+  using NegScores = float[kLaneRows * kLaneKeys];
 
-  // Each call for the lane's index is a new value to the compiler, and would cost its own
-  // addresses.
+  // The compiler takes each lane_index() for a new value, and would derive addresses from each.
   DEVICE explicit DecodeOperands(int first_channel)
       : b_row_(Mma::own_b_row()),
         first_column_(first_column()),
         key_channel_(first_channel + lane_channel(0)),
         value_channel_(first_channel + channel_in(0, b_row_)) {}
 
-  // The key of the lane's n-th column of costs, and the slice's channel of its n-th one of sums.
+  // The key of the lane's n-th column of scores, and the slice's channel of its n-th one of sums.
   DEVICE int key_of(int n) const { return first_column_ + column_after_first(n); }
   DEVICE int channel_of(int n) const {
     constexpr int kColumns = kProductColumns / kRowLanes;
@@ -60,7 +59,7 @@ class DecodeOperands {
   DEVICE void load_keys(const Rows& keys, int first_key) {
     UNROLL for (int group = 0; group < kKeyGroups; ++group) {
       const int key = first_key + group * kProductColumns + b_row_;
-      keys.read_once(keys_[group], Comb<1, kRowLanes * kChunkChannels>{{key}, key_channel_});
+      keys.read_once(keys_[group], RunPattern<1, kRowLanes * kChunkChannels>{{key}, key_channel_});
     }
   }
 
@@ -68,7 +67,7 @@ class DecodeOperands {
   DEVICE void load_values(const Rows& values, int first_key, int first_seen = INT32_MIN) {
     UNROLL for (int n = 0; n < kLaneKeys; ++n) {
       const int key = first_key + key_of(n), row = key < first_seen ? kNoRow : key;
-      values.read_once(values_[n], Comb<1, kRun * kProductColumns>{{row}, value_channel_});
+      values.read_once(values_[n], RunPattern<1, kRun * kProductColumns>{{row}, value_channel_});
     }
   }
 
@@ -78,8 +77,8 @@ class DecodeOperands {
     rows.prefetch<64>({first_key + lane / 2, first_channel + lane % 2 * 64});
   }
 
-  DEVICE void multiply_keys(Costs& costs) const {
-    fill(costs, 0);
+  DEVICE void multiply_keys(NegScores& neg_scores) const {
+    fill(neg_scores, 0);
     UNROLL for (int first = 0; first < 4 * kChunks; first += kOwn) {
       uint32_t packed[kLaneRows * kOwn], a[Mma::kARegisters], b[Mma::kBRegisters];
       UNROLL for (int i = 0; i < kLaneRows * kOwn; ++i) {
@@ -88,7 +87,7 @@ class DecodeOperands {
       Mma::template from_results<2>(a, packed);
       UNROLL for (int group = 0; group < kKeyGroups; ++group) {
         Mma::b_from_own(b, keys_[group][first / 4].pair + first % 4);
-        float* d = costs + group * kProductResults;
+        float* d = neg_scores + group * kProductResults;
         Mma::template multiply<kType>(d, a, b, d);
       }
     }
@@ -104,7 +103,7 @@ class DecodeOperands {
       };
       uint32_t own[kOwn], b[Mma::kBRegisters];
       UNROLL for (int i = 0; i < kOwn; ++i) {
-        own[i] = select_bytes(of_key(2 * i), of_key(2 * i + 1), product % 2 ? 0x7632 : 0x5410);
+        own[i] = pack_halves(product % 2, of_key(2 * i), of_key(2 * i + 1));
       }
       Mma::b_from_own(b, own);
       float* d = sums + product * kProductResults;

@@ -17,7 +17,7 @@ class StateRow {
   DEVICE bool has_lse() const { return states_.lses; }
   DEVICE float* lse(int part) const { return states_.lses + lse_ + part * states_.lse_strides[0]; }
 
-  // The parts from `first` on that come before `end`. Decoding them is a step of its own, so that
+  // The parts from `first` on that come before `end`. They are decoded later, so that
   // many loads can be in flight.
   template <int kParts, int kCount>
   DEVICE void load(uint32_t (&bits)[kParts][kCount], int first, int end,

@@ -2,7 +2,7 @@
 #pragma once
 #include "abi/recipe.h"
 #include "abi/tiles.h"
-#include "platform.h"
+#include "common/base/bits.h"
 
 namespace sageattn {
 
@@ -22,9 +22,9 @@ DEVICE float value_range(const HeadStatistics<kDim>& statistics, int parts, int 
   if (Recipe::kValueType == Number::kE4m3) return peak;
   if (Recipe::kValueType == Number::kFloat16) {
     // A power of two leaves V exact, and bfloat16's spare bits zero, which saves power.
-    return as_float(as_bits(peak) & 0x7f800000) + 0 * peak;
+    return nan_unless_finite(floor_power_of_two(peak), peak);
   }
-  return minimum(statistics.value_size[channel], peak) + 0 * peak;  // NaN unless V is finite
+  return nan_unless_finite(minimum(statistics.value_size[channel], peak), peak);
 }
 
 // Fixed pseudo-random signs, so that no regular pattern of channels rotates into a single one.

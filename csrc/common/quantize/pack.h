@@ -55,15 +55,15 @@ class Packer : StartsEarly {
     });
     end_scheduling_window();  // V takes all the registers that K leaves
     uint8_t* operand = tile + warp_first_row() * Layout::kKeyRowBytes;
-    float step = 1;
+    float k_scale = 1;
     if constexpr (kIsExact<Recipe>) {
       Slices::store_raw(raw_keys, 0, operand);
     } else {
       bool is_live[kLaneRows];
       UNROLL for (int i = 0; i < kLaneRows; ++i) is_live[i] = live.has(first_key + lane_row(i));
-      step = pack_keys(Slices(raw_keys, params.k), is_live, gains, operand);
+      k_scale = pack_keys(Slices(raw_keys, params.k), is_live, gains, operand);
     }
-    if (thread_index() == 0) params.key_steps[block_index()] = step;
+    if (thread_index() == 0) params.k_scales[block_index()] = k_scale;
   }
 
  private:
@@ -101,7 +101,7 @@ class Packer : StartsEarly {
     if (const int channel = thread_index(); channel < kDim) {
       const float range = value_range<Recipe>(statistics, parts, channel);
       gains.value[channel] = Recipe::kValueLimit / range;
-      if (is_first_tile) statistics.value_step[channel] = range / Recipe::kValueLimit;
+      if (is_first_tile) statistics.v_channel_scale[channel] = range / Recipe::kValueLimit;
     }
     if (const int channel = thread_index() - (kQuantizerThreads - kDim); channel >= 0) {
       const float centre = statistics.centre[channel], gain = balance(statistics, parts, channel);
@@ -115,7 +115,7 @@ class Packer : StartsEarly {
     sync_block();
   }
 
-  // Returns the tile's step.
+  // Returns the tile's scale of K.
   static DEVICE float pack_keys(Slices slices, const bool (&is_live)[kLaneRows], const Gains& gains,
                                 uint8_t* operand) {
     slices.for_each(LaneConstants<kDim>(gains.centre), [&](int row, float& x, float centre) {
@@ -128,11 +128,11 @@ class Packer : StartsEarly {
     Extent extent = of_rows[0];
     UNROLL for (int row = 1; row < kLaneRows; ++row) extent = extent.joined(of_rows[row]);
     extent = across_tile(extent);
-    const float level = extent.level<Recipe>();
+    const float rounded_peak = extent.rounded_peak<Recipe>();
     UNROLL for (int row = 0; row < kLaneRows; ++row) {
-      slices.template store<Recipe::kKeyType>(row, level * reciprocal(extent.peak), operand);
+      slices.template store<Recipe::kKeyType>(row, rounded_peak * reciprocal(extent.peak), operand);
     }
-    return extent.peak * reciprocal(level);
+    return extent.peak * reciprocal(rounded_peak);
   }
 
   static DEVICE Extent across_tile(Extent extent) {
@@ -177,12 +177,12 @@ class Packer : StartsEarly {
       UNROLL for (int i = 0; i < 8 * kChunkChannels; ++i) x[i / 8][i % 8] *= gain.of[i % 8];
     }
     if constexpr (Recipe::kValueType == Number::kInt8) {
-      auto& scales = *reinterpret_cast<KeyScales*>(part + kDim * Layout::kValueRowBytes);
+      auto& scales = *reinterpret_cast<ValueRowScales*>(part + kDim * Layout::kValueRowBytes);
       UNROLL for (int key = 0; key < 8; ++key) {
         const float multiplier = scale_key(x[key]);
         if (square.channel != 0) continue;
-        const int at = key_scale_position(key_in_value_column(column + key));
-        scales.octaves[at] = KeyScales::kOffset - binary_logarithm(multiplier);
+        const int at = row_scale_position(key_in_value_column(column + key));
+        scales.log2_scale[at] = ValueRowScales::kOffset - binary_logarithm(multiplier);
         scales.inverse[at] = multiplier;
       }
     }

@@ -7,8 +7,8 @@
 
 namespace sageattn {
 
-// What decides the step of one or more rows. A NaN or an infinity in them makes the level NaN,
-// and through it the step and every score: the integers themselves cannot show one.
+// What decides the scale of one or more rows. A NaN or an infinity in them makes rounded_peak()
+// NaN, and through it the scale and every score: the integers themselves cannot show one.
 struct Extent {
   float peak, norm;
 
@@ -17,7 +17,7 @@ struct Extent {
   }
   // The number that the peak becomes. Needing no rounding, it keeps a one-hot row exact.
   template <class Recipe>
-  DEVICE float level() const {
+  DEVICE float rounded_peak() const {
     if (Recipe::kKeyType == Number::kE4m3) return norm == norm ? 128 : norm;
     const float most = round_down(Recipe::kNormLimit * (peak * reciprocal(norm)));
     return most > 127 ? 127 : most;
@@ -27,7 +27,7 @@ struct Extent {
 template <int kDim>
 constexpr int kLaneChunks = kDim / (kRowLanes * kChunkChannels);
 
-using LaneComb = Comb<kLaneRows, kRowLanes * kChunkChannels>;
+using LanePattern = RunPattern<kLaneRows, kRowLanes * kChunkChannels>;
 
 // Where the i-th of a lane's chunks lies, counting through one row after another.
 template <int kDim>
@@ -74,9 +74,9 @@ class RowSlices {
   // row_of() maps 0 to 15 to the rows to load.
   template <class RowOf>
   static DEVICE void load(Raw& raw, const Rows& rows, RowOf row_of) {
-    LaneComb comb = {{}, lane_channel(0)};
-    UNROLL for (int row = 0; row < kLaneRows; ++row) comb.rows[row] = row_of(lane_row(row));
-    rows.load(raw, comb);
+    LanePattern pattern = {{}, lane_channel(0)};
+    UNROLL for (int row = 0; row < kLaneRows; ++row) pattern.rows[row] = row_of(lane_row(row));
+    rows.load(raw, pattern);
   }
 
   // Writes the warp's rows as they came, but for the bits in `flip`.
@@ -130,7 +130,7 @@ class RowSlices {
   template <class Recipe>
   DEVICE void measure(Extent (&extents)[kLaneRows]) const {
     constexpr bool kIsLimited = Recipe::kNormLimit < 127 * 16;  // the largest norm of 256 channels
-    // What keeps the squares in range.
+    // A factor that keeps the squares in range.
     const auto unit_for = [](float peak) {
       return peak < 0x1p-40f ? 0x1p80f : peak > 0x1p40f ? 0x1p-80f : 1;
     };
@@ -139,7 +139,9 @@ class RowSlices {
       float peak = kTiny;
       UNROLL for (float x : x_[row]) peak = maximum(peak, absolute(x));
       peak = row_maximum(peak);
-      extents[row] = {peak, kIsLimited ? norm(row, 1) : peak + 0 * peak + 0 * x_[row][0]};
+      // With no limit, the norm only reports a value that is not finite. maximum() skips a NaN.
+      const float marked_peak = nan_unless_finite(nan_unless_finite(peak, peak), x_[row][0]);
+      extents[row] = {peak, kIsLimited ? norm(row, 1) : marked_peak};
       needs_units |= unit_for(peak) != 1;
     }
     if (kIsLimited && any_lane(needs_units)) {

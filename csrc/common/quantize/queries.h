@@ -78,9 +78,9 @@ class Queries {
   DEVICE void convert(const Params& params, const Work& work, uint8_t* operand, QueryScales& scales,
                       bool with_lse) const {
     if constexpr (kIsExact<Recipe>) {
-      Slices::store_raw(raw_, params.scale < 0 ? 0 : 0x80008000, operand);
+      Slices::store_raw(raw_, params.scale < 0 ? 0 : kPairSignBits, operand);
       if (lane_index() < kWarpRows) {
-        scales.step[lane_index()] = params.score_scale, scales.lse_shift[lane_index()] = 0;
+        scales.q_scale[lane_index()] = params.score_scale, scales.lse_shift[lane_index()] = 0;
       }
     } else {
       quantize(params, work, raw_, gains_of(params, work), operand, scales, with_lse);
@@ -116,11 +116,12 @@ class Queries {
     slices.template measure<Recipe>(extents);
     UNROLL for (int row = 0; row < kLaneRows; ++row) {
       const Extent extent = extents[row];
-      const float level = extent.level<Recipe>();
-      const float multiplier = (params.scale < 0 ? level : -level) * reciprocal(extent.peak);
+      const float rounded_peak = extent.rounded_peak<Recipe>();
+      const float multiplier =
+          (params.scale < 0 ? rounded_peak : -rounded_peak) * reciprocal(extent.peak);
       slices.template store<Recipe::kKeyType>(row, multiplier, operand);
-      const float step = extent.peak * reciprocal(level) * params.score_scale;
-      if (lane_in_row() == 0) scales.step[lane_row(row)] = step > kHuge ? kHuge : step;
+      const float q_scale = extent.peak * reciprocal(rounded_peak) * params.score_scale;
+      if (lane_in_row() == 0) scales.q_scale[lane_row(row)] = q_scale > kHuge ? kHuge : q_scale;
     }
   }
 

@@ -79,18 +79,18 @@ class Statistics {
     profile({queries, rows, uint32_t(group)}, {}, params.q.channels, result);
   }
 
-  // A geometric mean of the entries that are not zero: an outlier row cannot tilt it.
+  // A geometric mean of the entries that are not zero: an outlier row hardly changes it.
   static DEVICE void sample_values(const Sample& sample, float* sizes) {
-    SHARED alignas(16) float octaves[kDim], live[kDim];
+    SHARED alignas(16) float size_log2[kDim], live[kDim];
     average(sample, live, [](float x, int) { return absolute(x) > kTiny ? 1.0f : 0.0f; });
-    average(sample, octaves,
+    average(sample, size_log2,
             [](float x, int) { return absolute(x) > kTiny ? binary_logarithm(absolute(x)) : 0; });
     if (const int channel = thread_index(); channel < kDim) {
-      float all_octaves = 0, all_live = 0;
-      UNROLL for (int c = 0; c < kDim; ++c) all_octaves += octaves[c], all_live += live[c];
+      float all_size_log2 = 0, all_live = 0;
+      UNROLL for (int c = 0; c < kDim; ++c) all_size_log2 += size_log2[c], all_live += live[c];
       // With nothing to go by, the size is infinite and the channel's peak takes its place.
-      const float least = all_live > 0 ? all_octaves / all_live + WarpFast::kLeastOctaves : 128;
-      sizes[channel] = power_of_two(maximum(octaves[channel] / live[channel], least));
+      const float least = all_live > 0 ? all_size_log2 / all_live + WarpFast::kLeastLog2Size : 128;
+      sizes[channel] = power_of_two(maximum(size_log2[channel] / live[channel], least));
     }
   }
 
@@ -111,7 +111,7 @@ class Statistics {
   }
 
   // Entries that are not finite count as zero, or one query's NaN would reach its whole group.
-  // The loop stays one: code that runs once takes longer to fetch than to run.
+  // The loop is not unrolled: code that runs once takes longer to fetch than to run.
   template <class Term>
   static DEVICE void average(const Sample& sample, float* result, Term term) {
     float sum[kChunkChannels] = {};
@@ -134,7 +134,7 @@ class Statistics {
 
   static DEVICE void scan(const Rows& rows, const LiveKeys& live, int part, int parts,
                           float* result) {
-    Chunk peak = {};  // magnitudes order as their bits do, with NaN on top
+    Chunk peak = {};  // magnitudes order as their bits do, and NaN is the largest
     for (int first = part * kSampleRows; first < rows.count(); first += parts * kSampleRows) {
       Chunk chunks[kHeld];
       live.in_any_order([&](auto row_of) {
@@ -143,7 +143,7 @@ class Statistics {
       });
       UNROLL for (int i = 0; i < 4 * kHeld; ++i) {
         uint32_t& pair = peak.pair[i % 4];
-        pair = maximum_int16x2(pair, chunks[i / 4].pair[i % 4] & 0x7fff7fff);
+        pair = maximum_int16x2(pair, chunks[i / 4].pair[i % 4] & ~kPairSignBits);
       }
     }
     float held[kChunkChannels];

@@ -61,17 +61,18 @@ class KeyBlocks {
   KeyBlocks() = default;
   DEVICE KeyBlocks(const Params& params, const Work& work, int queries) {
     const Band band(params, work.batch);
-    const int top = work.first_query, bottom = top + queries - 1;
-    first_ = band.first(top) / kTileKeys, end_ = ceil_div(band.end(bottom), kTileKeys);
-    first_whole_ = ceil_div(band.first(bottom), kTileKeys), end_whole_ = band.end(top) / kTileKeys;
+    const int first_query = work.first_query, last_query = first_query + queries - 1;
+    first_ = band.first(first_query) / kTileKeys, end_ = ceil_div(band.end(last_query), kTileKeys);
+    first_whole_ = ceil_div(band.first(last_query), kTileKeys),
+    end_whole_ = band.end(first_query) / kTileKeys;
     const int64_t block = sparse_block_of(params, work, queries);
     chosen_ =
         params.selection.chosen ? params.selection.chosen + block * params.key_tiles : nullptr;
     const bool skips = params.faint_depths && is_finite(params.faint_depths[work.head]);
     common_flags_ = skips ? kMayBeFaint : 0, stripes_ = 0;
     if (params.mask.type == MaskType::kNone) return;
-    flags_ = MaskPlane(params, work.batch, work.head).flags(top);
-    stripes_ = count_stripes(params.mask.rows, params.mask.row_shift) - top / kMaskRows;
+    flags_ = MaskPlane(params, work.batch, work.head).flags(first_query);
+    stripes_ = count_stripes(params.mask.rows, params.mask.row_shift) - first_query / kMaskRows;
     stripes_ = minimum(maximum(stripes_, 1), queries / kMaskRows);
   }
 
@@ -97,7 +98,7 @@ class KeyBlocks {
   }
 
   // For queries that see no key: a mainloop needs one block, though all of it is hidden.
-  DEVICE KeyBlock stand_in() const { return {0, stripes_ ? kEdge | kHides : kEdge}; }
+  DEVICE KeyBlock hidden_block() const { return {0, stripes_ ? kEdge | kHides : kEdge}; }
 
  private:
   static constexpr int kMostStripes = 3;
@@ -108,13 +109,13 @@ class KeyBlocks {
   int first_, end_, first_whole_, end_whole_;
 };
 
-// A warp's way through KeyBlocks. Its lanes look at 32 tiles at a time.
+// A warp's iterator over KeyBlocks. Its lanes look at 32 tiles at a time.
 class KeyBlockWalk {
  public:
   DEVICE KeyBlock first(const Params& params, const KeyBlocks& blocks) {
     next_tile_ = from_first_lane(blocks.first_tile());
     const KeyBlock block = next(params, blocks);
-    return block.exists() ? block : blocks.stand_in();
+    return block.exists() ? block : blocks.hidden_block();
   }
 
   DEVICE KeyBlock next(const Params& params, const KeyBlocks& blocks) {

@@ -5,7 +5,7 @@
 
 namespace sageattn {
 
-// One from each 256th of `count`, jittered so as not to beat with a video's frame size.
+// One from each 256th of `count`, jittered so that the stride cannot match a video's frame size.
 DEVICE int sampled_rank(int i, int count) {
   return int64_t(i * 256 + (i * 157 + 128) % 256) * count >> 16;
 }

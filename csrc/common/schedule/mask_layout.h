@@ -1,7 +1,7 @@
 // Reading the caller's mask, and finding what mask_scan.h has written about it.
 #pragma once
 #include "abi/tiles.h"
-#include "platform.h"
+#include "common/base/bits.h"
 
 namespace sageattn {
 
@@ -13,7 +13,7 @@ enum BlockFlags : uint32_t {
   kEdge = 8,         // the band ends in it
   kMayBeFaint = 16,  // its head has a finite faint depth
   kNeedsMask = kHides | kBiased | kEdge,
-  kNeedsCare = kNeedsMask | kMayBeFaint,
+  kTakesSlowPath = kNeedsMask | kMayBeFaint,
 };
 
 // The keys from `first` to `end` - 1, among keys 0 to 31.
@@ -78,7 +78,7 @@ struct Float16Entry {
 };
 struct Bfloat16Entry {
   uint16_t bits;
-  DEVICE float bias() const { return as_float(uint32_t(bits) << 16); }
+  DEVICE float bias() const { return bfloat16_to_float(bits); }
 };
 struct Float32Entry {
   float value;

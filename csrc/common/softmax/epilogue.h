@@ -29,9 +29,9 @@ DEVICE const Estimate<kDim>* estimate_of(const Params& params, const Work& work)
 // P was scaled by 2^log2_gain to suit its format. A row that saw no key gets zeros and -inf.
 template <class Recipe, int kDim>
 DEVICE void find_results(const Params& params, Work work, const WeightedSums<kDim>& sums,
-                         float log2_gain, const QueryScales& scales, const float* value_steps,
+                         float log2_gain, const QueryScales& scales, const float* v_channel_scales,
                          typename RowSlices<kDim>::Raw& out) {
-  LaneConstants<kDim> value_step(value_steps);
+  LaneConstants<kDim> v_channel_scale(v_channel_scales);
   const Estimate<kDim>* estimate = estimate_of<kDim>(params, work);
   float normaliser[kLaneRows], estimated[kLaneRows];
   UNROLL for (int row = 0; row < kLaneRows; ++row) {
@@ -41,14 +41,14 @@ DEVICE void find_results(const Params& params, Work work, const WeightedSums<kDi
   if (estimate || params.lse) {
     UNROLL for (int row = 0; row < kLaneRows; ++row) {
       const float total = sums.sum[sums.denominator(row)];
-      float log2_sum = sums.reference[row] + (binary_logarithm(total) - log2_gain);
+      float log2_sum = sums.lazy_row_max[row] + (binary_logarithm(total) - log2_gain);
       if (estimate) {
-        const float top = maximum(log2_sum, estimate->log2_weight);
-        const float own = power_of_two(log2_sum - top);
-        const float other = power_of_two(estimate->log2_weight - top);
+        const float larger = maximum(log2_sum, estimate->log2_weight);
+        const float own = power_of_two(log2_sum - larger);
+        const float other = power_of_two(estimate->log2_weight - larger);
         normaliser[row] *= own * reciprocal(own + other);
         estimated[row] = other * reciprocal(own + other);
-        log2_sum = top + binary_logarithm(own + other);
+        log2_sum = larger + binary_logarithm(own + other);
       }
       if (!params.lse) continue;
       const float lse = log2_sum * kLn2 + scales.lse_shift[lane_row(row)];
@@ -70,10 +70,10 @@ DEVICE void find_results(const Params& params, Work work, const WeightedSums<kDi
       }
     });
   };
-  for_each_result(value_step, [&](float& result, int row, int n, float step) {
-    // An infinite V must show as NaN, as it does through `step`: the store would make it finite.
+  for_each_result(v_channel_scale, [&](float& result, int row, int n, float scale) {
+    // An infinite V must show as NaN, as it does through `scale`: the store would make it finite.
     const float mean = sums.sum[element(row, n)] * normaliser[row];
-    result = kIsExact<Recipe> ? multiply_add(mean, 0, mean) : mean * step;
+    result = kIsExact<Recipe> ? nan_if_infinite(mean) : mean * scale;
   });
   if (estimate) {
     for_each_result(LaneConstants<kDim>(estimate->value),
@@ -90,13 +90,13 @@ DEVICE void store_results(const Params& params, Work work, const WeightedSums<kD
                           float log2_gain, const QueryScales& scales) {
   typename RowSlices<kDim>::Raw out;
   find_results<Recipe>(params, work, sums, log2_gain, scales,
-                       statistics_of<kDim>(params, work.kv_head).value_step, out);
-  LaneComb comb = {{}, lane_channel(0)};
+                       statistics_of<kDim>(params, work.kv_head).v_channel_scale, out);
+  LanePattern pattern = {{}, lane_channel(0)};
   UNROLL for (int row = 0; row < kLaneRows; ++row) {
-    comb.rows[row] = query_row(params, work.batch, work.head, work.first_query + lane_row(row));
+    pattern.rows[row] = query_row(params, work.batch, work.head, work.first_query + lane_row(row));
   }
   query_rows(params, params.out, work.batch, work.head)
-      .template store<kLaneRows * kLaneChunks<kDim>>(comb, [&](int i) { return out[i]; });
+      .template store<kLaneRows * kLaneChunks<kDim>>(pattern, [&](int i) { return out[i]; });
 }
 
 }  // namespace sageattn

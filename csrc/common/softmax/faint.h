@@ -1,32 +1,32 @@
-// SpargeAttn's PV skip. Keys are faint if each query's top score among them lies some depth below
-// its top score so far. A mainloop then leaves them out of both of its sums.
+// SpargeAttn's PV skip. Keys are faint if each query's largest score among them lies some depth
+// below its row max so far. A mainloop then leaves them out of both of its sums.
 #pragma once
 #include "common/schedule/blocks.h"
 #include "common/softmax/scores.h"
 
 namespace sageattn {
 
-// The top scores so far of a warp's 16 queries, which a softmax's reference only trails. It lives
-// in shared memory, as a Masker does.
-class RunningTops {
+// The true row max so far of a warp's 16 queries; lazy_row_max may be lower. It lives in shared
+// memory, as a Masker does.
+class RunningRowMax {
  public:
   DEVICE void reset() {
-    if (lane_index() < kWarpRows) tops_[lane_index()] = rounded_down(minus_infinity());
+    if (lane_index() < kWarpRows) row_max_[lane_index()] = rounded_down(minus_infinity());
   }
 
   // Takes in these scores, and tells whether they are faint for all 16. A NaN never is.
-  template <class Format, int kCount>
-  DEVICE bool find_faint(const typename Format::Type (&costs)[kCount], const ScoreMap& map,
+  template <class Encoding, int kCount>
+  DEVICE bool find_faint(const typename Encoding::Type (&neg_scores)[kCount], const ScoreMap& map,
                          float depth) {
     bool is_faint = true;
     UNROLL for (int row = 0; row < kLaneRows; ++row) {
-      const float before = as_float(uint32_t(tops_[lane_row(row)]) << 16);
-      const float top = row_maximum(map.score<Format>(lowest_cost(costs, row), row));
-      // A NaN shows here even if `top` hides it.
-      const float scale = map.step[row] + map.base[row];
-      is_faint &= before - top >= depth && scale == scale;
+      const float before = bfloat16_to_float(row_max_[lane_row(row)]);
+      const float row_max = row_maximum(map.score<Encoding>(lane_minimum(neg_scores, row), row));
+      // A NaN shows here even if `row_max` hides it.
+      const float scale = map.scale[row] + map.base[row];
+      is_faint &= before - row_max >= depth && scale == scale;
       sync_warp();
-      if (lane_in_row() == 0) tops_[lane_row(row)] = rounded_down(maximum(before, top));
+      if (lane_in_row() == 0) row_max_[lane_row(row)] = rounded_down(maximum(before, row_max));
     }
     sync_warp();
     return !any_lane(!is_faint);
@@ -36,7 +36,7 @@ class RunningTops {
   // Down, so that rounding never makes keys faint.
   static DEVICE uint16_t rounded_down(float x) { return (as_bits(x) + (x < 0 ? 0xffff : 0)) >> 16; }
 
-  uint16_t tops_[kWarpRows];  // bfloat16: Hopper's shared memory has no room for more
+  uint16_t row_max_[kWarpRows];  // bfloat16: Hopper's shared memory has no room for more
 };
 
 }  // namespace sageattn

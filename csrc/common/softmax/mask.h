@@ -8,13 +8,13 @@ namespace sageattn {
 // Masks a warp's 16 queries, kKeys keys at a time. It lives in shared memory, and its code keeps
 // few values at once: the mainloops have no registers to spare for what is rare.
 // kHeld biases are in flight at a time. If kIsShared, it serves all warps, in their queries' order.
-template <class Format, int kKeys, int kHeld, bool kIsShared = false>
+template <class Encoding, int kKeys, int kHeld, bool kIsShared = false>
 class Masker {
-  using Cost = typename Format::Type;
+  using NegScore = typename Encoding::Type;
   static constexpr int kColumns = kKeys / kRowLanes, kCount = kLaneRows * kColumns;
 
  public:
-  using Costs = Cost[kCount];
+  using NegScores = NegScore[kCount];
 
   Masker() = default;
   DEVICE Masker(const Params& params, const Work& work)
@@ -23,18 +23,19 @@ class Masker {
     visible_ = &mask.visible(0, 0), peaks_ = &mask.peak(0), entries_ = mask.address(0);
   }
 
-  // Biased scores are floats for a while, in their costs' bits. They are in natural units, as
-  // SDPA's are: a huge bias swallows them alike, and cannot overflow.
-  DEVICE void apply(Costs& costs, ScoreMap& map, const Mask& mask, KeyBlock block,
+  // Between add_bias() and encode_again(), `neg_scores` holds the bits of biased float scores. They
+  // are in natural units, as SDPA's are, so a huge bias rounds them alike and cannot overflow.
+  DEVICE void apply(NegScores& neg_scores, ScoreMap& map, const Mask& mask, KeyBlock block,
                     uint32_t first_key) const {
     // Flags lie in scratch memory, which is not trusted to say that there are biases to read.
     const bool is_biased = any_lane(block.has(kBiased) && mask.peaks);
-    if (is_biased) add_bias(costs, map, mask, first_key);
+    if (is_biased) add_bias(neg_scores, map, mask, first_key);
     if (any_lane(block.has(kHides | kEdge))) {
-      const Cost hidden = is_biased ? same_bits<Cost>(minus_infinity()) : Format::hidden();
-      hide(costs, hidden, mask, block, first_key);
+      const NegScore hidden =
+          is_biased ? same_bits<NegScore>(minus_infinity()) : Encoding::hidden();
+      hide(neg_scores, hidden, mask, block, first_key);
     }
-    if (is_biased) remeasure(costs, map, mask);
+    if (is_biased) encode_again(neg_scores, map, mask);
   }
 
  private:
@@ -45,7 +46,7 @@ class Masker {
     return mask_row(mask, first_query() + lane_row(row));
   }
 
-  DEVICE void hide(Costs& costs, Cost hidden, const Mask& mask, KeyBlock block,
+  DEVICE void hide(NegScores& neg_scores, NegScore hidden, const Mask& mask, KeyBlock block,
                    uint32_t first_key) const {
     struct alignas(kKeys / 8) Words {
       uint32_t of[kKeys / 32];
@@ -64,7 +65,7 @@ class Masker {
         visible >>= first_column();
         UNROLL for (int n = 0; n < 32 / kRowLanes; ++n) {
           if (visible >> column_after_first(n) & 1) continue;
-          costs[element(row, word * 32 / kRowLanes + n)] = hidden;
+          neg_scores[element(row, word * 32 / kRowLanes + n)] = hidden;
         }
       }
     }
@@ -93,7 +94,8 @@ class Masker {
     });
   }
 
-  DEVICE void add_bias(Costs& costs, const ScoreMap& map, const Mask& mask, int first_key) const {
+  DEVICE void add_bias(NegScores& neg_scores, const ScoreMap& map, const Mask& mask,
+                       int first_key) const {
     prefetch_bias(mask, first_key + kTileKeys);
     UNROLL for (int first = 0; first < kColumns; first += kHeld) {
       float bias[kHeld];
@@ -101,26 +103,28 @@ class Masker {
         // A mask with one row, however it is expanded, gives all of a lane's rows the same biases.
         if (row == 0 || mask.row_stride != 0) load_bias(bias, mask, row, first_key, first);
         UNROLL for (int i = 0; i < kHeld; ++i) {
-          Cost& cost = costs[element(row, first + i)];
-          cost = same_bits<Cost>(multiply_add(Format::value(cost), map.step[row] * -kLn2, bias[i]));
-          pin(cost);
+          NegScore& neg_score = neg_scores[element(row, first + i)];
+          neg_score = same_bits<NegScore>(
+              multiply_add(Encoding::value(neg_score), map.scale[row] * -kLn2, bias[i]));
+          pin(neg_score);
         }
       }
     }
   }
 
-  // Makes costs again, from each row's top score. Its base leaves out the row's peak bias.
-  DEVICE void remeasure(Costs& costs, ScoreMap& map, const Mask& mask) const {
+  // Encodes each score as its depth below the row max. The map's base leaves out the row's peak
+  // bias.
+  DEVICE void encode_again(NegScores& neg_scores, ScoreMap& map, const Mask& mask) const {
     UNROLL for (int row = 0; row < kLaneRows; ++row) {
-      const auto score = [&](int n) { return same_bits<float>(costs[element(row, n)]); };
+      const auto score = [&](int n) { return same_bits<float>(neg_scores[element(row, n)]); };
       const float peak = maximum_or_nan(peaks_[row_in_mask(mask, row)], kLowestFloat);
-      float top = minus_infinity();
-      UNROLL for (int n = 0; n < kColumns; ++n) top = maximum_or_nan(top, score(n));
-      top = across_row(top, [](float a, float b) { return maximum_or_nan(a, b); });
-      map.step[row] = Format::kDepthStep, map.base[row] = (top - peak) * kLog2E;
-      top = maximum(top, kLowestFloat);
+      float row_max = minus_infinity();
+      UNROLL for (int n = 0; n < kColumns; ++n) row_max = maximum_or_nan(row_max, score(n));
+      row_max = across_row(row_max, [](float a, float b) { return maximum_or_nan(a, b); });
+      map.scale[row] = Encoding::kDepthScale, map.base[row] = (row_max - peak) * kLog2E;
+      row_max = maximum(row_max, kLowestFloat);
       UNROLL for (int n = 0; n < kColumns; ++n) {
-        costs[element(row, n)] = Format::at_depth(top - score(n));
+        neg_scores[element(row, n)] = Encoding::at_depth(row_max - score(n));
       }
     }
   }

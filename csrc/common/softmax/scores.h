@@ -1,5 +1,6 @@
-// How a mainloop holds its scores. The products of Q and K are "costs": negated scores, whatever
-// the scale's sign, so that a softmax finds its depths by addition.
+// How a mainloop holds its scores. Q is negated unless the caller's scale is negative, so a product
+// of Q and K is always a negated score. A score's "depth" is its distance below a row max, and one
+// addition then finds it. An encoding says how a register holds a negated score, and a hidden one.
 #pragma once
 #include <type_traits>
 
@@ -10,56 +11,57 @@ namespace sageattn {
 
 constexpr float kLn2 = 0.693147181f, kLog2E = 1.44269504f;
 
-// A row's scores are base - cost * step, in log2 units.
+// A row's scores are base - neg_score * scale, in log2 units.
 struct ScoreMap {
-  float step[kLaneRows];
+  float scale[kLaneRows];
   float base[kLaneRows] = {};
 
-  template <class Format>
-  DEVICE float score(typename Format::Type cost, int row) const {
-    return cost == Format::hidden() ? minus_infinity()
-                                    : multiply_add(Format::value(cost), -step[row], base[row]);
+  template <class Encoding>
+  DEVICE float score(typename Encoding::Type neg_score, int row) const {
+    return neg_score == Encoding::hidden()
+               ? minus_infinity()
+               : multiply_add(Encoding::value(neg_score), -scale[row], base[row]);
   }
 };
 
-// Among the lane's own.
-template <class Cost, int kCount>
-DEVICE Cost lowest_cost(const Cost (&costs)[kCount], int row) {
-  Cost lowest = costs[element(row, 0)];
+// Of the lane's own columns of a row. It marks their largest score.
+template <class NegScore, int kCount>
+DEVICE NegScore lane_minimum(const NegScore (&neg_scores)[kCount], int row) {
+  NegScore lowest = neg_scores[element(row, 0)];
   UNROLL for (int n = 1; n < kCount / kLaneRows; ++n) {
-    lowest = minimum(lowest, costs[element(row, n)]);
+    lowest = minimum(lowest, neg_scores[element(row, n)]);
   }
   return lowest;
 }
 
-// Products start from kZeroBits. A depth of kDeepestOctaves has no weight left.
-template <int kZeroBits, int kHiddenBits, int kDeepestOctaves = 255>
-struct IntegerCosts {
+// Products start from kZeroBits. At a depth of kMaxDepth, in log2 units, P rounds to 0.
+template <int kZeroBits, int kHiddenBits, int kMaxDepth = 255>
+struct IntegerEncoding {
   using Type = int;
   static constexpr int kZero = kZeroBits;
-  static constexpr float kDepthStep = 0x1p-14f;
+  static constexpr float kDepthScale = 0x1p-14f;
 
   static DEVICE int hidden() { return kHiddenBits; }
-  static DEVICE float value(int cost) { return cost - kZero; }
-  // A depth is in natural units, and a step of its cost is worth kDepthStep. The sum is rounded to
-  // the last bit of kZero, read as a float, so its bits are the cost.
+  static DEVICE float value(int neg_score) { return neg_score - kZero; }
+  // Encodes a depth in natural units as a negated score with the scale kDepthScale. The sum is
+  // rounded to the last bit of kZero, read as a float, so its bits are the integer result.
   static DEVICE int at_depth(float depth) {
     constexpr float kLastBit = kZero ? 0x1p-23f : 0x1p-149f;
-    const float share = saturate(depth * (kLog2E / kDeepestOctaves));
-    return as_bits(multiply_add(share, kDeepestOctaves / kDepthStep * kLastBit, as_float(kZero)));
+    const float share = saturate(depth * (kLog2E / kMaxDepth));
+    return as_bits(multiply_add(share, kMaxDepth / kDepthScale * kLastBit, as_float(kZero)));
   }
 };
 
-struct FloatCosts {
+struct FloatEncoding {
   using Type = float;
-  static constexpr float kZero = 0, kDepthStep = kLog2E;
+  static constexpr float kZero = 0, kDepthScale = kLog2E;
 
   static DEVICE float hidden() { return -minus_infinity(); }
-  static DEVICE float value(float cost) { return cost; }
+  static DEVICE float value(float neg_score) { return neg_score; }
   static DEVICE float at_depth(float depth) { return depth; }
 };
 
 template <class Recipe, class Integers>
-using CostsOf = std::conditional_t<Recipe::kKeyType == Number::kInt8, Integers, FloatCosts>;
+using EncodingOf = std::conditional_t<Recipe::kKeyType == Number::kInt8, Integers, FloatEncoding>;
 
 }  // namespace sageattn

@@ -1,5 +1,6 @@
 // Reading int8 sketches, and finding the direction along which a segment of them spreads most.
 #pragma once
+#include "common/base/bits.h"
 #include "common/base/reduce.h"
 #include "common/schedule/live_keys.h"
 
@@ -111,10 +112,9 @@ class Direction {
    public:
     DEVICE explicit Columns(const Pieces& pieces) {
       UNROLL for (int i = 0; i < 4 * kPieces; ++i) {
-        const int channel = i % 16, selector = 0x40 + 0x11 * (channel % 4);
+        const int channel = i % 16;
         const auto word = [&](int row) { return pieces[i / 16 * 4 + row].pair[channel / 4]; };
-        words_[i / 16][channel] = select_bytes(select_bytes(word(0), word(1), selector),
-                                               select_bytes(word(2), word(3), selector), 0x5410);
+        words_[i / 16][channel] = pack_byte_of_each(channel % 4, word);
       }
     }
 

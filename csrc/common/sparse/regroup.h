@@ -102,9 +102,9 @@ class Splitter {
       UNROLL for (int i = 0; i < Run::kHeld; ++i) held[i] = run.has(i) ? labels[run.place(i)] : 0;
       UNROLL for (int i = 0; i < Run::kHeld; ++i) {
         const int bin = run.has(i) ? held[i] % kBins : kBins;
-        const int tie = count_off(bin == median, ties);
+        const int tie = rank_among_lanes(bin == median, ties);
         const bool is_left = bin < median || (bin == median && tie < room);
-        const int left = count_off(is_left, lefts);
+        const int left = rank_among_lanes(is_left, lefts);
         const int to = is_left ? places.first + left : left_rows + run.place(i) - left;
         if (run.has(i)) sketches.order[to] = held[i] / kBins;
       }

@@ -1,5 +1,5 @@
 // The kernel that runs each block's mean query against every key, for the weight of each tile: the
-// log2 of its sum of exponentials. That sees one strong key in a dull tile, as a mean key cannot.
+// log2 of its sum of exponentials. Unlike a mean key, that finds one high score among low ones.
 //
 // Here the queries are the mean ones, in slabs. A thread block takes some of them by a run of
 // tiles.
@@ -37,13 +37,13 @@ class Scorer {
     Part next;
     next.load(keys_of(first));
     NO_UNROLL for (int tile = first; tile < end; ++tile) {
-      const float key_step = params.key_steps[work.kv_head * params.key_tiles + tile];
+      const float k_scale = params.k_scales[work.kv_head * params.key_tiles + tile];
       Weight weights[kLaneRows];
       NO_UNROLL for (int byte = kPartBytes; byte <= Layout::kKeyBytes; byte += kPartBytes) {
         const uint8_t* keys = next.share();
         next.load(byte < Layout::kKeyBytes ? keys_of(tile) + byte
                                            : keys_of(minimum(tile + 1, end - 1)));
-        weigh(weights, slabs[warp], keys, key_step);
+        weigh(weights, slabs[warp], keys, k_scale);
       }
       UNROLL for (int row = 0; row < kLaneRows; ++row) {
         const float weight = weights[row].of_row();
@@ -57,18 +57,18 @@ class Scorer {
   }
 
  private:
-  using Cost = typename CostsOf<Recipe, IntegerCosts<0, 0>>::Type;
+  using NegScore = typename EncodingOf<Recipe, IntegerEncoding<0, 0>>::Type;
   static constexpr int kPartBytes = 8192, kPartKeys = kPartBytes / kRowBytes;
   static constexpr int kColumns = kPartKeys / kRowLanes;
 
-  // A lane's running sum of 2^(score - top).
+  // A lane's running sum of 2^(score - row_max).
   struct Weight {
-    float top = kLowestFloat, sum = 0;
+    float row_max = kLowestFloat, sum = 0;
 
-    DEVICE void raise(float to) { sum *= power_of_two(top - to), top = to; }
+    DEVICE void raise(float to) { sum *= power_of_two(row_max - to), row_max = to; }
     DEVICE float of_row() {
-      raise(row_maximum(top));
-      return top + binary_logarithm(row_sum(sum));
+      raise(row_maximum(row_max));
+      return row_max + binary_logarithm(row_sum(sum));
     }
   };
 
@@ -97,35 +97,36 @@ class Scorer {
   };
 
   static DEVICE void weigh(Weight (&weights)[kLaneRows], const QuerySlab<kDim, Recipe>& slab,
-                           const uint8_t* keys, float key_step) {
-    Cost costs[kLaneRows * kColumns];
-    multiply(costs, slab.operand, keys);
+                           const uint8_t* keys, float k_scale) {
+    NegScore neg_scores[kLaneRows * kColumns];
+    multiply(neg_scores, slab.operand, keys);
     UNROLL for (int row = 0; row < kLaneRows; ++row) {
-      const float step = slab.scales.step[lane_row(row)] * -key_step;
-      Cost lowest = costs[element(row, 0)];
-      UNROLL for (int n = 1; n < kColumns; ++n) lowest = minimum(lowest, costs[element(row, n)]);
+      const float scale = slab.scales.q_scale[lane_row(row)] * -k_scale;
+      const NegScore lowest = lane_minimum(neg_scores, row);
       // Where scores are so large that rounding takes the sum out of range, the tile is computed.
       Weight& weight = weights[row];
-      weight.raise(maximum(weight.top, lowest * step));
+      weight.raise(maximum(weight.row_max, lowest * scale));
       UNROLL for (int n = 0; n < kColumns; ++n) {
-        weight.sum += power_of_two(multiply_add(costs[element(row, n)], step, -weight.top));
+        weight.sum +=
+            power_of_two(multiply_add(neg_scores[element(row, n)], scale, -weight.row_max));
       }
     }
   }
 
-  static DEVICE void multiply(Cost (&costs)[kLaneRows * kColumns], const uint8_t* queries,
+  static DEVICE void multiply(NegScore (&neg_scores)[kLaneRows * kColumns], const uint8_t* queries,
                               const uint8_t* keys) {
     const typename Mma::template Reader<kRowBytes, true> query_reader(queries);
     const typename Mma::template Reader<kRowBytes, false> key_reader(keys);
-    fill(costs, 0);
+    fill(neg_scores, 0);
     UNROLL for (int byte = 0; byte < kRowBytes; byte += 64) {
       uint32_t a[2][Mma::kARegisters], b[2 * Mma::kBRegisters];
-      UNROLL for (int step = 0; step < 2; ++step) query_reader.load(a[step], 0, byte + 32 * step);
+      UNROLL for (int slice = 0; slice < 2; ++slice)
+          query_reader.load(a[slice], 0, byte + 32 * slice);
       UNROLL for (int key = 0; key < kPartKeys; key += kProductColumns) {
         key_reader.load(b, key * kRowBytes, byte);
-        Cost* d = costs + key / 2;
-        UNROLL for (int step = 0; step < 2; ++step) {
-          Mma::template multiply<Recipe::kKeyType>(d, a[step], b + step * Mma::kBRegisters, d);
+        NegScore* d = neg_scores + key / 2;
+        UNROLL for (int slice = 0; slice < 2; ++slice) {
+          Mma::template multiply<Recipe::kKeyType>(d, a[slice], b + slice * Mma::kBRegisters, d);
         }
       }
     }

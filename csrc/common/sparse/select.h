@@ -71,19 +71,19 @@ class Selector {
     };
     for_each_tile([&](int tile) {
       if (is_whole(blocks.seen_at(params_, tile), shares_[tile]))
-        top_ = maximum(top_, shares_[tile]);
+        max_weight_ = maximum(max_weight_, shares_[tile]);
     });
-    top_ = across_warp(top_, Maximum());
+    max_weight_ = across_warp(max_weight_, Maximum());
 
-    // Under a diagonal, the block's first rows look back into the last whole tile. Its mean does
-    // not.
+    // Under a causal mask, the keys nearest to the block's first rows lie in the last whole tile.
+    // The mean query underrates that tile, so it is always computed.
     const int first_row_end = Band(params_, work_.batch).end(work_.first_query);
     const int recent_tile = first_row_end < params_.k.rows ? first_row_end / kTileKeys - 1 : -1;
     const bool takes_all = selection.pinned_queries && selection.pinned_queries[block_];
     for_each_tile([&](int tile) {
       const KeyBlock block = blocks.seen_at(params_, tile);
       const bool has_share = is_whole(block, shares_[tile]);
-      const float share = has_share ? power_of_two(shares_[tile] - top_) : 0;
+      const float share = has_share ? power_of_two(shares_[tile] - max_weight_) : 0;
       const bool is_pinned =
           selection.pinned_keys && selection.pinned_keys[work_.kv_head * params_.key_tiles + tile];
       const bool is_forced =
@@ -117,7 +117,7 @@ class Selector {
       const int tile = first + lane_index();
       const float share = tile < params_.key_tiles ? shares_[tile] : kHidden;
       const bool is_early_tie =
-          count_off(share == threshold, ties_seen) < ties && share == threshold;
+          rank_among_lanes(share == threshold, ties_seen) < ties && share == threshold;
       const bool is_computed =
           share == kForced || share > threshold || is_early_tie || share >= floor;
       const Choice choice = share == kHidden ? Choice::kHidden
@@ -144,7 +144,7 @@ class Selector {
 
     left_out = across_warp(left_out, Add());
     Estimate<kDim>& estimate = estimates_of<kDim>(params_)[block_];
-    if (lane_index() == 0) estimate.log2_weight = top_ + binary_logarithm(left_out);
+    if (lane_index() == 0) estimate.log2_weight = max_weight_ + binary_logarithm(left_out);
     UNROLL for (int c = 0; c < kChannels; ++c) {
       estimate.value[lane_index() * kChannels + c] = sum[c] / (left_out * unit);
     }
@@ -154,7 +154,7 @@ class Selector {
   int block_;  // among those of all heads
   float* shares_;
   Work work_;
-  float top_ = kLowestFloat;
+  float max_weight_ = kLowestFloat;
   int seen_ = 0;
   Amount whole_, forced_;
 };

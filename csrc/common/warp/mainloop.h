@@ -39,44 +39,45 @@ class WarpAttention {
     Copier copier(&shared, tiles);
     load_keys(copier, step);
 
-    if (thread_index() == 0) shared.blocks = blocks, fill(shared.zeros.of, Sums::Format::kZero);
+    if (thread_index() == 0) shared.blocks = blocks, fill(shared.initial.of, Sums::Encoding::kZero);
     const int first_slab = from_first_lane(thread_index() / kWarpLanes) * kSlabs;
     NO_UNROLL for (int i = 0; i < kSlabs; ++i) prepare(shared, params, work, first_slab + i);
     const Slab* slabs = shared.slabs + first_slab;
 
     const QueryReader queries(slabs->queries.operand);
-    const Operands copies = {KeyReader(shared.keys), ValueReader(shared.values), shared.key_scales};
+    const Operands copies = {KeyReader(shared.keys), ValueReader(shared.values),
+                             shared.v_row_scales};
 
     sync_block();
     Sums sums[kSlabs];
     NO_UNROLL do {
-      const float key_step = params.key_steps[first_tile + step.block.tile()];
+      const float k_scale = params.k_scales[first_tile + step.block.tile()];
       const Operands operands = operands_of(step, copies, tiles);
-      Costs costs[kSlabs];
-      multiply(costs, queries, operands.keys, shared.zeros, copier, step);
+      NegScores neg_scores[kSlabs];
+      multiply(neg_scores, queries, operands.keys, shared.initial, copier, step);
       ScoreMap maps[kSlabs];
       UNROLL for (int i = 0; i < kSlabs * kLaneRows; ++i) {
         const int slab = i / kLaneRows, row = i % kLaneRows;
-        maps[slab].step[row] = slabs[slab].queries.scales.step[lane_row(row)] * key_step;
+        maps[slab].scale[row] = slabs[slab].queries.scales.q_scale[lane_row(row)] * k_scale;
       }
-      if (any_lane(step.block.has(kNeedsCare))) {
+      if (any_lane(step.block.has(kTakesSlowPath))) {
         UNROLL for (int i = 0; i < kSlabs; ++i) {
-          slabs[i].masker.apply(costs[i], maps[i], params.mask, step.block, step.first_key());
+          slabs[i].masker.apply(neg_scores[i], maps[i], params.mask, step.block, step.first_key());
         }
         if (!kIsExact<Recipe> && any_lane(step.block.has(kMayBeFaint)) &&
-            find_faint(params, shared, first_slab, costs, maps)) {
+            find_faint(params, shared, first_slab, neg_scores, maps)) {
           advance(step, walk, params, shared.blocks);
           await_operand(copier);
           load_keys(copier, step);
           continue;
         }
       }
-      Sums::exponentiate(sums, costs, maps, operands.key_scales);
+      Sums::exponentiate(sums, neg_scores, maps, operands.v_row_scales);
 
       advance(step, walk, params, shared.blocks);
       await_operand(copier);
-      // After the last step this copies tile 0 for nothing, which costs less than a branch in each.
-      Sums::add_values(sums, operands.values, shared.zeros, [&] { load_keys(copier, step); });
+      // After the last step this copies tile 0 needlessly, which costs less than a branch in each.
+      Sums::add_values(sums, operands.values, shared.initial, [&] { load_keys(copier, step); });
     }
     while (any_lane(step.block.exists()));
     copier.abandon();
@@ -90,9 +91,9 @@ class WarpAttention {
 
  private:
   using Layout = Tile<kDim, Recipe>;
-  using Sums = WarpAccumulator<kDim, Recipe, Mma>;
-  using Masking = Masker<typename Sums::Format, kStepKeys, 8>;
-  using Costs = typename Masking::Costs;
+  using Sums = WarpPv<kDim, Recipe, Mma>;
+  using Masking = Masker<typename Sums::Encoding, kStepKeys, 8>;
+  using NegScores = typename Masking::NegScores;
   using QueryReader = typename Mma::template Reader<Layout::kKeyRowBytes, true>;
   using KeyReader = typename Mma::template Reader<Layout::kKeyRowBytes, false>;
   using ValueReader = typename Mma::template Reader<Layout::kValueRowBytes, false>;
@@ -106,13 +107,13 @@ class WarpAttention {
     QuerySlab<kDim, Recipe> queries;
     Work work;
     Masking masker;
-    RunningTops tops;
+    RunningRowMax row_max;
   };
   struct Shared {
     uint8_t keys[kCopies ? kKeyBytes : 1], values[kCopies ? kValueBytes : 1];
     Slab slabs[Tiling::kQueries / kWarpRows];
-    KeyScales key_scales;  // of int8 V
-    Zeros zeros;
+    ValueRowScales v_row_scales;  // of int8 V
+    InitialSums initial;
     KeyBlocks blocks;
     bool is_faint[kWarps];
   };
@@ -126,7 +127,7 @@ class WarpAttention {
     DEVICE int first_key() const { return block.tile() * kTileKeys + part * kStepKeys; }
     DEVICE int64_t keys() const { return at(0, kKeyBytes); }
     DEVICE int64_t values() const { return at(Layout::kKeyBytes, Layout::kValuePartBytes); }
-    DEVICE int64_t key_scales() const {
+    DEVICE int64_t v_row_scales() const {
       return at(Layout::kKeyBytes + kValueBytes, Layout::kValuePartBytes);
     }
     DEVICE int64_t at(int first_byte, int part_bytes) const {
@@ -137,7 +138,7 @@ class WarpAttention {
   struct Operands {
     KeyReader keys;
     ValueReader values;
-    const KeyScales& key_scales;
+    const ValueRowScales& v_row_scales;
   };
 
   static DEVICE Operands operands_of(Step step, const Operands& copies, const uint8_t* tiles) {
@@ -145,7 +146,7 @@ class WarpAttention {
       return copies;
     } else {
       return {KeyReader(tiles + step.keys()), ValueReader(tiles + step.values()),
-              *reinterpret_cast<const KeyScales*>(tiles + step.key_scales())};
+              *reinterpret_cast<const ValueRowScales*>(tiles + step.v_row_scales())};
     }
   }
 
@@ -154,12 +155,12 @@ class WarpAttention {
     Slab& slab = shared.slabs[index];
     const Queries<kDim, Recipe> queries(params, work);
     if (lane_index() == 0) slab.work = work, slab.masker = {params, work};
-    if (!kIsExact<Recipe>) slab.tops.reset();
+    if (!kIsExact<Recipe>) slab.row_max.reset();
     queries.store(params, work, slab.queries.operand, slab.queries.scales);
   }
 
-  static DEVICE void multiply(Costs (&costs)[kSlabs], QueryReader queries, KeyReader keys,
-                              const Zeros& zeros, Copier& copier, Step step) {
+  static DEVICE void multiply(NegScores (&neg_scores)[kSlabs], QueryReader queries, KeyReader keys,
+                              const InitialSums& initial, Copier& copier, Step step) {
     uint32_t a[2 * kSlabs][Mma::kARegisters];
     const auto load_queries = [&](int byte) {
       UNROLL for (int i = 0; i < 2 * kSlabs; ++i) {
@@ -167,9 +168,9 @@ class WarpAttention {
       }
     };
     load_queries(0);
-    typename Sums::Format::Type zero[kProductResults] = {};
-    if (Sums::Format::kZero != 0) {
-      UNROLL for (int i = 0; i < kProductResults; ++i) zero[i] = zeros.of[i];
+    typename Sums::Encoding::Type zero[kProductResults] = {};
+    if (Sums::Encoding::kZero != 0) {
+      UNROLL for (int i = 0; i < kProductResults; ++i) zero[i] = initial.of[i];
     }
     await_operand(copier);
     const auto meanwhile = [&] { load_values(copier, step); };
@@ -177,7 +178,7 @@ class WarpAttention {
       if (key == 0 && byte > 0) load_queries(byte);
       UNROLL for (int i = 0; i < 2 * kSlabs; ++i) {
         const int half = i / kSlabs;
-        auto* d = costs[i % kSlabs] + key / 2;
+        auto* d = neg_scores[i % kSlabs] + key / 2;
         Mma::template multiply<Recipe::kKeyType>(d, a[i], b + half * Mma::kBRegisters,
                                                  byte || half ? d : zero);
       }
@@ -192,14 +193,15 @@ class WarpAttention {
 
   // The warps wait for each other at every step, so a skip saves time only if all of them make it.
   static DEVICE bool find_faint(const Params& params, Shared& shared, int first_slab,
-                                const Costs (&costs)[kSlabs], const ScoreMap (&maps)[kSlabs]) {
+                                const NegScores (&neg_scores)[kSlabs],
+                                const ScoreMap (&maps)[kSlabs]) {
     const float depth = params.faint_depths[shared.slabs->work.head];
     bool is_faint = true;
     UNROLL for (int i = 0; i < kSlabs; ++i) {
-      RunningTops& tops = shared.slabs[first_slab + i].tops;
-      is_faint &= tops.find_faint<typename Sums::Format>(costs[i], maps[i], depth);
+      RunningRowMax& row_max = shared.slabs[first_slab + i].row_max;
+      is_faint &= row_max.find_faint<typename Sums::Encoding>(neg_scores[i], maps[i], depth);
     }
-    if (!kCopies) sync_block();  // which has then had none since the last votes were read
+    if (!kCopies) sync_block();  // no other barrier follows the last read of the votes
     if (lane_index() == 0) shared.is_faint[first_slab / kSlabs] = is_faint;
     sync_block();
     return !any_lane(!shared.is_faint[lane_index() % kWarps]);
@@ -213,7 +215,8 @@ class WarpAttention {
   static DEVICE void load_keys(Copier& copier, Step step) {
     if constexpr (kCopies) {
       copier.template start<kKeyBytes>(offsetof(Shared, keys), step.keys());
-      copier.template start<Layout::kScaleBytes>(offsetof(Shared, key_scales), step.key_scales());
+      copier.template start<Layout::kScaleBytes>(offsetof(Shared, v_row_scales),
+                                                 step.v_row_scales());
     }
   }
   static DEVICE void load_values(Copier& copier, Step step) {

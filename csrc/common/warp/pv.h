@@ -1,6 +1,8 @@
-// What each recipe does with 64 keys' costs in the warp-level loop: make P, and multiply it by V.
+// What the PV policies of the warp-level loop share. A policy holds the sums of one slab of 16
+// queries, and its static functions take all of a warp's slabs, which share each load of V.
 //
-// One accumulator serves a slab of 16 queries. A warp's slabs share each load of an operand.
+// For each step the mainloop calls exponentiate(), which makes P of the scores, and add_values(),
+// which adds P times V to the sums. It calls finish() after the last step.
 #pragma once
 #include "common/base/rows.h"
 #include "common/softmax/softmax.h"
@@ -9,14 +11,18 @@ namespace sageattn {
 
 constexpr int kStepColumns = kStepKeys / kRowLanes;  // of one of a lane's rows
 
-// A cost that starts from the bits of 1.5 reads as the float 1.5 + cost * 2^-23.
-using FloatingIntegers = IntegerCosts<0x3fc00000, 0x7f800000>;
+// An integer n that is added to the bits of 1.5f reads as the float 1.5 + n * 2^-23.
+using FloatBitsEncoding = IntegerEncoding<0x3fc00000, 0x7f800000>;
 
 // The C of a first product. Read from memory it stays in its registers; as a constant, ptxas would
 // copy it into every D.
-struct alignas(16) Zeros {
+struct alignas(16) InitialSums {
   int of[kProductResults];
 };
+
+// The policy for V's format.
+template <int kDim, class Recipe, class Mma, Number kType = Recipe::kValueType>
+class WarpPv;
 
 // Calls visit(first row, byte, b) for each product's rows by 64 bytes of an operand, rows first,
 // and meanwhile() once, early, while loads are in flight.

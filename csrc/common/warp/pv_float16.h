@@ -1,29 +1,29 @@
-// 16-bit P and V, summed in float32.
+// The warp-level loop's PV policy for float16 or bfloat16 P and V, summed in float32.
 #pragma once
 #include "common/warp/pv.h"
 
 namespace sageattn {
 
-template <int kDim, class Recipe, class Mma>
-class WarpAccumulator : public WeightedSums<kDim> {
-  static constexpr Number kType = Recipe::kValueType;
+template <int kDim, class Recipe, class Mma, Number kType>
+class WarpPv : public WeightedSums<kDim> {
+  static_assert(bytes_of(kType) == 2);
 
  public:
-  using Format = CostsOf<Recipe, FloatingIntegers>;
+  using Encoding = EncodingOf<Recipe, FloatBitsEncoding>;
   static constexpr float kLog2Gain = kLog2GainOf<kType>;
 
-  template <int kSlabs, class Costs>
-  static DEVICE void exponentiate(WarpAccumulator (&slabs)[kSlabs], const Costs (&costs)[kSlabs],
-                                  const ScoreMap (&maps)[kSlabs], const KeyScales&) {
+  template <int kSlabs, class NegScores>
+  static DEVICE void exponentiate(WarpPv (&slabs)[kSlabs], const NegScores (&neg_scores)[kSlabs],
+                                  const ScoreMap (&maps)[kSlabs], const ValueRowScales&) {
     UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
-      Exponentials<Format, kStepColumns>(costs[slab], maps[slab], kLog2Gain, slabs[slab])
+      Exponentials<Encoding, kStepColumns>(neg_scores[slab], maps[slab], kLog2Gain, slabs[slab])
           .template pack<kType>(slabs[slab].p_);
       pin(slabs[slab].p_);
     }
   }
 
   template <int kSlabs, class Reader, class Meanwhile>
-  static DEVICE void add_values(WarpAccumulator (&slabs)[kSlabs], Reader values, const Zeros&,
+  static DEVICE void add_values(WarpPv (&slabs)[kSlabs], Reader values, const InitialSums&,
                                 Meanwhile meanwhile) {
     uint32_t a[2 * kSlabs][Mma::kARegisters];
     for_each_b<Mma, kDim>(values, meanwhile, [&](int channel, int byte, const uint32_t* b) {

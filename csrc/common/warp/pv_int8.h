@@ -1,41 +1,47 @@
-// Unsigned 8-bit P and int8 V. Each key's V has its own scale, whose logarithm joins the score
-// before P is rounded against its row's largest entry. The denominator takes the scale out again.
+// The warp-level loop's PV policy for unsigned 8-bit P and int8 V. Each row of V has its own scale,
+// whose logarithm is added to the score before P is rounded against its row's largest entry. The
+// denominator takes the scale out again.
 #pragma once
-#include "common/warp/pv_float16.h"
+#include "common/warp/pv.h"
 
 namespace sageattn {
 
-template <int kDim, class Mma>
-class WarpAccumulator<kDim, WarpFast, Mma> : public WeightedSums<kDim> {
+template <int kDim, class Recipe, class Mma>
+class WarpPv<kDim, Recipe, Mma, Number::kInt8> : public WeightedSums<kDim> {
+  static_assert(Recipe::kKeyType == Number::kInt8);
+
  public:
-  using Format = FloatingIntegers;
-  static constexpr float kLog2Gain = KeyScales::kOffset + 7.99435344f - 23;  // log2(255 * 2^-23)
+  using Encoding = FloatBitsEncoding;
+  static constexpr float kLog2Gain =
+      ValueRowScales::kOffset + 7.99435344f - 23;  // log2(255 * 2^-23)
 
   // All rows first, with no branch among them, so that they hide each other's waits.
-  template <int kSlabs, class Costs>
-  static DEVICE void exponentiate(WarpAccumulator (&slabs)[kSlabs], const Costs (&costs)[kSlabs],
-                                  const ScoreMap (&maps)[kSlabs], const KeyScales& scales) {
-    float top[kSlabs][kLaneRows], total[kSlabs][kLaneRows];
+  template <int kSlabs, class NegScores>
+  static DEVICE void exponentiate(WarpPv (&slabs)[kSlabs], const NegScores (&neg_scores)[kSlabs],
+                                  const ScoreMap (&maps)[kSlabs], const ValueRowScales& scales) {
+    float row_max[kSlabs][kLaneRows], total[kSlabs][kLaneRows];
     bool is_in_range = true;
     Pacer pacer;
     UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
       UNROLL for (int row = 0; row < kLaneRows; ++row) {
-        slabs[slab].encode(costs[slab], maps[slab], scales, row, top[slab][row], total[slab][row],
-                           pacer);
+        slabs[slab].encode(neg_scores[slab], maps[slab], scales, row, row_max[slab][row],
+                           total[slab][row], pacer);
       }
       pin(slabs[slab].p_), pin(total[slab]);
-      is_in_range &= slabs[slab].is_in_range(top[slab], 16);
+      is_in_range &= slabs[slab].is_in_range(row_max[slab], 16);
     }
     if (any_lane(!is_in_range)) {
-      UNROLL for (int slab = 0; slab < kSlabs; ++slab) slabs[slab].raise_reference(top[slab]);
+      UNROLL for (int slab = 0; slab < kSlabs; ++slab) slabs[slab].raise_row_max(row_max[slab]);
     }
-    UNROLL for (int slab = 0; slab < kSlabs; ++slab) slabs[slab].weigh(top[slab], total[slab]);
+    UNROLL for (int slab = 0; slab < kSlabs; ++slab) slabs[slab].set_weights(row_max[slab],
+                                                                             total[slab]);
   }
 
-  // These products start from 1.5 as costs do. The sums take that in too, as a debt, and pay it
-  // back before it can cost them a bit that matters.
+  // Each int32 product starts at the bits of 1.5f, so it reads as a float with no conversion. That
+  // adds 1.5 * weight to each sum. The total is subtracted every kBiasPeriod steps, before it grows
+  // enough to cost precision.
   template <int kSlabs, class Reader, class Meanwhile>
-  static DEVICE void add_values(WarpAccumulator (&slabs)[kSlabs], Reader values, Zeros zeros,
+  static DEVICE void add_values(WarpPv (&slabs)[kSlabs], Reader values, InitialSums initial,
                                 Meanwhile meanwhile) {
     constexpr int kLag = kProductColumns * Mma::kWindow;  // channels, from a product to its sum
     uint32_t a[2 * kSlabs][Mma::kARegisters];
@@ -50,57 +56,58 @@ class WarpAccumulator<kDim, WarpFast, Mma> : public WeightedSums<kDim> {
     };
     for_each_b<Mma, kDim>(values, meanwhile, [&](int channel, int, const uint32_t* b) {
       UNROLL for (int i = 0; i < 2 * kSlabs; ++i) {
-        const int step = i / kSlabs;
+        const int slice = i / kSlabs;
         int* d = products[channel / kProductColumns][i % kSlabs];
-        Mma::uint8_by_int8(d, a[i], b + step * Mma::kBRegisters, step ? d : zeros.of);
+        Mma::uint8_by_int8(d, a[i], b + slice * Mma::kBRegisters, slice ? d : initial.of);
       }
       if (channel >= kLag) collect(channel - kLag);
     });
     UNROLL for (int channel = kDim - kLag; channel < kDim; channel += kProductColumns) {
       collect(channel);
     }
-    if (++slabs[0].steps_ % kStepsOnCredit == 0) {
-      UNROLL for (int slab = 0; slab < kSlabs; ++slab) slabs[slab].settle();
+    if (++slabs[0].steps_ % kBiasPeriod == 0) {
+      UNROLL for (int slab = 0; slab < kSlabs; ++slab) slabs[slab].remove_bias();
     }
   }
 
   DEVICE void finish() {
-    settle();
+    remove_bias();
     UNROLL for (int row = 0; row < kLaneRows; ++row) {
       denominator_of(row) = 255 * 0x1p-23f * row_sum(denominator_of(row));
     }
   }
 
  private:
-  static constexpr int kStepsOnCredit = 8;
+  static constexpr int kBiasPeriod = 8;
 
-  // Makes each four exponentials wait for the last four but one, so that ptxas hides the other
-  // arithmetic among them. Left alone, it runs them all together. Results have a sign bit of 0.
+  // Makes each group of four exponentials depend on the group two before it, so that ptxas puts the
+  // other arithmetic between them. The dependency adds a result's sign bit, which is always 0.
   struct Pacer {
     uint32_t older = 0, newer = 0;
     DEVICE float delay(float x) const { return as_float(as_bits(x) + (older >> 31)); }
-    DEVICE void note(uint32_t result) { older = newer, newer = result; }
+    DEVICE void record(uint32_t result) { older = newer, newer = result; }
   };
 
   DEVICE float& denominator_of(int row) { return this->sum[this->denominator(row)]; }
-  DEVICE float& debt(int row) { return this->sum[this->denominator(row) + 1]; }
+  DEVICE float& pending_bias(int row) { return this->sum[this->denominator(row) + 1]; }
 
-  // Makes a row of P, relative to its `top` score. `total` is the lane's part of its denominator.
-  DEVICE void encode(const int (&costs)[kLaneRows * kStepColumns], const ScoreMap& map,
-                     const KeyScales& scales, int row, float& top, float& total, Pacer& pacer) {
-    const float step = map.step[row] > kHuge ? kHuge : map.step[row];
-    const float slope = maximum(step, 0x1p-60f) * 0x1p23f;  // the floor keeps hidden keys out
+  // Makes a row of P, relative to `row_max`. `total` is the lane's part of its denominator.
+  DEVICE void encode(const int (&neg_scores)[kLaneRows * kStepColumns], const ScoreMap& map,
+                     const ValueRowScales& scales, int row, float& row_max, float& total,
+                     Pacer& pacer) {
+    const float scale = map.scale[row] > kHuge ? kHuge : map.scale[row];
+    const float slope = maximum(scale, 0x1p-60f) * 0x1p23f;  // the floor keeps hidden keys out
     float scores[kStepColumns];
     int lowest_bits = 0;  // scores are negative; as integers, three may share an instruction
     UNROLL for (int n = 0; n < kStepColumns; ++n) {
-      scores[n] =
-          multiply_add(as_float(costs[element(row, n)]), -slope, of_lane(scales.octaves, n));
+      scores[n] = multiply_add(as_float(neg_scores[element(row, n)]), -slope,
+                               of_lane(scales.log2_scale, n));
       lowest_bits = minimum(lowest_bits, int(as_bits(scores[n])));
     }
     const float highest =
         as_float(across_row(lowest_bits, [](int a, int b) { return minimum(a, b); }));
-    top = highest == minus_infinity() ? highest
-                                      : multiply_add(step, 0x1.8p23f, highest) + map.base[row];
+    row_max = highest == minus_infinity() ? highest
+                                          : multiply_add(scale, 0x1.8p23f, highest) + map.base[row];
 
     float origin = maximum(highest, kLowestFloat);
     total = 0;
@@ -112,16 +119,16 @@ class WarpAccumulator<kDim, WarpFast, Mma> : public WeightedSums<kDim> {
         total = multiply_add(p[j], of_lane(scales.inverse, 4 * i + j), total);
       }
       const uint32_t low = in_255ths(p[0], p[1]), high = in_255ths(p[2], p[3]);
-      p_[kLaneRows * i + row] = select_bytes(low, high, 0x6240);  // as key_in_byte_column() says
-      pacer.note(high);
+      p_[kLaneRows * i + row] = interleave_low_bytes(low, high);  // as key_in_byte_column() says
+      pacer.record(high);
     }
   }
 
-  DEVICE void weigh(const float (&top)[kLaneRows], const float (&total)[kLaneRows]) {
+  DEVICE void set_weights(const float (&row_max)[kLaneRows], const float (&total)[kLaneRows]) {
     UNROLL for (int row = 0; row < kLaneRows; ++row) {
-      unit_[row] = power_of_two(top[row] - this->reference[row]);
-      denominator_of(row) = multiply_add(total[row], unit_[row], denominator_of(row));
-      debt(row) = multiply_add(1.5f, unit_[row], debt(row));
+      weight_[row] = power_of_two(row_max[row] - this->lazy_row_max[row]);
+      denominator_of(row) = multiply_add(total[row], weight_[row], denominator_of(row));
+      pending_bias(row) = multiply_add(1.5f, weight_[row], pending_bias(row));
     }
   }
 
@@ -137,18 +144,19 @@ class WarpAccumulator<kDim, WarpFast, Mma> : public WeightedSums<kDim> {
   DEVICE void add(int channel, const int (&product)[kProductResults]) {
     UNROLL for (int i = 0; i < kProductResults; ++i) {
       float& sum = this->sum[channel / 2 + i];
-      sum = multiply_add(as_float(product[i]), unit_[row_of_element(i)], sum);
+      sum = multiply_add(as_float(product[i]), weight_[row_of_element(i)], sum);
       pin(sum);
     }
   }
 
-  DEVICE void settle() {
-    UNROLL for (int i = 0; i < this->denominator(0); ++i) this->sum[i] -= debt(row_of_element(i));
-    UNROLL for (int row = 0; row < kLaneRows; ++row) debt(row) = 0;
+  DEVICE void remove_bias() {
+    UNROLL for (int i = 0; i < this->denominator(0); ++i) this->sum[i] -=
+        pending_bias(row_of_element(i));
+    UNROLL for (int row = 0; row < kLaneRows; ++row) pending_bias(row) = 0;
   }
 
   uint32_t p_[kLaneRows * kStepColumns / 4];
-  float unit_[kLaneRows];
+  float weight_[kLaneRows];
   uint32_t steps_ = 0;
 };
 

@@ -66,7 +66,7 @@ DEVICE void publish_to_async_units() {
 
 // One of the hardware's 16 barriers, for kWarps warps. Number 0 is sync_block()'s.
 template <int kWarps>
-struct Meeting {
+struct NamedBarrier {
   DEVICE void wait() const {
     asm volatile("barrier.sync %0, %1;" ::"r"(number), "n"(kWarps * kWarpLanes) : "memory");
   }

@@ -38,10 +38,10 @@ class HopperAttention : StartsEarly {
 
  private:
   using Sums = typename Shared::Sums;
-  using Costs = typename Shared::Masking::Costs;
+  using NegScores = typename Shared::Masking::NegScores;
   using Cursor = typename Shared::Cursor;
   using Item = typename Shared::Item;
-  using Parked = typename Shared::Parked;
+  using WarpState = typename Shared::WarpState;
   using OwnQueries = Queries<kDim, Recipe>;
   static constexpr bool kIsPipelined = Sums::kIsPipelined;
   static constexpr int kServerRegisters = kConsumers == 2 ? 40 : 32;
@@ -52,7 +52,7 @@ class HopperAttention : StartsEarly {
   static DEVICE void consume(const Params& params, Shared& ring, int warp) {
     const int group = warp / kGroupWarps;
     const Operand<kDim> queries(ring.queries + group * kGroupRows * kDim);
-    Parked& parked = ring.parked[warp];
+    WarpState& state = ring.warp_states[warp];
     typename RowSlices<kDim>::Raw rows;  // results on their way out, and then queries
     fill(rows, Chunk{});
     Cursor cursor;
@@ -67,18 +67,18 @@ class HopperAttention : StartsEarly {
       ring.release(cursor, 1);
       if (any_lane(work.batch == Shared::kNoWork)) return;
 
-      parked.tops.reset();
+      state.row_max.reset();
       OwnQueries::store(params, work, rows, gains, ring.queries + warp * kWarpRows * kDim,
-                        parked.scales);
+                        state.scales);
       ring.await_filled(cursor);
       publish_to_async_units();
       Shared::within(group).wait();
 
       Sums sums;
-      attend(params, ring, cursor, queries, item, parked, sums);
-      const auto* value_steps = reinterpret_cast<const float*>(ring.stages[cursor.stage].keys);
-      find_results<Recipe>(params, item.work_of(warp), sums, Sums::kLog2Gain, parked.scales,
-                           value_steps, rows);
+      attend(params, ring, cursor, queries, item, state, sums);
+      const auto* v_channel_scales = reinterpret_cast<const float*>(ring.stages[cursor.stage].keys);
+      find_results<Recipe>(params, item.work_of(warp), sums, Sums::kLog2Gain, state.scales,
+                           v_channel_scales, rows);
       ring.release(cursor);
     }
   }
@@ -86,32 +86,33 @@ class HopperAttention : StartsEarly {
   // Leaves the cursor at the item's last stage.
   // A taken branch costs about 30 cycles, so all that is rare happens between runs of plain steps.
   static DEVICE void attend(const Params& params, Shared& ring, Cursor& cursor,
-                            Operand<kDim> queries, const Item& item, Parked& parked, Sums& sums) {
-    const float* query_steps = parked.scales.step + lane_row(0);
-    Costs costs;
-    typename Shared::Note note;
+                            Operand<kDim> queries, const Item& item, WarpState& state, Sums& sums) {
+    const float* q_scales = state.scales.q_scale + lane_row(0);
+    NegScores neg_scores;
+    typename Shared::StageInfo info;
     ScoreMap map;
     const auto start_block = [&] {
-      start_costs(costs, queries, ring.stages[cursor.stage].keys);
-      note = ring.notes[cursor.stage];
-      map = {{query_steps[0] * note.key_step, query_steps[8] * note.key_step}};
-      pin(map.step);  // while the product runs
+      start_scores(neg_scores, queries, ring.stages[cursor.stage].keys);
+      info = ring.infos[cursor.stage];
+      map = {{q_scales[0] * info.k_scale, q_scales[8] * info.k_scale}};
+      pin(map.scale);  // while the product runs
     };
 
     start_block();
-    await_costs<0>(ring, cursor, costs);
+    await_scores<0>(ring, cursor, neg_scores);
     NO_UNROLL for (;;) {
-      if (kIsPipelined) sums.make_room();
-      if (any_lane(note.block.has(kNeedsCare))) {
-        if (kIsPipelined) await_products<0>(), sums.collect();  // for its registers
-        item.masker.apply(costs, map, params.mask, note.block, note.block.tile() * kTileKeys);
-        sums.clear_tile();
-        if (any_lane(note.block.has(kMayBeFaint)) && find_faint(params, item, parked, costs, map)) {
+      if (kIsPipelined) sums.rescale_if_needed();
+      if (any_lane(info.block.has(kTakesSlowPath))) {
+        if (kIsPipelined) await_products<0>(), sums.add_product();  // for its registers
+        item.masker.apply(neg_scores, map, params.mask, info.block, info.block.tile() * kTileKeys);
+        sums.clear_product();
+        if (any_lane(info.block.has(kMayBeFaint)) &&
+            find_faint(params, item, state, neg_scores, map)) {
           if (kIsPipelined) ring.release(cursor);
           ring.await_filled(cursor);
-          if (any_lane(note.block.has(Shared::kIsLast))) return;
+          if (any_lane(info.block.has(Shared::kIsLast))) return;
           start_block();
-          await_costs<0>(ring, cursor, costs);
+          await_scores<0>(ring, cursor, neg_scores);
           continue;
         }
       }
@@ -119,44 +120,44 @@ class HopperAttention : StartsEarly {
       bool is_plain;
       NO_UNROLL do {
         if constexpr (kIsPipelined) {
-          sums.exponentiate(costs, map);
+          sums.exponentiate(neg_scores, map);
           // Waiting for the next stage first stops ptxas from hoisting the wait for the product.
           ring.await_filled(cursor.next());
           await_products<0>();
           ring.release(cursor);
-          sums.encode();
+          sums.pack_p();
         } else {
-          sums.start_tile(costs, map, values_at(ring, cursor));
+          sums.start_tile(neg_scores, map, values_at(ring, cursor));
         }
-        if (any_lane(note.block.has(Shared::kIsLast))) return finish(ring, cursor, sums);
+        if (any_lane(info.block.has(Shared::kIsLast))) return finish(ring, cursor, sums);
         if (!kIsPipelined) await_products<0>();
         start_block();
-        sums.collect();
+        sums.add_product();
         if constexpr (kIsPipelined) sums.start_values(values_at(ring, cursor));
-        is_plain = !any_lane(note.block.has(kNeedsCare) | sums.needs_room());
+        is_plain = !any_lane(info.block.has(kTakesSlowPath) | sums.needs_rescale());
         if (!kIsPipelined) ring.await_filled(cursor.next());
-        await_costs<kIsPipelined>(ring, cursor, costs);
+        await_scores<kIsPipelined>(ring, cursor, neg_scores);
       }
       while (is_plain);
     }
   }
 
   template <int kLaterProducts>
-  static DEVICE void await_costs(Shared& ring, Cursor& cursor, Costs& costs) {
+  static DEVICE void await_scores(Shared& ring, Cursor& cursor, NegScores& neg_scores) {
     await_products<kLaterProducts>();
-    pin(costs);
+    pin(neg_scores);
     if (!kIsPipelined) ring.release(cursor);
   }
 
   // Adds the last block.
   static DEVICE void finish(const Shared& ring, const Cursor& cursor, Sums& sums) {
     if constexpr (kIsPipelined) {
-      sums.collect();
+      sums.add_product();
       sums.start_values(values_at(ring, cursor));
-      sums.make_room();
+      sums.rescale_if_needed();
     }
     await_products<0>();
-    sums.collect();
+    sums.add_product();
   }
 
   static DEVICE Values<kDim, Recipe> values_at(const Shared& ring, const Cursor& cursor) {
@@ -164,18 +165,20 @@ class HopperAttention : StartsEarly {
   }
 
   // A warpgroup's products are joint, so its warps must agree.
-  static DEVICE bool find_faint(const Params& params, const Item& item, Parked& parked,
-                                const Costs& costs, const ScoreMap& map) {
+  static DEVICE bool find_faint(const Params& params, const Item& item, WarpState& state,
+                                const NegScores& neg_scores, const ScoreMap& map) {
     const float depth = params.faint_depths[item.work.head];
-    const bool is_faint = parked.tops.template find_faint<typename Sums::Format>(costs, map, depth);
+    const bool is_faint =
+        state.row_max.template find_faint<typename Sums::Encoding>(neg_scores, map, depth);
     return any_lane(Shared::within(thread_index() / kGroupThreads).all(is_faint));
   }
 
-  static DEVICE void start_costs(Costs& costs, Operand<kDim> queries, const uint8_t* key_rows) {
+  static DEVICE void start_scores(NegScores& neg_scores, Operand<kDim> queries,
+                                  const uint8_t* key_rows) {
     const Operand<kDim> keys(key_rows);
     begin_products();
-    UNROLL for (int step = 0; step < keys.kSteps; ++step) {
-      wgmma(costs, queries.descriptor(step), keys.descriptor(step), step > 0);
+    UNROLL for (int slice = 0; slice < keys.kSlices; ++slice) {
+      wgmma(neg_scores, queries.descriptor(slice), keys.descriptor(slice), slice > 0);
     }
     commit_product();
     end_scheduling_window();  // or ptxas holds most of it back behind other work

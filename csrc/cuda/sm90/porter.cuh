@@ -45,18 +45,18 @@ class Porter {
 
  private:
   static constexpr int kChunks = Slices::kChunks, kRowsAtOnce = kWarpLanes / kRowLanes;
-  using RowComb = Comb<1, kRowLanes * kChunkChannels>;
+  using RowPattern = RunPattern<1, kRowLanes * kChunkChannels>;
 
   static DEVICE void fetch_queries(const Params& params, const Work& work, Chunk* chunks) {
     const Rows queries = query_rows(params, params.q, work.batch, work.head);
-    for_each_row(params, work, chunks, [&](const RowComb& comb, Chunk* own) {
+    for_each_row(params, work, chunks, [&](const RowPattern& pattern, Chunk* own) {
       if (params.q.is_chunked) {
-        queries.for_each_run<kChunks>(comb, [&](int i, Position at, const uint16_t* address) {
+        queries.for_each_run<kChunks>(pattern, [&](int i, Position at, const uint16_t* address) {
           start_copy_or_clear(queries.holds(at), own + i * kWarpLanes, address);
         });
       } else {
         NO_UNROLL for (int i = 0; i < kChunks; ++i) {
-          own[i * kWarpLanes] = queries.gather({comb.rows[0], lane_channel(i)});
+          own[i * kWarpLanes] = queries.gather({pattern.rows[0], lane_channel(i)});
         }
       }
     });
@@ -65,8 +65,8 @@ class Porter {
 
   static DEVICE void deliver_results(const Params& params, const Work& work, Chunk* chunks) {
     const Rows out = query_rows(params, params.out, work.batch, work.head);
-    for_each_row(params, work, chunks, [&](const RowComb& comb, const Chunk* own) {
-      out.store<kChunks>(comb, [&](int i) { return own[i * kWarpLanes]; });
+    for_each_row(params, work, chunks, [&](const RowPattern& pattern, const Chunk* own) {
+      out.store<kChunks>(pattern, [&](int i) { return own[i * kWarpLanes]; });
     });
   }
 
@@ -80,7 +80,7 @@ class Porter {
     NO_UNROLL for (int half = 0; half < kGroupRows; half += kWarpLanes) {
       const int rows = query_row(params, work.batch, work.head, work.first_query + half + lane);
       NO_UNROLL for (int first = 0; first < kWarpLanes; first += kRowsAtOnce) {
-        visit(RowComb{{from_lane(rows, first + lane / kRowLanes)}, channel},
+        visit(RowPattern{{from_lane(rows, first + lane / kRowLanes)}, channel},
               chunks + (half + first) * (kDim / kChunkChannels) + lane);
       }
     }

@@ -1,5 +1,5 @@
 // The warp of the Hopper mainloop that claims work and streams its tiles into the ring. Consumers
-// learn all else from a stage's note, so only this warp knows how key blocks are chosen.
+// learn all else from a StageInfo, so only this warp knows how key blocks are chosen.
 #pragma once
 #include "abi/tiling.h"
 #include "cuda/sm90/ring.cuh"
@@ -64,22 +64,23 @@ class Producer {
     const auto tile_of = [&](KeyBlock block) {
       return params.tiles + int64_t(first_tile + block.tile()) * Layout::kBytes;
     };
-    const float* value_steps =
-        statistics_of<kDim>(params, from_first_lane(work.kv_head)).value_step;
+    const float* v_channel_scales =
+        statistics_of<kDim>(params, from_first_lane(work.kv_head)).v_channel_scale;
 
     KeyBlockWalk walk;
     KeyBlock last = KeyBlock::none(), block = walk.first(params, ring.blocks);
     NO_UNROLL while (any_lane(last.exists() || block.exists())) {
-      const void* keys = block.exists() ? static_cast<const void*>(tile_of(block)) : value_steps;
+      const void* keys =
+          block.exists() ? static_cast<const void*>(tile_of(block)) : v_channel_scales;
       const int key_bytes = block.exists() ? Layout::kKeyBytes : kDim * sizeof(float);
       const int value_bytes = last.exists() ? Layout::kValueBytes : 0;
-      const float key_step = params.key_steps[first_tile + block.tile()];
+      const float k_scale = params.k_scales[first_tile + block.tile()];
       const KeyBlock next = walk.next(params, ring.blocks);
       ring.await_emptied(cursor);
       if (is_elected()) {
         auto& stage = ring.stages[cursor.stage];
         Barrier& filled = ring.filled[cursor.stage];
-        ring.notes[cursor.stage] = {key_step, next.exists() ? block : block.with(Ring::kIsLast)};
+        ring.infos[cursor.stage] = {k_scale, next.exists() ? block : block.with(Ring::kIsLast)};
         filled.arrive_expecting(key_bytes + value_bytes);
         filled.copy(stage.keys, keys, key_bytes);
         if (value_bytes) filled.copy(stage.values, tile_of(last) + Layout::kKeyBytes, value_bytes);

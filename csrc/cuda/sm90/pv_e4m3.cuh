@@ -1,61 +1,63 @@
-// The FP8 tensor core truncates its running sum, and E4M3 spans only 15 octaves. So P is relative
-// to its own tile's top score, and each tile's product starts from zero and is added up in fp32.
+// Hopper's PV policy for E4M3 P and V. The FP8 tensor core truncates its running sum, and E4M3
+// spans only 15 powers of two. So P is relative to its own tile's row max, and each tile's product
+// starts from zero and is added to the sums in float32.
 #pragma once
 #include <cuda_fp16.h>
 
-#include "cuda/sm90/pv_float16.cuh"
+#include "cuda/sm90/pv.cuh"
 
 namespace sageattn {
 
-template <int kDim, int kConsumers>
-class Accumulator<kDim, Fast, kConsumers> : public WeightedSums<kDim> {
-  using FastValues = Values<kDim, Fast>;
+template <int kDim, class Recipe, int kConsumers>
+class HopperPv<kDim, Recipe, kConsumers, Number::kE4m3> : public WeightedSums<kDim> {
+  static_assert(Recipe::kKeyType == Number::kInt8 && Recipe::kNormLimit <= Fast::kNormLimit);
+  using TileValues = Values<kDim, Recipe>;
   static constexpr int kHidden = 0x780000;  // its depth reads as a float16 of 2^14 or more
 
  public:
-  using Format = IntegerCosts<0, kHidden, 31>;
+  using Encoding = IntegerEncoding<0, kHidden, 31>;
   // At 256 the sums leave no room for two products at once.
   static constexpr bool kIsPipelined = kConsumers == 2 && kDim <= 128;
   static constexpr float kLog2Gain = 8.80735492f;  // log2(448)
 
-  // A pipelined loop collects once before its first product.
-  DEVICE Accumulator() { clear_tile(); }
-  DEVICE void clear_tile() {
-    if (kIsPipelined) fill(tile_, 0), fill(tile_top_, minus_infinity());
+  // The pipelined schedule calls add_product() once before it has started any product.
+  DEVICE HopperPv() { clear_product(); }
+  DEVICE void clear_product() {
+    if (kIsPipelined) fill(product_, 0), fill(product_max_, minus_infinity());
   }
 
-  DEVICE void start_tile(const int (&costs)[kLaneRows * kLaneCosts], const ScoreMap& map,
-                         FastValues values) {
-    exponentiate(costs, map);
-    encode();
+  DEVICE void start_tile(const int (&neg_scores)[kLaneRows * kLaneScores], const ScoreMap& map,
+                         TileValues values) {
+    exponentiate(neg_scores, map);
+    pack_p();
     start_values(values);
   }
 
-  // Two costs share each instruction, and none needs an exp:
-  // - Costs lie within +-2^18, so without their low byte they pair up as 11-bit integers.
-  // - A depth above the row's lowest cost is then under 2048. Read as a float16 it is that many
+  // Two scores share each instruction, and none needs an exp:
+  // - Scores lie within +-2^18, so without their low byte they pair up as 11-bit integers.
+  // - A depth below the row max is then under 2048. Read as a float16 it is that many
   //   times 2^-24, where arithmetic rounds to whole multiples, and saturation stops it at 0.
   // - An E4M3 byte is nearly 8 * log2(value) + constant. Depth 0 gets byte 126, which is 448, and
   //   whose distance from that line equals the mean distance of all bytes.
-  DEVICE void exponentiate(const int (&costs)[kLaneRows * kLaneCosts], const ScoreMap& map) {
-    const auto& step = map.step;
+  DEVICE void exponentiate(const int (&neg_scores)[kLaneRows * kLaneScores], const ScoreMap& map) {
+    const auto& scale = map.scale;
     UNROLL for (int row = 0; row < kLaneRows; ++row) {
       UNROLL for (int i = 0; i < kPairs; ++i) {
         const int first = element(row, 2 * i);
-        pairs_[row][i] = select_bytes(costs[first], costs[first + 1], 0x6521);
+        pairs_[row][i] = pack_without_low_bytes(neg_scores[first], neg_scores[first + 1]);
       }
     }
     const uint32_t lowest = lowest_of_rows();
     // A slope of zero would let hidden keys through: 0x8001 is the negative float16 nearest to it.
-    const __half2 slopes = __hmin2(as_half2(pack_float16(-8 * 256 * step[0], -8 * 256 * step[1])),
+    const __half2 slopes = __hmin2(as_half2(pack_float16(-8 * 256 * scale[0], -8 * 256 * scale[1])),
                                    as_half2(0x80018001));
 
     UNROLL for (int row = 0; row < kLaneRows; ++row) {
-      const uint32_t minus_lowest = select_bytes(__vneg2(lowest), 0, row == 0 ? 0x1010 : 0x3232);
+      const uint32_t minus_lowest = repeat_half(row, __vneg2(lowest));
       const __half2 slope = row == 0 ? __low2half2(slopes) : __high2half2(slopes);
       UNROLL for (int i = 0; i < kPairs; ++i) {
         // The maximum changes nothing, but moves the addition off the pipe that multiplies. Above
-        // head dim 64, that pipe has more to fold, and the two share the additions.
+        // head dim 64, add_pass() keeps that pipe busy, so the two pipes share the additions.
         const __half2 depth =
             as_half2(kDim == 64 || i % 2 ? __vadd2(pairs_[row][i], minus_lowest)
                                          : __viaddmax_s16x2(pairs_[row][i], minus_lowest, 0));
@@ -63,59 +65,61 @@ class Accumulator<kDim, Fast, kConsumers> : public WeightedSums<kDim> {
       }
       pin(pairs_[row]);
       const int score = (int(minus_lowest) >> 16) * 256 - 128;  // the middle of the lost byte
-      top_[row] = score == -kHidden - 128 ? minus_infinity()
-                                          : multiply_add(score, step[row], map.base[row]);
+      row_max_[row] = score == -kHidden - 128 ? minus_infinity()
+                                              : multiply_add(score, scale[row], map.base[row]);
     }
-    pin(top_);
+    pin(row_max_);
   }
 
-  DEVICE void encode() {
+  DEVICE void pack_p() {
     UNROLL for (int row = 0; row < kLaneRows; ++row) {
       UNROLL for (int i = 0; i < kPairs / 2; ++i) {
-        p_[2 * i + row] = select_bytes(pairs_[row][2 * i], pairs_[row][2 * i + 1], 0x6240);
+        p_[2 * i + row] = interleave_low_bytes(pairs_[row][2 * i], pairs_[row][2 * i + 1]);
       }
     }
   }
 
-  DEVICE void start_values(FastValues values) {
-    UNROLL for (int row = 0; row < kLaneRows; ++row) tile_top_[row] = top_[row];
+  DEVICE void start_values(TileValues values) {
+    UNROLL for (int row = 0; row < kLaneRows; ++row) product_max_[row] = row_max_[row];
     pin(p_);
     UNROLL for (int pass = 0; pass < kPasses; ++pass) {
       begin_products();
-      values.multiply(tile_, p_, pass, false);
+      values.multiply(product_, p_, pass, false);
       commit_product();
-      if (kFoldsAtOnce) await_products<0>(), fold(pass), end_scheduling_window();
+      if (kAddsAtOnce) await_products<0>(), add_pass(pass), end_scheduling_window();
     }
   }
 
-  DEVICE void collect() {
-    if (!kFoldsAtOnce) fold(0);
+  DEVICE void add_product() {
+    if (!kAddsAtOnce) add_pass(0);
   }
 
-  // A pipelined loop sees to this itself, between start_values() and collect().
-  DEVICE bool needs_room() const { return kIsPipelined && !this->is_in_range(tile_top_, kRoom); }
-  DEVICE void make_room() { this->keep_in_range(tile_top_, kRoom); }
+  // The pipelined schedule calls these itself, between start_values() and add_product().
+  DEVICE bool needs_rescale() const {
+    return kIsPipelined && !this->is_in_range(product_max_, kTileHeadroom);
+  }
+  DEVICE void rescale_if_needed() { this->keep_in_range(product_max_, kTileHeadroom); }
 
  private:
-  static constexpr float kRoom = 40;  // octaves that a tile may lie above the reference
-  static constexpr int kPasses = FastValues::kPasses, kPassElements = FastValues::kPassElements;
-  // Where the registers cannot hold a product beside the next costs.
-  static constexpr bool kFoldsAtOnce = kDim > 64 && !kIsPipelined;
-  static constexpr int kTileElements =
+  static constexpr float kTileHeadroom = 40;  // log2: how far a tile may exceed lazy_row_max
+  static constexpr int kPasses = TileValues::kPasses, kPassElements = TileValues::kPassElements;
+  // Where the registers cannot hold a product beside the next scores.
+  static constexpr bool kAddsAtOnce = kDim > 64 && !kIsPipelined;
+  static constexpr int kProductElements =
       WeightedSums<kDim>::kElements - (kPasses - 1) * kPassElements;
 
-  DEVICE void fold(int pass) {
+  DEVICE void add_pass(int pass) {
     const int first = pass * kPassElements;
-    const int count = pass + 1 < kPasses ? kPassElements : kTileElements;
-    UNROLL for (int i = 0; i < count; ++i) pin(tile_[i]);
-    if (pass == 0 && !kIsPipelined) make_room();
-    const float weight[kLaneRows] = {power_of_two(tile_top_[0] - this->reference[0]),
-                                     power_of_two(tile_top_[1] - this->reference[1])};
+    const int count = pass + 1 < kPasses ? kPassElements : kProductElements;
+    UNROLL for (int i = 0; i < count; ++i) pin(product_[i]);
+    if (pass == 0 && !kIsPipelined) rescale_if_needed();
+    const float weight[kLaneRows] = {power_of_two(product_max_[0] - this->lazy_row_max[0]),
+                                     power_of_two(product_max_[1] - this->lazy_row_max[1])};
     UNROLL for (int i = 0; i < count; ++i) {
       if (first + i > this->denominator(0) && i % 2) continue;  // copies of the denominators
       float& sum = this->sum[first + i];
-      sum = multiply_add(tile_[i], weight[row_of_element(i)], sum);
-      pin(sum);  // now, while the tensor cores work on the next costs
+      sum = multiply_add(product_[i], weight[row_of_element(i)], sum);
+      pin(sum);  // now, while the tensor cores work on the next scores
     }
   }
 
@@ -130,14 +134,13 @@ class Accumulator<kDim, Fast, kConsumers> : public WeightedSums<kDim> {
       first = lower(first, pairs_[0][i]);
       second = lower(second, pairs_[1][i]);
     }
-    return across_row(
-        lower(select_bytes(first, second, 0x5410), select_bytes(first, second, 0x7632)), lower);
+    return across_row(lower(pack_halves(0, first, second), pack_halves(1, first, second)), lower);
   }
 
   uint32_t pairs_[kLaneRows][kPairs];
   uint32_t p_[kLaneRows * kPairs / 2];
-  float tile_[kTileElements];
-  float top_[kLaneRows], tile_top_[kLaneRows];  // the top scores of pairs_ and of tile_
+  float product_[kProductElements];
+  float row_max_[kLaneRows], product_max_[kLaneRows];  // the row max of pairs_ and of product_
 };
 
 }  // namespace sageattn

@@ -1,32 +1,33 @@
-// A true exponential, and one float16 product that runs on across all tiles.
+// Hopper's PV policy for float16 P and V. The tensor cores add each tile straight into the sums.
 #pragma once
 #include "cuda/sm90/pv.cuh"
 
 namespace sageattn {
 
 template <int kDim, class Recipe, int kConsumers>
-class Accumulator : public WeightedSums<kDim> {
+class HopperPv<kDim, Recipe, kConsumers, Number::kFloat16> : public WeightedSums<kDim> {
  public:
-  using Format = CostsOf<Recipe, IntegerCosts<0, 0x3e000000>>;  // hidden: a huge float at any depth
+  using Encoding =
+      EncodingOf<Recipe, IntegerEncoding<0, 0x3e000000>>;  // hidden: a huge float at any depth
   static constexpr bool kIsPipelined = false;  // a tile writes P and may rescale the sums
   static constexpr float kLog2Gain = kFloat16Gain;
 
   // The first half's product runs while the second half is exponentiated.
-  DEVICE void start_tile(const typename Format::Type (&costs)[kLaneRows * kLaneCosts],
+  DEVICE void start_tile(const typename Encoding::Type (&neg_scores)[kLaneRows * kLaneScores],
                          const ScoreMap& map, Values<kDim, Recipe> values) {
-    Weights weight(costs, map, kLog2Gain, *this);
+    Weights weight(neg_scores, map, kLog2Gain, *this);
     pin(this->sum);
     start_half<0>(weight, values);
     start_half<1>(weight, values);
   }
 
-  DEVICE void collect() { pin(this->sum); }
-  DEVICE void clear_tile() {}
-  DEVICE bool needs_room() const { return false; }
-  DEVICE void make_room() {}
+  DEVICE void add_product() { pin(this->sum); }
+  DEVICE void clear_product() {}
+  DEVICE bool needs_rescale() const { return false; }
+  DEVICE void rescale_if_needed() {}
 
  private:
-  using Weights = Exponentials<Format, kLaneCosts>;
+  using Weights = Exponentials<Encoding, kLaneScores>;
   // Left alone, ptxas runs the arithmetic first and the slow exponentials back to back. Making each
   // pair wait for an earlier one mixes them, which gains 2% at head dim 128 and loses at 64.
   static constexpr bool kIsPaced = kDim == 128 && Weights::kIsNegative;
@@ -40,7 +41,7 @@ class Accumulator : public WeightedSums<kDim> {
 
   template <int kHalf>
   DEVICE void start_half(Weights& weight, Values<kDim, Recipe> values) {
-    constexpr int kSteps = Values<kDim, Recipe>::kSteps / 2;
+    constexpr int kSlices = Values<kDim, Recipe>::kSlices / 2;
     UNROLL for (int n = kHalf * kPairs; n < (kHalf + 1) * kPairs; ++n) {
       const int place = place_of(n), row = place % 2, column = place - row;
       if constexpr (kIsPaced) {
@@ -52,8 +53,8 @@ class Accumulator : public WeightedSums<kDim> {
     UNROLL for (int i = 0; i < kPairs; ++i) pin(p_[kHalf * kPairs + i]);
     begin_products();
     UNROLL for (int pass = 0; pass < values.kPasses; ++pass) {
-      values.template multiply<kHalf * kSteps, kSteps>(this->sum + pass * values.kPassElements, p_,
-                                                       pass, true);
+      values.template multiply<kHalf * kSlices, kSlices>(this->sum + pass * values.kPassElements,
+                                                         p_, pass, true);
     }
     commit_product();
   }

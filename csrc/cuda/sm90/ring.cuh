@@ -1,9 +1,9 @@
-// The shared memory of the Hopper mainloop, and the barriers that its three kinds of warps meet at.
+// The shared memory of the Hopper mainloop, and the barriers between its three kinds of warps.
 //
 // A work item of n key blocks takes n + 2 stages of the ring. The first is an exchange, where
 // consumers find their queries and leave the last item's results. Then stage i holds K of block i
 // and V of block i - 1, the operands of two products that start together. In place of K, the last
-// has the steps of V's channels.
+// has the scales of V's channels.
 #pragma once
 #include <algorithm>
 
@@ -16,9 +16,9 @@ namespace sageattn {
 
 template <int kDim, class Recipe, int kConsumers>
 struct Ring {
-  using Sums = Accumulator<kDim, Recipe, kConsumers>;
+  using Sums = HopperPv<kDim, Recipe, kConsumers>;
   using Layout = Tile<kDim, Recipe>;
-  using Masking = Masker<typename Sums::Format, kTileKeys, Sums::kIsPipelined ? 32 : 8, true>;
+  using Masking = Masker<typename Sums::Encoding, kTileKeys, Sums::kIsPipelined ? 32 : 8, true>;
 
   static constexpr int kQueries = kConsumers * kGroupRows;
   static constexpr int kThreads = (kConsumers + 1) * kGroupThreads;
@@ -33,8 +33,8 @@ struct Ring {
     uint8_t keys[std::max(Layout::kKeyBytes, kQueries * 2 * kDim - Layout::kValueBytes)];
     uint8_t values[Layout::kValueBytes + (kIsWide ? 0 : 8 * Layout::kValueRowBytes)];  // and ones
   };
-  struct alignas(8) Note {
-    float key_step;
+  struct alignas(8) StageInfo {
+    float k_scale;
     KeyBlock block;
   };
   struct Item {
@@ -46,10 +46,10 @@ struct Ring {
       return {work.batch, work.head, work.kv_head, work.first_query + warp * kWarpRows};
     }
   };
-  // A consumer warp's own, whose loop has no registers to spare.
-  struct Parked {
+  // What a consumer warp keeps here, because its loop has no registers to spare.
+  struct WarpState {
     QueryScales scales;
-    RunningTops tops;
+    RunningRowMax row_max;
   };
 
   struct Cursor {
@@ -62,9 +62,9 @@ struct Ring {
   Stage stages[kStages];
   uint8_t queries[kQueries * kDim];
   uint8_t ones[kIsWide ? 1024 : 16];
-  Parked parked[kConsumers * kGroupWarps];
+  WarpState warp_states[kConsumers * kGroupWarps];
   Barrier filled[kStages], emptied[kStages];
-  Note notes[kStages];
+  StageInfo infos[kStages];
   Item items[4];     // the last, this one and the next are in use
   KeyBlocks blocks;  // the producer's, which has few registers
 
@@ -75,13 +75,13 @@ struct Ring {
   }
 
   // The producer tells the porters.
-  static DEVICE Meeting<1 + kConsumers> item_posted() { return {1}; }
+  static DEVICE NamedBarrier<1 + kConsumers> item_posted() { return {1}; }
   // A porter tells its consumer, and the consumer answers.
-  static DEVICE Meeting<kGroupWarps + 1> queries_fetched(int group) { return {2 + 3 * group}; }
-  static DEVICE Meeting<kGroupWarps + 1> results_left(int group) { return {3 + 3 * group}; }
+  static DEVICE NamedBarrier<kGroupWarps + 1> queries_fetched(int group) { return {2 + 3 * group}; }
+  static DEVICE NamedBarrier<kGroupWarps + 1> results_left(int group) { return {3 + 3 * group}; }
 
-  static DEVICE Meeting<kGroupWarps> within(int group) { return {4 + 3 * group}; }
-  static DEVICE Meeting<kThreads / kWarpLanes> all_done() { return {0}; }
+  static DEVICE NamedBarrier<kGroupWarps> within(int group) { return {4 + 3 * group}; }
+  static DEVICE NamedBarrier<kThreads / kWarpLanes> all_done() { return {0}; }
 
   DEVICE void await_filled(const Cursor& cursor) { filled[cursor.stage].wait(cursor.parity); }
   DEVICE void await_emptied(const Cursor& cursor) { emptied[cursor.stage].wait(cursor.parity ^ 1); }

@@ -6,21 +6,21 @@
 namespace sageattn {
 
 constexpr int kGroupRows = 64;
-constexpr int kStepBytes = 32;  // of each operand row, per instruction
+constexpr int kSliceBytes = 32;  // of each operand row, per instruction
 
 // An operand in shared memory, laid out by operand_offset() from a multiple of 1024 bytes.
 template <int kRowBytes>
 class Operand {
  public:
-  static constexpr int kSteps = kRowBytes / kStepBytes;
+  static constexpr int kSlices = kRowBytes / kSliceBytes;
 
   DEVICE explicit Operand(const void* first) : start_(shared_address(first) / 16) {}
 
   // The start and the distance to the next 8 rows, in units of 16 bytes, and the kind of swizzle.
-  DEVICE uint64_t descriptor(int step) const {
+  DEVICE uint64_t descriptor(int slice) const {
     constexpr uint32_t kSwizzle = strip_bytes(kRowBytes) == 128 ? 1 : 2;
     constexpr uint64_t kHigh = 8 * kRowBytes / 16 | kSwizzle << 30;
-    return kHigh << 32 | (start_ + operand_offset(kRowBytes, 0, step * kStepBytes) / 16);
+    return kHigh << 32 | (start_ + operand_offset(kRowBytes, 0, slice * kSliceBytes) / 16);
   }
 
  private:

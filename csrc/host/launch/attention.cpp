@@ -22,7 +22,7 @@ void point_into(uint8_t* scratch, const ScratchLayout& layout, const Sizes& size
   point(params.mask.visible, scratch, layout.mask_visible);
   point(params.mask.live, scratch, layout.mask_live);
   point(params.statistics, scratch, layout.statistics);
-  point(params.key_steps, scratch, layout.key_steps);
+  point(params.k_scales, scratch, layout.k_scales);
   point(params.tiles, scratch, layout.tiles);
   if (sizes.keeps_queries) point(params.slabs, scratch, layout.slabs);
 }
@@ -78,16 +78,16 @@ void attend(const Gpu& gpu, const Kernels& kernels, const Format& format, const 
 
 }  // namespace
 
-void launch_attention(int gpu_index, Variant variant, const Sizes& sizes, int steps, double scale,
+void launch_attention(int gpu_index, Variant variant, const Sizes& sizes, int tasks, double scale,
                       Params params, uint8_t* scratch) {
   const Format format = format_of(variant, sizes.head_dim);
   point_into(scratch, ScratchLayout(format, sizes), sizes, params);
   derive_scalars(format, sizes, scale, params);
-  params.follows_packing = (steps & kPackKeys) != 0;
+  params.follows_packing = (tasks & kPackKeys) != 0;
 
   Gpu& gpu = Gpu::at(variant.vendor(), gpu_index);
   const Kernels& kernels = kernels_for(gpu, variant, format);
-  if (steps & kPackKeys) {
+  if (tasks & kPackKeys) {
     if (params.sequences) gpu.launch(kernels.find_sequences, 1, &params);
     if (params.mask.type != MaskType::kNone) scan_mask(gpu, kernels, params);
     if (!format.is_exact) {
@@ -97,11 +97,11 @@ void launch_attention(int gpu_index, Variant variant, const Sizes& sizes, int st
     gpu.launch(kernels.pack, tensor_batch(params) * params.kv_heads * params.key_tiles, &params);
   }
   if (sizes.queries == 0) return;
-  if (steps & kPackQueries) {
+  if (tasks & kPackQueries) {
     gpu.launch(kernels.queries, count_work(params, kQuantizerWarps * kWarpRows), &params);
   }
   if (params.selection.chosen) launch_selection(gpu, kernels, format, params);
-  if (steps & kAttend) attend(gpu, kernels, format, sizes, params);
+  if (tasks & kAttend) attend(gpu, kernels, format, sizes, params);
 }
 
 }  // namespace sageattn

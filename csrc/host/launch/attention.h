@@ -5,12 +5,12 @@
 
 namespace sageattn {
 
-// Steps of a call, which combine by OR.
-enum Steps { kPackKeys = 1, kPackQueries = 2, kAttend = 4 };
+// What a call launches. These combine by OR.
+enum Tasks { kPackKeys = 1, kPackQueries = 2, kAttend = 4 };
 
 // `params` describes the call: its tensors, mask, offsets and band. The rest is filled in here,
 // except `items_claimed` when K is not packed now: that must point to a zero.
-void launch_attention(int gpu_index, Variant variant, const Sizes& sizes, int steps, double scale,
+void launch_attention(int gpu_index, Variant variant, const Sizes& sizes, int tasks, double scale,
                       Params params, uint8_t* scratch);
 
 }  // namespace sageattn

@@ -46,7 +46,7 @@ void launch_decode(int gpu_index, int target, int batch, double scale, DecodePar
   params.row_blocks = ceil_div(params.query_heads / params.kv_heads * params.q.rows, kDecodeRows);
   const int64_t blocks = int64_t(batch) * params.kv_heads * params.row_blocks * params.splits;
   require(blocks <= kMaxCount, "too many heads, rows or splits");
-  params.query_flip = scale < 0 ? 0 : 0x80008000;
+  params.query_flip = scale < 0 ? 0 : kPairSignBits;
   params.score_scale = std::min<double>(std::abs(scale) / std::log(2.0), FLT_MAX);
   const States merged = params.results;
   if (params.splits > 1) params.results = states_in(scratch, batch, params);

@@ -56,7 +56,7 @@ ScratchLayout::ScratchLayout(const Format& format, const Sizes& sizes) {
   mask_live = take(sizes.mask_batch * live_heads(sizes.mask_heads, sizes.kv_heads) * key_tiles *
                    sizeof(KeyBits));
   statistics = take(sizes.samples() * sizes.kv_heads * format.statistics_bytes);
-  key_steps = take(sizes.batch * sizes.kv_heads * key_tiles * sizeof(float));
+  k_scales = take(sizes.batch * sizes.kv_heads * key_tiles * sizeof(float));
   tiles = take(sizes.batch * sizes.kv_heads * key_tiles * format.tile_bytes);
   const int64_t slab_count = sizes.batch * sizes.heads * ceil_div(sizes.queries, kWarpRows);
   slabs = take(sizes.keeps_queries ? slab_count * format.slab_bytes : 0);

@@ -49,7 +49,7 @@ void point(T*& pointer, uint8_t* scratch, int64_t offset) {
 struct ScratchLayout : Parts {
   ScratchLayout(const Format& format, const Sizes& sizes);
   int64_t sequences, mask_peaks, mask_flags, mask_visible, mask_live;
-  int64_t statistics, key_steps, tiles, slabs;
+  int64_t statistics, k_scales, tiles, slabs;
 };
 
 }  // namespace sageattn

@@ -131,11 +131,11 @@ class Call {
     launch_regrouping(tensors_.gpu(), variant_, sizes_, params_, bytes(scratch, regroup_bytes()));
   }
 
-  void launch(int steps, const TorchTensor& scratch, bool is_causal, int64_t left, int64_t right,
+  void launch(int tasks, const TorchTensor& scratch, bool is_causal, int64_t left, int64_t right,
               double scale) {
     check_options(left, right, scale);
     params_.is_causal = is_causal, params_.window_left = left, params_.window_right = right;
-    launch_attention(tensors_.gpu(), variant_, sizes_, steps, scale, params_,
+    launch_attention(tensors_.gpu(), variant_, sizes_, tasks, scale, params_,
                      bytes(scratch, scratch_bytes_));
   }
 

@@ -30,7 +30,7 @@ class Tensors {
     const ScalarType dtype = tensor.scalar_type();
     require(dtype == ScalarType::Half || dtype == ScalarType::BFloat16, "unsupported dtype");
 
-    const auto strides = steps_of(tensor);
+    const auto strides = strides_of(tensor);
     const bool is_chunked = is_aligned(data, 16) && strides[3] == 1 && channels % 8 == 0 &&
                             (strides[0] | strides[1] | strides[2]) % 8 == 0;
     return {data,       strides[0],    strides[1],        strides[2],
@@ -45,7 +45,7 @@ class Tensors {
     require(tensor.size(3) == columns && (columns <= 1 || tensor.stride(3) == 1),
             "the mask must have an entry for each key, side by side");
     require(tensor.size(0) > 0, "the mask's shape does not match");
-    const auto strides = steps_of(tensor);
+    const auto strides = strides_of(tensor);
     mask.batch_stride = strides[0], mask.head_stride = strides[1], mask.row_stride = strides[2];
     mask.batch = sizes.mask_batch, mask.heads = sizes.mask_heads, mask.rows = sizes.mask_rows;
     mask.type = mask_type(tensor.scalar_type());
@@ -113,11 +113,11 @@ class Tensors {
   }
 
   // The four strides, with 0 for a dimension of size 1.
-  static std::array<int64_t, 4> steps_of(const TorchTensor& tensor) {
+  static std::array<int64_t, 4> strides_of(const TorchTensor& tensor) {
     const auto sizes = tensor.sizes(), strides = tensor.strides();
-    std::array<int64_t, 4> steps;
-    for (int dim = 0; dim < 4; ++dim) steps[dim] = sizes[dim] == 1 ? 0 : strides[dim];
-    return steps;
+    std::array<int64_t, 4> used;
+    for (int dim = 0; dim < 4; ++dim) used[dim] = sizes[dim] == 1 ? 0 : strides[dim];
+    return used;
   }
 
   static bool is_aligned(const void* pointer, int bytes) {
