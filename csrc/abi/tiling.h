@@ -1,4 +1,5 @@
-// How each mainloop divides the queries among thread blocks and warps.
+// The traits of each mainloop: how it divides the queries among thread blocks, and how the host
+// must launch it.
 #pragma once
 #include <type_traits>
 
@@ -6,16 +7,20 @@
 
 namespace sageattn {
 
-// Of a work item of the Hopper loop, 64 for each consumer. Something must run on the tensor cores
-// while a consumer exponentiates: its own last product, which takes the registers of a whole
-// consumer, or the products of two others. Head dim 256 has room for two, whose products are long.
-template <int kDim, class Recipe>
-constexpr int kHopperQueries = kDim > (Recipe::kValueType == Number::kE4m3 ? 64 : 128) ? 128 : 192;
+constexpr int kAllSharedBytes = -1;  // as many as the GPU gives one thread block
 
 // With few keys, much of an item is the work around its loop, which three consumers hide best.
 constexpr int kFewKeys = 1024, kFewKeysQueries = 192;
+
+// A work item of the Hopper loop has 64 queries for each consumer. Something must run on the tensor
+// cores while a consumer exponentiates: its own last product, which takes the registers of a whole
+// consumer, or the products of two others. Head dim 256 has room for two, whose products are long.
 template <int kDim, class Recipe>
-constexpr bool kHasFewKeysKernel = kDim == 128 && std::is_same_v<Recipe, Fast>;
+struct HopperTiling {
+  static constexpr int kQueries =
+      kDim > (Recipe::kValueType == Number::kE4m3 ? 64 : 128) ? 128 : 192;
+  static constexpr int kDynamicSharedBytes = kAllSharedBytes;
+};
 
 // A thread block of the warp-level loop on NVIDIA. A warp's slabs fill its registers, and the block
 // fits the 99 KB of a consumer card.
@@ -28,6 +33,7 @@ struct WarpTiling {
                                       kWarps * kSlabs * (sizeof(QuerySlab<kDim, Recipe>) + 128) +
                                       640;
   static_assert(kSharedBytes <= 99 * 1024);
+  static constexpr int kDynamicSharedBytes = kSharedBytes;
   static constexpr bool kCopiesTiles = true;  // to shared memory
 };
 
@@ -38,8 +44,27 @@ struct WaveTiling {
   static constexpr int kSlabs = 1;
   static constexpr int kWarps = kDim > 64 && kIsExact<Recipe> ? 4 : 8;
   static constexpr int kQueries = kWarps * kSlabs * kWarpRows;
-  static constexpr int kSharedBytes = 64 * 1024;  // at most
+  static constexpr int kSharedBytes = 64 * 1024,
+                       kDynamicSharedBytes = 0;  // at most, and all static
   static constexpr bool kCopiesTiles = kDim <= 128;
+};
+
+// The mainloops, as variants.h names them. A persistent one is launched with one thread block for
+// each multiprocessor, which claims work items. Any other has a thread block for each item.
+struct HopperLoop {
+  static constexpr bool kIsPersistent = true;
+  template <int kDim, class Recipe, bool kIsAmd>
+  using Tiling = HopperTiling<kDim, Recipe>;
+  template <int kDim, class Recipe>
+  static constexpr bool kHasFewKeysKernel = kDim == 128 && std::is_same_v<Recipe, Fast>;
+};
+
+struct WarpLoop {
+  static constexpr bool kIsPersistent = false;
+  template <int kDim, class Recipe, bool kIsAmd>
+  using Tiling = std::conditional_t<kIsAmd, WaveTiling<kDim, Recipe>, WarpTiling<kDim, Recipe>>;
+  template <int kDim, class Recipe>
+  static constexpr bool kHasFewKeysKernel = false;
 };
 
 }  // namespace sageattn

@@ -1,6 +1,7 @@
 // The kernels of one code object, under the names that the host library asks for. The
 // platform's `Mma` must be declared first.
 #pragma once
+#include "abi/variants.h"
 #include "common/base/entry.h"
 #include "common/quantize/pack.h"
 #include "common/quantize/statistics.h"
@@ -15,31 +16,32 @@
 #define SAGEATTN_QUANTIZER(name, ...) \
   SAGEATTN_KERNEL(name, kQuantizerThreads, kDim > 128 ? 1 : 2, __VA_ARGS__)
 
-// `Mainloop` takes a recipe.
-#define SAGEATTN_ATTENTION(name, Recipe, Mainloop)                                              \
-  SAGEATTN_QUANTIZER(pack_##name, Packer<kDim, Recipe>)                                         \
-  SAGEATTN_KERNEL(attend_##name, Mainloop<Recipe>::kThreads, Mainloop<Recipe>::kResidentBlocks, \
-                  Mainloop<Recipe>)
-// A quantized recipe also keeps queries, and chooses blocks.
-#define SAGEATTN_RECIPE(name, Recipe, Mainloop)             \
-  SAGEATTN_ATTENTION(name, Recipe, Mainloop)                \
-  SAGEATTN_QUANTIZER(queries_##name, Queries<kDim, Recipe>) \
+// These two take a row of variants.h. A quantized recipe also keeps queries, and chooses blocks.
+#define SAGEATTN_ATTENTION(number, name, Recipe, Loop)                \
+  SAGEATTN_QUANTIZER(pack_##name, Packer<kDim, Recipe>)               \
+  SAGEATTN_KERNEL(attend_##name, (Attention<Loop, Recipe>::kThreads), \
+                  (Attention<Loop, Recipe>::kResidentBlocks), Attention<Loop, Recipe>)
+#define SAGEATTN_QUANTIZED_ATTENTION(number, name, Recipe, Loop) \
+  SAGEATTN_ATTENTION(number, name, Recipe, Loop)                 \
+  SAGEATTN_QUANTIZER(queries_##name, Queries<kDim, Recipe>)      \
   SAGEATTN_KERNEL(score_##name, kScorerThreads, 2, Scorer<kDim, Recipe, Mma>)
 
 namespace sageattn {
 
 constexpr int kDim = SAGEATTN_HEAD_DIM;
 
+// The class that implements each mainloop of tiling.h.
+template <class Loop, class Recipe>
+struct Attention;
 template <class Recipe>
-using WarpLoop = WarpAttention<kDim, Recipe, Mma>;
+struct Attention<WarpLoop, Recipe> : WarpAttention<kDim, Recipe, Mma> {};
 
 // What every target has.
 SAGEATTN_KERNEL(find_sequences, kWarpLanes, 1, SequenceFinder)
 SAGEATTN_KERNEL(clear_live_keys, kQuantizerThreads, 1, LiveKeyClearer)
 SAGEATTN_KERNEL(find_mask_peaks, kQuantizerThreads, 4, PeakFinder)
 SAGEATTN_KERNEL(classify_mask, kQuantizerThreads, 2, MaskClassifier)
-SAGEATTN_ATTENTION(exact_float16, Exact<Number::kFloat16>, WarpLoop)
-SAGEATTN_ATTENTION(exact_bfloat16, Exact<Number::kBfloat16>, WarpLoop)
+SAGEATTN_EXACT_VARIANTS(SAGEATTN_ATTENTION)
 SAGEATTN_QUANTIZER(statistics, Statistics<kDim>)
 SAGEATTN_QUANTIZER(sketch, Sketcher<kDim>)
 SAGEATTN_QUANTIZER(split, Splitter<kDim>)

@@ -11,6 +11,11 @@
   extern "C" __global__ void __launch_bounds__( \
       threads, __CUDA_ARCH__ >= 1000 && threads * resident_blocks == 512 ? 1 : resident_blocks)
 #define KERNEL_ARGUMENT const __grid_constant__
+#if __CUDA_ARCH__ >= 890
+#define SAGEATTN_IF_E4M3(...) __VA_ARGS__
+#else
+#define SAGEATTN_IF_E4M3(...)
+#endif
 
 namespace sageattn {
 

@@ -14,6 +14,11 @@
 #define KERNEL_ENTRY(threads, resident_blocks) \
   extern "C" __attribute__((global, amdgpu_flat_work_group_size(threads, threads))) void
 #define KERNEL_ARGUMENT const
+#ifdef __GFX12__
+#define SAGEATTN_IF_E4M3(...) __VA_ARGS__
+#else
+#define SAGEATTN_IF_E4M3(...)
+#endif
 
 namespace sageattn {
 

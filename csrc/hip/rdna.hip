@@ -5,10 +5,6 @@
 
 namespace sageattn {
 
-SAGEATTN_RECIPE(fast, WarpFast, WarpLoop)
-SAGEATTN_RECIPE(accurate, WarpAccurate, WarpLoop)
-#ifdef __GFX12__
-SAGEATTN_RECIPE(fp8, WarpFp8, WarpLoop)
-#endif
+SAGEATTN_WARP_VARIANTS(SAGEATTN_QUANTIZED_ATTENTION)
 
 }  // namespace sageattn

@@ -7,16 +7,14 @@
 namespace sageattn {
 
 template <class Recipe>
-using HopperLoop = HopperAttention<kDim, Recipe>;
+struct Attention<HopperLoop, Recipe> : HopperAttention<kDim, Recipe> {};
 
-SAGEATTN_RECIPE(fast, Fast, HopperLoop)
-SAGEATTN_RECIPE(accurate, Accurate, HopperLoop)
-SAGEATTN_RECIPE(fp8, Fp8, HopperLoop)
+SAGEATTN_HOPPER_VARIANTS(SAGEATTN_QUANTIZED_ATTENTION)
 
 #if SAGEATTN_HEAD_DIM == 128
-static_assert(kHasFewKeysKernel<kDim, Fast>);
-using FewKeysLoop = HopperAttention<kDim, Fast, kFewKeysQueries>;
-SAGEATTN_KERNEL(attend_fast_few_keys, FewKeysLoop::kThreads, 1, FewKeysLoop)
+static_assert(HopperLoop::kHasFewKeysKernel<kDim, Fast>);
+using FewKeysAttention = HopperAttention<kDim, Fast, kFewKeysQueries>;
+SAGEATTN_KERNEL(attend_fast_few_keys, FewKeysAttention::kThreads, 1, FewKeysAttention)
 #endif
 
 }  // namespace sageattn

@@ -9,7 +9,7 @@
 
 namespace sageattn {
 
-template <int kDim, class Recipe, int kQueries = kHopperQueries<kDim, Recipe>>
+template <int kDim, class Recipe, int kQueries = HopperTiling<kDim, Recipe>::kQueries>
 class HopperAttention : StartsEarly {
   static constexpr int kConsumers = kQueries / kGroupRows;
   using Shared = Ring<kDim, Recipe, kConsumers>;

@@ -32,7 +32,7 @@ void derive_scalars(const Format& format, const Sizes& sizes, double scale, Para
   params.query_heads = sizes.heads;
   params.kv_heads = sizes.kv_heads;
   params.key_tiles = sizes.key_tiles();
-  params.has_int8_values = format.has_int8_values;
+  params.has_int8_values = format.value_type == Number::kInt8;
 
   const int64_t most_parts = (kMaxCount / (params.batch * sizes.kv_heads) - 3) / 2;
   const int64_t passes = std::max(ceil_div(sizes.mean_keys(), kSampleRows), 1);

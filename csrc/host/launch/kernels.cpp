@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "abi/decode_params.h"
+#include "abi/tiling.h"
 
 namespace sageattn {
 namespace {
@@ -22,7 +23,7 @@ const auto& loaded_once(const Key& key, Load load) {
 Kernel load_kernel(Gpu& gpu, int target, const std::string& unit, const std::string& name,
                    int shared_bytes) {
   Kernel kernel = gpu.load(code_object_of(target, unit), "sageattn_" + name, shared_bytes);
-  kernel.may_start_early = target == Variant::kHopper;
+  kernel.may_start_early = starts_early(target);
   return kernel;
 }
 
@@ -32,7 +33,8 @@ Kernels load_kernels(Gpu& gpu, int target, const Format& format) {
   const auto load = [&](const std::string& name, int shared_bytes = 0) {
     return load_kernel(gpu, target, unit, name, shared_bytes);
   };
-  const int attend_bytes = format.is_persistent ? gpu.most_shared_bytes() : format.shared_bytes;
+  const int attend_bytes =
+      format.shared_bytes == kAllSharedBytes ? gpu.most_shared_bytes() : format.shared_bytes;
   Kernels kernels = {};
   kernels.find_sequences = load("find_sequences");
   kernels.clear_live_keys = load("clear_live_keys");

@@ -1,63 +1,75 @@
 #include "host/launch/variant.h"
 
-#include "abi/tiling.h"
+#include <vector>
+
+#include "abi/variants.h"
 
 namespace sageattn {
 namespace {
 
-template <int kDim, class Recipe>
-constexpr Format format_of(const char* name, Vendor vendor) {
-  Format format = {name,
-                   kDim,
-                   kIsExact<Recipe>,
-                   Recipe::kValueType == Number::kInt8,
-                   kIsExact<Recipe> ? 0 : sizeof(HeadStatistics<kDim>),
-                   Tile<kDim, Recipe>::kBytes,
-                   sizeof(QuerySlab<kDim, Recipe>),
-                   sizeof(Estimate<kDim>),
-                   kHopperQueries<kDim, Recipe>,
-                   0,
-                   Recipe::kValueKeys == kTileKeys,
-                   kHasFewKeysKernel<kDim, Recipe>};
-  if constexpr (Recipe::kValueKeys == kStepKeys) {
-    if (vendor == Vendor::kAmd) {
-      format.block_queries = WaveTiling<kDim, Recipe>::kQueries;
-    } else {
-      format.block_queries = WarpTiling<kDim, Recipe>::kQueries;
-      format.shared_bytes = WarpTiling<kDim, Recipe>::kSharedBytes;
-    }
-  }
-  return format;
+template <int kDim, class Recipe, class Loop, bool kIsAmd>
+constexpr Format make_format(const char* name) {
+  using Tiling = typename Loop::template Tiling<kDim, Recipe, kIsAmd>;
+  return {name,
+          kDim,
+          Recipe::kValueType,
+          kIsExact<Recipe>,
+          kIsExact<Recipe> ? 0 : sizeof(HeadStatistics<kDim>),
+          Tile<kDim, Recipe>::kBytes,
+          sizeof(QuerySlab<kDim, Recipe>),
+          sizeof(Estimate<kDim>),
+          Tiling::kQueries,
+          Tiling::kDynamicSharedBytes,
+          Loop::kIsPersistent,
+          Loop::template kHasFewKeysKernel<kDim, Recipe>};
 }
 
-template <int kDim, Vendor kVendor>
-constexpr Format kWarpLoop[] = {
-    format_of<kDim, WarpFast>("fast", kVendor),
-    format_of<kDim, WarpAccurate>("accurate", kVendor),
-    format_of<kDim, WarpFp8>("fp8", kVendor),
-    format_of<kDim, Exact<Number::kFloat16>>("exact_float16", kVendor),
-    format_of<kDim, Exact<Number::kBfloat16>>("exact_bfloat16", kVendor),
+struct Row {
+  int recipe;
+  Format formats[3];  // for head dims up to 64, 128 and 256
 };
-template <int kDim>
-constexpr Format kHopperLoop[] = {
-    format_of<kDim, Fast>("fast", Vendor::kNvidia),
-    format_of<kDim, Accurate>("accurate", Vendor::kNvidia),
-    format_of<kDim, Fp8>("fp8", Vendor::kNvidia),
+struct Family {
+  int first_target, last_target;
+  bool starts_early;
+  std::vector<Row> rows;
 };
 
-template <int kDim>
-Format format_of(Variant variant) {
-  const int recipe = int(variant.recipe);
-  if (variant.vendor() == Vendor::kAmd) return kWarpLoop<kDim, Vendor::kAmd>[recipe];
-  const bool on_hopper = variant.target == Variant::kHopper && variant.is_quantized();
-  return (on_hopper ? kHopperLoop<kDim> : kWarpLoop<kDim, Vendor::kNvidia>)[recipe];
+// The host lists E4M3 for every target. Loading its kernels fails where they were not built.
+#define SAGEATTN_IF_E4M3(...) __VA_ARGS__
+#define ROW(number, name, Recipe, Loop)                                                          \
+  {number,                                                                                       \
+   {make_format<64, Recipe, Loop, kIsAmd>(#name), make_format<128, Recipe, Loop, kIsAmd>(#name), \
+    make_format<256, Recipe, Loop, kIsAmd>(#name)}},
+#define FAMILY(first, last, starts_early, VARIANTS)                                         \
+  [] {                                                                                      \
+    constexpr bool kIsAmd = vendor_of(first) == Vendor::kAmd;                               \
+    return Family{first, last, starts_early, {VARIANTS(ROW) SAGEATTN_EXACT_VARIANTS(ROW)}}; \
+  }(),
+const Family kFamilies[] = {SAGEATTN_FAMILIES(FAMILY)};
+
+// Null if there is none, and likewise below.
+const Family* family_of(int64_t target) {
+  for (const Family& family : kFamilies) {
+    if (family.first_target <= target && target <= family.last_target) return &family;
+  }
+  return nullptr;
+}
+
+const Row* row_of(Variant variant) {
+  for (const Row& row : family_of(variant.target)->rows) {
+    if (row.recipe == variant.recipe) return &row;
+  }
+  return nullptr;
 }
 
 }  // namespace
 
-Format format_of(Variant variant, int head_dim) {
-  if (head_dim <= 64) return format_of<64>(variant);
-  return head_dim <= 128 ? format_of<128>(variant) : format_of<256>(variant);
+bool target_exists(int64_t target) { return family_of(target); }
+bool Variant::exists() const { return target_exists(target) && row_of(*this); }
+bool starts_early(int target) { return family_of(target)->starts_early; }
+
+const Format& format_of(Variant variant, int head_dim) {
+  return row_of(variant)->formats[(head_dim > 64) + (head_dim > 128)];
 }
 
 std::string code_object_of(int target, const std::string& unit) {

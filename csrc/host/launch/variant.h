@@ -3,23 +3,23 @@
 #include <cstdint>
 #include <string>
 
+#include "abi/recipe.h"
 #include "host/driver/driver.h"
 
 namespace sageattn {
 
-// As numbered in sageattn/_ops.py.
-enum class RecipeId : int64_t { kFast, kAccurate, kFp8, kExactFloat16, kExactBfloat16, kCount };
-
 // A target is 80 for the code objects named sm80, 1100 for gfx1100, and so on.
 constexpr Vendor vendor_of(int target) { return target >= 1000 ? Vendor::kAmd : Vendor::kNvidia; }
 
+bool target_exists(int64_t target);
+
 struct Variant {
-  static constexpr int kPtx = 0, kHopper = 90;
+  static constexpr int kPtx = 0;
   int target;
-  RecipeId recipe;
+  int64_t recipe;  // its number in abi/variants.h
 
   Vendor vendor() const { return vendor_of(target); }
-  bool is_quantized() const { return recipe <= RecipeId::kFp8; }
+  bool exists() const;
 };
 
 constexpr int kMaxHeadDim = 256;
@@ -27,15 +27,16 @@ constexpr int kMaxHeadDim = 256;
 struct Format {
   const char* recipe_name;  // in its kernels' names
   int dim;                  // padded
-  bool is_exact, has_int8_values;
+  Number value_type;
+  bool is_exact;
   int64_t statistics_bytes, tile_bytes, slab_bytes, estimate_bytes;
-  int block_queries;   // of a work item
-  int shared_bytes;    // dynamic
-  bool is_persistent;  // Hopper's loop is: one thread block takes all of each multiprocessor
-  bool has_few_keys_kernel;
+  int block_queries;  // of a work item
+  int shared_bytes;   // dynamic, or kAllSharedBytes
+  bool is_persistent, has_few_keys_kernel;
 };
 
-Format format_of(Variant variant, int head_dim);
+const Format& format_of(Variant variant, int head_dim);  // of a variant that exists
+bool starts_early(int target);
 std::string code_object_of(int target, const std::string& unit);  // such as "d128"
 
 }  // namespace sageattn

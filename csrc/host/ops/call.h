@@ -9,13 +9,14 @@
 namespace sageattn {
 
 inline int checked_target(int64_t target) {
-  require(0 <= target && target < 10000, "unknown target");
+  require(target_exists(target), "unknown target");
   return target;
 }
 
 inline Variant checked_variant(int64_t target, int64_t recipe) {
-  require(0 <= recipe && recipe < int64_t(RecipeId::kCount), "unknown recipe");
-  return {checked_target(target), RecipeId(recipe)};
+  const Variant variant = {checked_target(target), recipe};
+  require(variant.exists(), "unknown recipe");
+  return variant;
 }
 
 inline void check_options(int64_t left, int64_t right, double scale) {
@@ -70,7 +71,7 @@ class Call {
   }
   // In place of read_keys(), after read_offsets().
   void read_pages(const TorchTensor& k, const TorchTensor& v, const MaybeTensor& table) {
-    require(!variant_.is_quantized(), "pages are for the exact recipes");
+    require(format().is_exact, "pages are for the exact recipes");
     const Pages& pages = params_.pages = tensors_.pages(k, table, sizes_.offsets - 1);
     params_.k = input(k, pages.count, sizes_.kv_heads, pages.keys);
     params_.v = input(v, pages.count, sizes_.kv_heads, pages.keys);
@@ -99,8 +100,7 @@ class Call {
                      const MaybeTensor& pinned_keys, const TorchTensor& chosen,
                      const TorchTensor& scratch) {
     require_quantized();
-    const Format format = format_of(variant_, sizes_.head_dim);
-    const SelectionLayout layout(format, sizes_);
+    const SelectionLayout layout(format(), sizes_);
     const int64_t blocks = layout.query_blocks, tiles = sizes_.key_tiles();
     Selection& selection = params_.selection;
     selection.rules = tensors_.flat<Rule>(rules, ScalarType::Float, 3 * sizes_.heads);
@@ -108,7 +108,7 @@ class Call {
         by_head<uint8_t>(pinned_queries, ScalarType::Bool, sizes_.heads, blocks);
     selection.pinned_keys = by_head<uint8_t>(pinned_keys, ScalarType::Bool, sizes_.kv_heads, tiles);
     selection.chosen = by_head<uint8_t>(chosen, ScalarType::Byte, sizes_.heads, blocks * tiles);
-    place_selection(format, sizes_, bytes(scratch, layout.end), selection);
+    place_selection(format(), sizes_, bytes(scratch, layout.end), selection);
   }
 
   // `side` is 0 for Q and 1 for K.
@@ -123,9 +123,7 @@ class Call {
     grouping.order = by_head<int32_t>(order, ScalarType::Int, heads, count);
     grouping.spans = by_head<Span>(spans, ScalarType::Int, heads, 2);
   }
-  int64_t regroup_bytes() const {
-    return RegroupLayout(format_of(variant_, sizes_.head_dim).dim, sizes_).end;
-  }
+  int64_t regroup_bytes() const { return RegroupLayout(format().dim, sizes_).end; }
   void regroup(const TorchTensor& scratch) {
     require_quantized();
     launch_regrouping(tensors_.gpu(), variant_, sizes_, params_, bytes(scratch, regroup_bytes()));
@@ -140,8 +138,9 @@ class Call {
   }
 
  private:
+  const Format& format() const { return format_of(variant_, sizes_.head_dim); }
   void require_quantized() const {
-    require(variant_.is_quantized(), "this step is for quantized recipes");
+    require(!format().is_exact, "this step is for quantized recipes");
   }
   uint8_t* bytes(const TorchTensor& scratch, int64_t count) const {
     return tensors_.flat<uint8_t>(scratch, ScalarType::Byte, count, kScratchAlignment);
@@ -156,9 +155,8 @@ class Call {
   }
   Tensor input(const TorchTensor& tensor, int64_t batch, int64_t heads, int64_t rows) const {
     const Tensor described = tensors_.rows(tensor, batch, heads, rows, sizes_.head_dim);
-    const RecipeId exact =
-        described.is_bfloat16 ? RecipeId::kExactBfloat16 : RecipeId::kExactFloat16;
-    require(variant_.is_quantized() || variant_.recipe == exact, "unsupported dtype");
+    const Number type = described.is_bfloat16 ? Number::kBfloat16 : Number::kFloat16;
+    require(!format().is_exact || format().value_type == type, "unsupported dtype");
     return described;
   }
 

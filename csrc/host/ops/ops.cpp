@@ -60,7 +60,7 @@ int64_t block_queries(int64_t target, int64_t recipe, int64_t head_dim) {
 }
 
 int64_t regroup_bytes(TorchTensor q, TorchTensor k) {
-  return Call(q, k, {}, {Variant::kPtx, RecipeId::kFast}).regroup_bytes();
+  return Call(q, k, {}, {Variant::kPtx, 0}).regroup_bytes();  // any variant gives the same
 }
 
 void regroup(TorchTensor q, TorchTensor query_centre, TorchTensor query_gain,
