@@ -1,5 +1,20 @@
 // The Hopper mainloop. One thread block stays on each multiprocessor. Each consumer warpgroup owns
 // 64 queries of a work item. The last warpgroup serves them: a porter for each, and one producer.
+//
+// Step j takes tile j of the keys. With m the lazy row max, O the sums and l their denominator:
+//
+//   S = q_scale * k_scale * Q K[j]^T    P = 2^(S - m)    [O, l] += P [V[j], 1]
+//
+// When S exceeds m by too much, m rises and O and l are rescaled. The output is O / l. In each
+// schedule below, time runs to the right, and "add" is the PV policy's add_product().
+//
+//   Pipelined   tensor cores  | PV(j-1)       |        | QK(j+1)  | PV(j)           |
+//               other units   | softmax(j)    | pack P | add(j-1) | softmax(j+1)    |
+//
+//   Serial      tensor cores  |               | PV(j)  | QK(j+1)  |                 |
+//               other units   | softmax(j)    |        | add(j)   | softmax(j+1)    |
+//
+// A serial consumer leaves gaps on the tensor cores, which the other consumers' products fill.
 #pragma once
 #include "common/base/entry.h"
 #include "common/quantize/queries.h"
@@ -8,6 +23,143 @@
 #include "cuda/sm90/producer.cuh"
 
 namespace sageattn {
+
+// A consumer's steps over the tiles of one work item. A taken branch costs about 30 cycles, so in
+// both schedules the inner loop runs plain steps, and the outer one does all that is rare.
+template <int kDim, class Recipe, class Ring>
+struct Steps {
+  using Sums = typename Ring::Sums;
+  using NegScores = typename Ring::Masking::NegScores;
+
+  // Leaves the cursor at the item's last stage.
+  static DEVICE void run(const Params& params, Ring& ring, typename Ring::Cursor& cursor,
+                         Operand<kDim> queries, const typename Ring::Item& item,
+                         typename Ring::WarpState& state, Sums& sums) {
+    const float* q_scales = state.scales.q_scale + lane_row(0);
+    NegScores neg_scores;
+    typename Ring::StageInfo info;
+    ScoreMap map;
+    Steps steps = {params, ring,     cursor,     queries, item, state,
+                   sums,   q_scales, neg_scores, info,    map};
+    if constexpr (Sums::kIsPipelined) {
+      steps.run_pipelined();
+    } else {
+      steps.run_serial();
+    }
+  }
+
+  DEVICE void run_pipelined() {
+    start_scores(), await_scores<0>();
+    NO_UNROLL for (;;) {
+      sums.rescale_if_needed();
+      if (tile_has(kTakesSlowPath)) {
+        await_products<0>(), sums.add_product();  // masking needs the registers of PV(j-1)
+        mask_scores();
+        sums.clear_product();
+        if (tile_has(kMayBeFaint) && find_faint()) {
+          ring.release(cursor), ring.await_filled(cursor);
+          if (tile_has(Ring::kIsLast)) return;
+          start_scores(), await_scores<0>();
+          continue;
+        }
+      }
+      bool is_plain;
+      NO_UNROLL do {
+        sums.exponentiate(neg_scores, map);
+        ring.await_filled(cursor.next());  // first, or ptxas hoists the wait for the product
+        await_products<0>();               // PV(j-1), which reads the registers of P
+        ring.release(cursor);
+        sums.pack_p();
+        if (tile_has(Ring::kIsLast)) {
+          sums.add_product();
+          sums.start_values(values());
+          sums.rescale_if_needed();
+          return await_products<0>(), sums.add_product();
+        }
+        start_scores();               // QK(j+1)
+        sums.add_product();           // add(j-1)
+        sums.start_values(values());  // PV(j)
+        is_plain = !any_lane(info.block.has(kTakesSlowPath) | sums.needs_rescale());
+        await_scores<1>();
+      }
+      while (is_plain);
+    }
+  }
+
+  DEVICE void run_serial() {
+    start_scores(), await_scores<0>(), ring.release(cursor);
+    NO_UNROLL for (;;) {
+      if (tile_has(kTakesSlowPath)) {
+        mask_scores();
+        if (tile_has(kMayBeFaint) && find_faint()) {
+          ring.await_filled(cursor);
+          if (tile_has(Ring::kIsLast)) return;
+          start_scores(), await_scores<0>(), ring.release(cursor);
+          continue;
+        }
+      }
+      ring.await_filled(cursor);
+      bool is_plain;
+      NO_UNROLL do {
+        sums.start_tile(neg_scores, map, values());  // softmax(j), and PV(j)
+        if (tile_has(Ring::kIsLast)) return await_products<0>(), sums.add_product();
+        await_products<0>();
+        start_scores();      // QK(j+1)
+        sums.add_product();  // add(j)
+        is_plain = !tile_has(kTakesSlowPath);
+        ring.await_filled(cursor.next());
+        await_scores<0>(), ring.release(cursor);
+      }
+      while (is_plain);
+    }
+  }
+
+  DEVICE bool tile_has(uint32_t flags) const { return any_lane(info.block.has(flags)); }
+  DEVICE Values<kDim, Recipe> values() const {
+    return {ring.stages[cursor.stage].values, ring.ones};
+  }
+
+  DEVICE void start_scores() {
+    const Operand<kDim> keys(ring.stages[cursor.stage].keys);
+    begin_products();
+    UNROLL for (int slice = 0; slice < keys.kSlices; ++slice) {
+      wgmma(neg_scores, queries.descriptor(slice), keys.descriptor(slice), slice > 0);
+    }
+    commit_product();
+    end_scheduling_window();  // or ptxas holds most of it back behind other work
+    info = ring.infos[cursor.stage];
+    map = {{q_scales[0] * info.k_scale, q_scales[8] * info.k_scale}};
+    pin(map.scale);  // while the product runs
+  }
+  template <int kLaterProducts>
+  DEVICE void await_scores() {
+    await_products<kLaterProducts>(), pin(neg_scores);
+  }
+  DEVICE void mask_scores() {
+    item.masker.apply(neg_scores, map, params.mask, info.block, info.block.tile() * kTileKeys);
+  }
+
+  // A warpgroup's products are joint, so its warps must agree.
+  DEVICE bool find_faint() {
+    const float depth = params.faint_depths[item.work.head];
+    const bool is_faint =
+        state.row_max.template find_faint<typename Sums::Encoding>(neg_scores, map, depth);
+    return any_lane(Ring::within(thread_index() / kGroupThreads).all(is_faint));
+  }
+
+  const Params& params;
+  Ring& ring;
+  typename Ring::Cursor& cursor;
+  Operand<kDim> queries;
+  const typename Ring::Item& item;
+  typename Ring::WarpState& state;
+  Sums& sums;
+  const float* q_scales;
+  // Of the current tile. They are run()'s locals: as members they change ptxas's schedule.
+  NegScores& neg_scores;
+  typename Ring::StageInfo& info;
+  ScoreMap& map;
+};
 
 template <int kDim, class Recipe, int kQueries = HopperTiling<kDim, Recipe>::kQueries>
 class HopperAttention : StartsEarly {
@@ -38,12 +190,7 @@ class HopperAttention : StartsEarly {
 
  private:
   using Sums = typename Shared::Sums;
-  using NegScores = typename Shared::Masking::NegScores;
-  using Cursor = typename Shared::Cursor;
-  using Item = typename Shared::Item;
-  using WarpState = typename Shared::WarpState;
   using OwnQueries = Queries<kDim, Recipe>;
-  static constexpr bool kIsPipelined = Sums::kIsPipelined;
   static constexpr int kServerRegisters = kConsumers == 2 ? 40 : 32;
   static constexpr int kConsumerRegisters = kConsumers == 2 ? 232 : 160;
 
@@ -52,13 +199,13 @@ class HopperAttention : StartsEarly {
   static DEVICE void consume(const Params& params, Shared& ring, int warp) {
     const int group = warp / kGroupWarps;
     const Operand<kDim> queries(ring.queries + group * kGroupRows * kDim);
-    WarpState& state = ring.warp_states[warp];
+    auto& state = ring.warp_states[warp];
     typename RowSlices<kDim>::Raw rows;  // results on their way out, and then queries
     fill(rows, Chunk{});
-    Cursor cursor;
+    typename Shared::Cursor cursor;
     for (uint32_t turn = 0;; ++turn) {
       ring.await_filled(cursor);
-      const Item& item = ring.item(turn);
+      const auto& item = ring.item(turn);
       const Work work = item.work_of(warp);
       const auto gains = OwnQueries::gains_of(params, work);  // the swap hides their loads
       Shared::queries_fetched(group).wait();
@@ -75,113 +222,12 @@ class HopperAttention : StartsEarly {
       Shared::within(group).wait();
 
       Sums sums;
-      attend(params, ring, cursor, queries, item, state, sums);
+      Steps<kDim, Recipe, Shared>::run(params, ring, cursor, queries, item, state, sums);
       const auto* v_channel_scales = reinterpret_cast<const float*>(ring.stages[cursor.stage].keys);
       find_results<Recipe>(params, item.work_of(warp), sums, Sums::kLog2Gain, state.scales,
                            v_channel_scales, rows);
       ring.release(cursor);
     }
-  }
-
-  // Leaves the cursor at the item's last stage.
-  // A taken branch costs about 30 cycles, so all that is rare happens between runs of plain steps.
-  static DEVICE void attend(const Params& params, Shared& ring, Cursor& cursor,
-                            Operand<kDim> queries, const Item& item, WarpState& state, Sums& sums) {
-    const float* q_scales = state.scales.q_scale + lane_row(0);
-    NegScores neg_scores;
-    typename Shared::StageInfo info;
-    ScoreMap map;
-    const auto start_block = [&] {
-      start_scores(neg_scores, queries, ring.stages[cursor.stage].keys);
-      info = ring.infos[cursor.stage];
-      map = {{q_scales[0] * info.k_scale, q_scales[8] * info.k_scale}};
-      pin(map.scale);  // while the product runs
-    };
-
-    start_block();
-    await_scores<0>(ring, cursor, neg_scores);
-    NO_UNROLL for (;;) {
-      if (kIsPipelined) sums.rescale_if_needed();
-      if (any_lane(info.block.has(kTakesSlowPath))) {
-        if (kIsPipelined) await_products<0>(), sums.add_product();  // for its registers
-        item.masker.apply(neg_scores, map, params.mask, info.block, info.block.tile() * kTileKeys);
-        sums.clear_product();
-        if (any_lane(info.block.has(kMayBeFaint)) &&
-            find_faint(params, item, state, neg_scores, map)) {
-          if (kIsPipelined) ring.release(cursor);
-          ring.await_filled(cursor);
-          if (any_lane(info.block.has(Shared::kIsLast))) return;
-          start_block();
-          await_scores<0>(ring, cursor, neg_scores);
-          continue;
-        }
-      }
-      if (!kIsPipelined) ring.await_filled(cursor);
-      bool is_plain;
-      NO_UNROLL do {
-        if constexpr (kIsPipelined) {
-          sums.exponentiate(neg_scores, map);
-          // Waiting for the next stage first stops ptxas from hoisting the wait for the product.
-          ring.await_filled(cursor.next());
-          await_products<0>();
-          ring.release(cursor);
-          sums.pack_p();
-        } else {
-          sums.start_tile(neg_scores, map, values_at(ring, cursor));
-        }
-        if (any_lane(info.block.has(Shared::kIsLast))) return finish(ring, cursor, sums);
-        if (!kIsPipelined) await_products<0>();
-        start_block();
-        sums.add_product();
-        if constexpr (kIsPipelined) sums.start_values(values_at(ring, cursor));
-        is_plain = !any_lane(info.block.has(kTakesSlowPath) | sums.needs_rescale());
-        if (!kIsPipelined) ring.await_filled(cursor.next());
-        await_scores<kIsPipelined>(ring, cursor, neg_scores);
-      }
-      while (is_plain);
-    }
-  }
-
-  template <int kLaterProducts>
-  static DEVICE void await_scores(Shared& ring, Cursor& cursor, NegScores& neg_scores) {
-    await_products<kLaterProducts>();
-    pin(neg_scores);
-    if (!kIsPipelined) ring.release(cursor);
-  }
-
-  // Adds the last block.
-  static DEVICE void finish(const Shared& ring, const Cursor& cursor, Sums& sums) {
-    if constexpr (kIsPipelined) {
-      sums.add_product();
-      sums.start_values(values_at(ring, cursor));
-      sums.rescale_if_needed();
-    }
-    await_products<0>();
-    sums.add_product();
-  }
-
-  static DEVICE Values<kDim, Recipe> values_at(const Shared& ring, const Cursor& cursor) {
-    return {ring.stages[cursor.stage].values, ring.ones};
-  }
-
-  // A warpgroup's products are joint, so its warps must agree.
-  static DEVICE bool find_faint(const Params& params, const Item& item, WarpState& state,
-                                const NegScores& neg_scores, const ScoreMap& map) {
-    const float depth = params.faint_depths[item.work.head];
-    const bool is_faint =
-        state.row_max.template find_faint<typename Sums::Encoding>(neg_scores, map, depth);
-    return any_lane(Shared::within(thread_index() / kGroupThreads).all(is_faint));
-  }
-
-  static DEVICE void start_scores(NegScores& neg_scores, Operand<kDim> queries,
-                                  const uint8_t* key_rows) {
-    const Operand<kDim> keys(key_rows);
-    begin_products();
-    UNROLL for (int slice = 0; slice < keys.kSlices; ++slice) {
-      wgmma(neg_scores, queries.descriptor(slice), keys.descriptor(slice), slice > 0);
-    }
-    commit_product();
-    end_scheduling_window();  // or ptxas holds most of it back behind other work
   }
 };
 

@@ -95,9 +95,7 @@ class HopperPv<kDim, Recipe, kConsumers, Number::kE4m3> : public WeightedSums<kD
   }
 
   // The pipelined schedule calls these itself, between start_values() and add_product().
-  DEVICE bool needs_rescale() const {
-    return kIsPipelined && !this->is_in_range(product_max_, kTileHeadroom);
-  }
+  DEVICE bool needs_rescale() const { return !this->is_in_range(product_max_, kTileHeadroom); }
   DEVICE void rescale_if_needed() { this->keep_in_range(product_max_, kTileHeadroom); }
 
  private:

@@ -7,8 +7,8 @@ namespace sageattn {
 template <int kDim, class Recipe, int kConsumers>
 class HopperPv<kDim, Recipe, kConsumers, Number::kFloat16> : public WeightedSums<kDim> {
  public:
-  using Encoding =
-      EncodingOf<Recipe, IntegerEncoding<0, 0x3e000000>>;  // hidden: a huge float at any depth
+  // A hidden score reads as a huge float at any depth.
+  using Encoding = EncodingOf<Recipe, IntegerEncoding<0, 0x3e000000>>;
   static constexpr bool kIsPipelined = false;  // a tile writes P and may rescale the sums
   static constexpr float kLog2Gain = kFloat16Gain;
 
@@ -22,9 +22,6 @@ class HopperPv<kDim, Recipe, kConsumers, Number::kFloat16> : public WeightedSums
   }
 
   DEVICE void add_product() { pin(this->sum); }
-  DEVICE void clear_product() {}
-  DEVICE bool needs_rescale() const { return false; }
-  DEVICE void rescale_if_needed() {}
 
  private:
   using Weights = Exponentials<Encoding, kLaneScores>;
