@@ -1,5 +1,4 @@
-// The one argument of the attention kernels. The host compiler reads this too, so types have fixed
-// widths.
+// The one argument of the attention kernels. The host compiles it too, so types have fixed widths.
 #pragma once
 #include <cstdint>
 
@@ -79,8 +78,7 @@ struct Selection {
   int32_t block_queries, query_blocks, first_head, round_heads;
 };
 
-// A cache whose k and v are [page, head, key, channel]. A contiguous one has a page for each
-// sample.
+// A cache whose k and v are [page, head, key, channel]. A contiguous one has one page per sample.
 struct Pages {
   const int32_t* table;  // [sample, column], or null if sample i has page i
   int64_t table_stride;

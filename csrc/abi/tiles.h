@@ -75,8 +75,7 @@ struct alignas(16) ValueRowScales {
 
 // 128 keys of one head, padded with zeros, in the byte order that the mainloop reads from shared
 // memory: an operand with one row per key, then V in one or two parts. A part is an operand with
-// one row per channel, followed for int8 by its ValueRowScales. The platform's layout.h orders
-// their bytes.
+// one row per channel, and for int8 its ValueRowScales. The platform's layout.h orders bytes.
 template <int kDim, class Recipe>
 struct Tile {
   static constexpr int kKeyRowBytes = kDim * bytes_of(Recipe::kKeyType);

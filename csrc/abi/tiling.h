@@ -1,5 +1,4 @@
-// The traits of each mainloop: how it divides the queries among thread blocks, and how the host
-// must launch it.
+// Each mainloop's traits: how it divides the queries among thread blocks, and how it is launched.
 #pragma once
 #include <type_traits>
 

@@ -18,7 +18,7 @@ class Decoder {
 
  public:
   static constexpr int kThreads = kWarps * kWarpLanes;
-  static constexpr int kResidentBlocks = 8 / kWarps;  // _kvcache_plan.py counts on this
+  static constexpr int kResidentBlocks = 8 / kWarps;  // Python's plan of the splits assumes this
 
   static DEVICE void run(const DecodeParams& params) {
     Shared& shared = *reinterpret_cast<Shared*>(shared_memory<sizeof(Shared)>());

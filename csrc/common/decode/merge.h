@@ -51,8 +51,7 @@ class Merger {
     }
     if (!merged.has_lse()) return;
     sync_row();
-    if (thread == 0)
-      *merged.lse(0) = is_finite(max_lse_) ? max_lse_ + reproducible_log(total_) : max_lse_;
+    if (thread == 0) *merged.lse(0) = is_finite(max_) ? max_ + reproducible_log(total_) : max_;
   }
 
   // In place, a store overwrites what other lanes read.
@@ -64,7 +63,7 @@ class Merger {
     first_.load(of_first, 0, 1, channels);
     rest_.load(of_rest, 0, others_, channels);
     weigh();
-    fill(sums, max_lse_ == minus_infinity() ? 0.0f : -0.0f);  // only -0 + x is x for every x
+    fill(sums, max_ == minus_infinity() ? 0.0f : -0.0f);  // only -0 + x is x for every x
     add(sums, first_, of_first, lse_of(first_, 0));
     NO_UNROLL for (int part = 0; part < others_; part += kBatch) {
       if (part > 0) rest_.load(of_rest, part, others_, channels);
@@ -90,11 +89,11 @@ class Merger {
 
   DEVICE void weigh() {
     const float first = lse_of(first_, 0);
-    max_lse_ = first;
+    max_ = first;
     NO_UNROLL for (int part = 0; part < others_; part += kWarpLanes) {
-      max_lse_ = maximum_or_nan(max_lse_, lse_of_lane(part));
+      max_ = maximum_or_nan(max_, lse_of_lane(part));
     }
-    max_lse_ = across_warp(max_lse_, [](float a, float b) { return maximum_or_nan(a, b); });
+    max_ = across_warp(max_, [](float a, float b) { return maximum_or_nan(a, b); });
     total_ = weight_of(first);
     NO_UNROLL for (int part = 0; part < others_; part += kBatch) {
       const float weight = weight_of(lse_of_lane(part));
@@ -111,11 +110,11 @@ class Merger {
     const int part = first_part + lane_index();
     return part < others_ ? lse_of(rest_, part) : minus_infinity();
   }
-  DEVICE float weight_of(float lse) const { return reproducible_exp(lse - max_lse_); }
+  DEVICE float weight_of(float lse) const { return reproducible_exp(lse - max_); }
 
   StateRow first_, rest_;
-  int others_;  // the parts after the first
-  float max_lse_, total_;
+  int others_;         // the parts after the first
+  float max_, total_;  // the largest log-sum-exp, and the parts' weights relative to it
 };
 
 }  // namespace sageattn

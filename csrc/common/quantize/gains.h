@@ -1,6 +1,5 @@
 // From a head's statistics to the factor that each channel is multiplied by before rounding.
 #pragma once
-#include "abi/recipe.h"
 #include "abi/tiles.h"
 #include "common/base/bits.h"
 

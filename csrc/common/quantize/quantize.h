@@ -1,7 +1,5 @@
 // Rows of Q or K to 8 bits: balance the channels, rotate, round. A warp takes 16 rows.
 #pragma once
-#include "abi/recipe.h"
-#include "abi/tiles.h"
 #include "common/base/fragment.h"
 #include "common/base/rows.h"
 

@@ -1,5 +1,4 @@
-// The kernel before packing: per KV head and channel, the typical size of Q and K and the peak of K
-// and V.
+// The kernel that finds each channel's typical size in Q and K, and its peak in K and V.
 //
 // Softmax is the same for any centre of K and any balance of Q against K, so a sample of rows
 // supplies the typical sizes. A sample can miss an outlier, so the peaks take every row.

@@ -31,8 +31,7 @@ class Masker {
     const bool is_biased = any_lane(block.has(kBiased) && mask.peaks);
     if (is_biased) add_bias(neg_scores, map, mask, first_key);
     if (any_lane(block.has(kHides | kEdge))) {
-      const NegScore hidden =
-          is_biased ? same_bits<NegScore>(minus_infinity()) : Encoding::hidden();
+      const auto hidden = is_biased ? same_bits<NegScore>(minus_infinity()) : Encoding::hidden();
       hide(neg_scores, hidden, mask, block, first_key);
     }
     if (is_biased) encode_again(neg_scores, map, mask);
@@ -103,17 +102,16 @@ class Masker {
         // A mask with one row, however it is expanded, gives all of a lane's rows the same biases.
         if (row == 0 || mask.row_stride != 0) load_bias(bias, mask, row, first_key, first);
         UNROLL for (int i = 0; i < kHeld; ++i) {
-          NegScore& neg_score = neg_scores[element(row, first + i)];
-          neg_score = same_bits<NegScore>(
-              multiply_add(Encoding::value(neg_score), map.scale[row] * -kLn2, bias[i]));
-          pin(neg_score);
+          NegScore& x = neg_scores[element(row, first + i)];
+          x = same_bits<NegScore>(
+              multiply_add(Encoding::value(x), map.scale[row] * -kLn2, bias[i]));
+          pin(x);
         }
       }
     }
   }
 
-  // Encodes each score as its depth below the row max. The map's base leaves out the row's peak
-  // bias.
+  // Encodes each score as its depth below the row max. The base leaves out the row's peak bias.
   DEVICE void encode_again(NegScores& neg_scores, ScoreMap& map, const Mask& mask) const {
     UNROLL for (int row = 0; row < kLaneRows; ++row) {
       const auto score = [&](int n) { return same_bits<float>(neg_scores[element(row, n)]); };

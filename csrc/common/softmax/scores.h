@@ -4,7 +4,6 @@
 #pragma once
 #include <type_traits>
 
-#include "abi/recipe.h"
 #include "common/base/fragment.h"
 
 namespace sageattn {

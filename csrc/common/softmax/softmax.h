@@ -24,8 +24,9 @@ struct WeightedSums {
   // lazy_row_max may lie up to `headroom` below the true row max, which makes rescaling rare.
   DEVICE bool is_in_range(const float (&lane_max)[kLaneRows], float headroom) const {
     bool is_out = false;
-    UNROLL for (int row = 0; row < kLaneRows; ++row) is_out |=
-        lane_max[row] - lazy_row_max[row] > headroom;
+    UNROLL for (int row = 0; row < kLaneRows; ++row) {
+      is_out |= lane_max[row] - lazy_row_max[row] > headroom;
+    }
     return !is_out;
   }
   DEVICE void keep_in_range(const float (&lane_max)[kLaneRows], float headroom) {

@@ -120,8 +120,7 @@ class Splitter {
     int left_rows;  // all of them, if it lies in one block
   };
 
-  // Segments are halved at the edges of blocks. The bits of the thread block's index are its way
-  // down the tree.
+  // Segments are halved at the edges of blocks. The bits of the thread block's index pick a half.
   static DEVICE Segment segment_of(const Side& side, int level) {
     const Span span = side.grouping.spans[side.head];
     const int first = minimum(maximum(span.first, 0), side.tensor.rows);

@@ -1,8 +1,7 @@
 // The kernel that runs each block's mean query against every key, for the weight of each tile: the
 // log2 of its sum of exponentials. Unlike a mean key, that finds one high score among low ones.
 //
-// Here the queries are the mean ones, in slabs. A thread block takes some of them by a run of
-// tiles.
+// Here the queries are the mean ones, in slabs. A thread block takes some, and a run of tiles.
 #pragma once
 #include "common/quantize/queries.h"
 #include "common/softmax/scores.h"

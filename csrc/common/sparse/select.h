@@ -2,7 +2,6 @@
 // A warp takes one block of queries, and a lane every 32nd tile.
 #pragma once
 #include "common/base/reduce.h"
-#include "common/base/rows.h"
 #include "common/schedule/blocks.h"
 
 namespace sageattn {

@@ -1,8 +1,7 @@
 // The warp-level mainloop: every recipe of every GPU but Hopper, and Hopper's exact one. A thread
 // block keeps its queries in shared memory, and takes 64 keys a step: it copies V while it
 // multiplies by K, and the next K while it multiplies by V. That is small enough for two blocks on
-// a consumer card to hide each other's waits. The policy `Mma` supplies the products and the
-// copies.
+// a consumer card to hide each other's waits. The policy `Mma` supplies products and copies.
 #pragma once
 #include <cstddef>
 
@@ -45,8 +44,7 @@ class WarpAttention {
     const Slab* slabs = shared.slabs + first_slab;
 
     const QueryReader queries(slabs->queries.operand);
-    const Operands copies = {KeyReader(shared.keys), ValueReader(shared.values),
-                             shared.v_row_scales};
+    const Operands copies = {KeyReader(shared.keys), ValueReader(shared.values), shared.v_scales};
 
     sync_block();
     Sums sums[kSlabs];
@@ -112,7 +110,7 @@ class WarpAttention {
   struct Shared {
     uint8_t keys[kCopies ? kKeyBytes : 1], values[kCopies ? kValueBytes : 1];
     Slab slabs[Tiling::kQueries / kWarpRows];
-    ValueRowScales v_row_scales;  // of int8 V
+    ValueRowScales v_scales;  // of int8 V
     InitialSums initial;
     KeyBlocks blocks;
     bool is_faint[kWarps];
@@ -215,8 +213,7 @@ class WarpAttention {
   static DEVICE void load_keys(Copier& copier, Step step) {
     if constexpr (kCopies) {
       copier.template start<kKeyBytes>(offsetof(Shared, keys), step.keys());
-      copier.template start<Layout::kScaleBytes>(offsetof(Shared, v_row_scales),
-                                                 step.v_row_scales());
+      copier.template start<Layout::kScaleBytes>(offsetof(Shared, v_scales), step.v_row_scales());
     }
   }
   static DEVICE void load_values(Copier& copier, Step step) {

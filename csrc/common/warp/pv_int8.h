@@ -150,8 +150,9 @@ class WarpPv<kDim, Recipe, Mma, Number::kInt8> : public WeightedSums<kDim> {
   }
 
   DEVICE void remove_bias() {
-    UNROLL for (int i = 0; i < this->denominator(0); ++i) this->sum[i] -=
-        pending_bias(row_of_element(i));
+    UNROLL for (int i = 0; i < this->denominator(0); ++i) {
+      this->sum[i] -= pending_bias(row_of_element(i));
+    }
     UNROLL for (int row = 0; row < kLaneRows; ++row) pending_bias(row) = 0;
   }
 

@@ -14,7 +14,8 @@
 //   Serial      tensor cores  |               | PV(j)  | QK(j+1)  |                 |
 //               other units   | softmax(j)    |        | add(j)   | softmax(j+1)    |
 //
-// A serial consumer leaves gaps on the tensor cores, which the other consumers' products fill.
+// A serial consumer leaves gaps on the tensor cores, which the other consumers' products fill. Its
+// policy may start part of PV(j) during softmax(j), or do add(j) before QK(j+1).
 #pragma once
 #include "common/base/entry.h"
 #include "common/quantize/queries.h"

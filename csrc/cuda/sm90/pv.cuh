@@ -4,7 +4,6 @@
 // The serial schedule calls start_tile(), and add_product() once that product is done. The
 // pipelined one calls the parts of start_tile() itself: exponentiate(), pack_p(), start_values().
 #pragma once
-#include "abi/recipe.h"
 #include "common/softmax/softmax.h"
 #include "cuda/sm90/wgmma.cuh"
 

@@ -35,8 +35,8 @@ class HopperPv<kDim, Recipe, kConsumers, Number::kE4m3> : public WeightedSums<kD
 
   // Two scores share each instruction, and none needs an exp:
   // - Scores lie within +-2^18, so without their low byte they pair up as 11-bit integers.
-  // - A depth below the row max is then under 2048. Read as a float16 it is that many
-  //   times 2^-24, where arithmetic rounds to whole multiples, and saturation stops it at 0.
+  // - A depth below the row max is then under 2048. Read as a float16 it is that many times 2^-24,
+  //   where arithmetic rounds to whole multiples, and saturation stops it at 0.
   // - An E4M3 byte is nearly 8 * log2(value) + constant. Depth 0 gets byte 126, which is 448, and
   //   whose distance from that line equals the mean distance of all bytes.
   DEVICE void exponentiate(const int (&neg_scores)[kLaneRows * kLaneScores], const ScoreMap& map) {

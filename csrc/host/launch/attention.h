@@ -1,6 +1,5 @@
 // The launches of one attention call. No torch in here.
 #pragma once
-#include "abi/params.h"
 #include "host/launch/scratch.h"
 
 namespace sageattn {

@@ -4,7 +4,6 @@
 #include <cfloat>
 #include <cmath>
 
-#include "abi/tiles.h"
 #include "host/launch/kernels.h"
 #include "host/launch/scratch.h"
 

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "abi/tiles.h"
-
 namespace sageattn {
 bool is_countable(std::initializer_list<int64_t> factors) {
   int64_t product = 1;

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "abi/tiles.h"
-
 namespace sageattn {
 namespace {
 

@@ -1,6 +1,5 @@
 // The launches that sparse attention adds to a call, and their scratch memory.
 #pragma once
-#include "abi/params.h"
 #include "host/launch/kernels.h"
 #include "host/launch/scratch.h"
 

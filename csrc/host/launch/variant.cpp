@@ -47,7 +47,7 @@ struct Family {
   }(),
 const Family kFamilies[] = {SAGEATTN_FAMILIES(FAMILY)};
 
-// Null if there is none, and likewise below.
+// These two return null if there is none.
 const Family* family_of(int64_t target) {
   for (const Family& family : kFamilies) {
     if (family.first_target <= target && target <= family.last_target) return &family;
