@@ -13,7 +13,7 @@ class Family(NamedTuple):
 
 _MMA = Family("cuda/warp.cu", ("fast_int8", "accurate"))
 _MMA_FP8 = Family("cuda/warp.cu", ("fast_int8", "accurate", "fp8"))
-_HOPPER = Family("cuda/sm90.cu", ("fast", "accurate", "fp8"))
+_HOPPER = Family("cuda/sm90/kernels.cu", ("fast", "accurate", "fp8"))
 _RDNA3 = Family("hip/rdna.hip", ("accurate", "fast_int8"), needs_self_check=True)
 _RDNA4 = Family("hip/rdna.hip", ("fast_int8", "accurate", "fp8"), needs_self_check=True)
 

@@ -1,0 +1,131 @@
+// The one argument of the attention kernels. The host compiles it too, so types have fixed widths.
+#pragma once
+#include <cstdint>
+
+namespace sageattn {
+
+constexpr uint32_t kPairSignBits = 0x80008000;  // of two 16-bit floats in one word
+
+// A caller's 16-bit [batch, head, row, channel] tensor. Strides count elements.
+struct Tensor {
+  uint16_t* data;
+  int64_t batch_stride, head_stride, row_stride, channel_stride;
+  int32_t rows, channels;
+  int32_t is_bfloat16;
+  int32_t is_chunked;  // every run of 8 channels is contiguous and 16-byte aligned
+};
+
+struct Span {
+  int32_t first, count;
+};
+// The rows of one sample.
+struct alignas(16) Sequence {
+  Span queries, keys;
+};
+
+// One bit for each key of a tile.
+struct alignas(16) KeyBits {
+  uint32_t word[4];
+};
+
+enum class MaskType : int32_t { kNone, kBool, kFloat16, kBfloat16, kFloat32 };
+
+// A caller's [batch, head, row, key] mask. Each of the first three sizes is 1 or the call's own,
+// and a "plane" index runs over the first two.
+struct Mask {
+  const void* data;
+  int64_t batch_stride, head_stride, row_stride;  // keys are contiguous
+  int32_t batch, heads, rows;
+  MaskType type;
+  int32_t entry_bytes;
+  int16_t row_shift, key_shift;  // an entry stands for 2^row_shift queries and 2^key_shift keys
+
+  // What mask_scan.h finds in it.
+  float* peaks;      // [plane, row]: the largest bias; null for a bool mask
+  uint8_t* flags;    // [plane, block of rows, tile]
+  KeyBits* visible;  // [plane, tile, row]
+  KeyBits* live;     // [batch, KV head or 1, tile]: visible to any query
+};
+
+// What regroup.h needs of Q or of K.
+struct Grouping {
+  const float *centre, *gain;  // [batch, head, channel]
+  int32_t* order;              // [batch, head, place]
+  const Span* spans;           // [batch, head]: the places that may move
+  uint8_t* sketches;           // [batch, head, row, padded channel]
+  uint32_t* labels;            // [batch, head, place]
+  int64_t block_rows;
+};
+
+// A block of queries computes its heaviest tiles until it has both a `topk` share of their number
+// and a `cdf` share of their weight, and any tile with `floor` times the mean weight.
+struct Rule {
+  float topk, cdf, floor;
+};
+enum class Choice : uint8_t { kHidden, kEstimated, kComputed };
+
+// Sparse attention. A "block" index runs over batch, heads and blocks of queries together.
+struct Selection {
+  const Rule* rules;              // [head]
+  const uint8_t* pinned_queries;  // [block], or null
+  const uint8_t* pinned_keys;     // [KV head, tile], or null
+  uint8_t* chosen;                // [block, tile]: a Choice. Null for dense attention.
+  void* estimates;                // [block]
+  uint16_t* query_means;          // [block, padded channel]
+  void* mean_slabs;               // the same, quantized
+  float* value_means;             // [KV head, tile, padded channel]
+  float* weights;                 // [block of this round of heads, tile]
+  int32_t block_queries, query_blocks, first_head, round_heads;
+};
+
+// A cache whose k and v are [page, head, key, channel]. A contiguous one has one page per sample.
+struct Pages {
+  const int32_t* table;  // [sample, column], or null if sample i has page i
+  int64_t table_stride;
+  int32_t count, columns;
+  int32_t keys;  // of a page: a multiple of 16 if there are several columns
+};
+
+struct Params {
+  Tensor q, k, v, out;
+  Mask mask;
+  float* lse;  // [batch, head, query], or null
+
+  // [batch, head, place]: the row of q and out, or of k and v, that takes each place. Blocks, bands
+  // and masks are made of places. Null if each row takes its own.
+  const int32_t *query_order, *key_order;
+  Selection selection;
+  Grouping groupings[2];  // of Q and K
+  int64_t level;          // of their trees
+
+  // A packed batch has these. Its samples share the rows of tensors whose batch stride is 0.
+  const int32_t *query_offsets, *key_offsets;
+  Sequence* sequences;  // [batch]
+
+  // Scratch memory, laid out in tiles.h. A "KV head" index runs over batch and heads together.
+  int32_t* items_claimed;
+  void* statistics;  // [KV head]
+  float* k_scales;   // [KV head, tile]
+  uint8_t* tiles;    // [KV head, tile]
+  void* slabs;       // [batch, head, 16 queries] if Q is quantized ahead, or null
+
+  int32_t batch, query_heads, kv_heads;
+  int32_t key_tiles;        // of one head of `k`; at least one, even with no keys
+  int32_t scan_parts;       // thread blocks that share the scan of one head's K, or V
+  int32_t heads_per_round;  // heads whose query blocks are scheduled together
+  int32_t has_int8_values;
+  int32_t follows_packing;  // the same call launched the pack kernel
+  int32_t is_causal;
+  int32_t window_left, window_right;
+  float scale;        // the caller's
+  float score_scale;  // |scale| * log2(e), over the gain of the two rotations
+
+  // With `keys` above 0, where an exact packed batch has its keys. Offsets then give only lengths.
+  Pages pages;
+  const float* faint_depths;  // [head], in log2 units, for faint.h; or null
+};
+
+static_assert(sizeof(Tensor) == 56 && sizeof(Mask) == 88 && sizeof(Params) == 704,
+              "host and device must agree");
+
+}  // namespace sageattn

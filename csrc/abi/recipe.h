@@ -1,0 +1,66 @@
+// The numbers that define each recipe. sageattn.reference states the same arithmetic in PyTorch.
+#pragma once
+
+namespace sageattn {
+
+constexpr float kTiny = 0x1p-110f;        // the smallest magnitude that gets a scale of its own
+constexpr float kHuge = 0x1p100f;         // caps a row's scale; its softmax is one-hot long before
+constexpr float kLeastShare = 1.0f / 16;  // a channel counts as at least this much of the mean
+constexpr float kPeakWeight = 1.0f / 12;  // and as at least this much of its own peak
+
+constexpr float kHidingDepth = 8192;          // a bias this far below its row's peak hides its key
+constexpr float kLargestPlainPeak = 0x1p16f;  // a larger one rounds away part of the score it joins
+
+constexpr int kTileKeys = 128;  // that share one scale of K
+constexpr int kStepKeys = 64;   // that the warp-level loop takes at a time
+
+enum class Number { kInt8, kE4m3, kFloat16, kBfloat16 };
+constexpr int bytes_of(Number type) { return type < Number::kFloat16 ? 1 : 2; }
+
+// int8 Q and K, E4M3 P and V.
+struct Fast {
+  static constexpr Number kKeyType = Number::kInt8, kValueType = Number::kE4m3;
+  static constexpr int kValueKeys = kTileKeys;  // in one operand
+  static constexpr float kValueLimit = 448;
+  // Rounding adds at most 8 to an int8 row's norm, so every score lies within +-2^18.
+  static constexpr float kNormLimit = 503.5f;
+};
+
+// int8 Q and K, float16 P and V.
+struct Accurate {
+  static constexpr Number kKeyType = Number::kInt8, kValueType = Number::kFloat16;
+  static constexpr int kValueKeys = kTileKeys;
+  static constexpr float kValueLimit = 0x1p15f;  // for the power of two under a channel's peak
+  static constexpr float kNormLimit = 0x1p15f;   // above the norm of any row
+};
+
+// E4M3 Q and K, float16 P and V.
+struct Fp8 : Accurate {
+  static constexpr Number kKeyType = Number::kE4m3;
+};
+
+// The same recipes for the warp-level loop, whose V is one operand for each step.
+template <class Recipe>
+struct InSteps : Recipe {
+  static constexpr int kValueKeys = kStepKeys;
+};
+using WarpAccurate = InSteps<Accurate>;
+using WarpFp8 = InSteps<Fp8>;
+
+// int8 Q and K, unsigned 8-bit P, and int8 V with a scale per channel and one per key.
+struct WarpFast : WarpAccurate {
+  static constexpr Number kValueType = Number::kInt8;
+  static constexpr float kValueLimit = 1;  // for a channel's typical size; row scales do the rest
+  static constexpr float kLeastLog2Size = -2;  // of a channel, relative to the mean channel
+};
+
+// The caller's own numbers, with no statistics and no scales.
+template <Number kType>
+struct Exact {
+  static constexpr Number kKeyType = kType, kValueType = kType;
+  static constexpr int kValueKeys = kStepKeys;
+};
+template <class Recipe>
+constexpr bool kIsExact = bytes_of(Recipe::kKeyType) == 2;
+
+}  // namespace sageattn

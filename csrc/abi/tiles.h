@@ -1,0 +1,115 @@
+// The layout of scratch memory, for the kernels that write it, those that read it and the host.
+#pragma once
+#include <cstdint>
+
+#include "abi/params.h"
+#include "abi/recipe.h"
+
+namespace sageattn {
+
+constexpr int kWarpRows = 16;
+constexpr int kQuantizerWarps = 8, kQuantizerThreads = 32 * kQuantizerWarps;
+constexpr int kSampleRows = 256;
+constexpr int kMaxScanParts = 16;
+// The queries that share one byte of a mask's flags for each tile.
+constexpr int kMaskRowShift = 6, kMaskRows = 1 << kMaskRowShift;
+constexpr int kSketchRows = 128;                      // of a thread block
+constexpr int kScoredQueries = 64, kScoredTiles = 4;  // likewise
+
+constexpr int ceil_div(int count, int size) { return (count + size - 1) / size; }
+
+// Counts that a launch and its kernel must agree on.
+constexpr int tensor_batch(const Params& params) { return params.query_offsets ? 1 : params.batch; }
+constexpr int count_blocks(const Params& params, int rows, int block_rows) {
+  return params.query_offsets ? rows / block_rows + params.batch : ceil_div(rows, block_rows);
+}
+constexpr int count_work(const Params& params, int queries) {
+  return tensor_batch(params) * params.query_heads * count_blocks(params, params.q.rows, queries);
+}
+// Thread blocks per KV head: one each to sample K, Q and V, and the parts of K's and V's scans.
+constexpr int statistics_jobs(const Params& params) { return 3 + 2 * params.scan_parts; }
+constexpr int live_heads(int mask_heads, int kv_heads) { return mask_heads == 1 ? 1 : kv_heads; }
+constexpr int count_live_tiles(const Params& params) {
+  return params.mask.batch * live_heads(params.mask.heads, params.kv_heads) * params.key_tiles;
+}
+constexpr int count_stripes(int mask_rows, int row_shift) {  // of kMaskRows queries
+  return ceil_div(mask_rows, kMaskRows >> row_shift);
+}
+constexpr int count_mask_blocks(const Params& params) {
+  const Mask& mask = params.mask;
+  return mask.batch * mask.heads * count_stripes(mask.rows, mask.row_shift) * params.key_tiles;
+}
+
+// A channel's mean magnitude is share * size. All zeros count as all ones.
+template <int kDim>
+struct alignas(16) Profile {
+  float share[kDim];
+  float size;
+};
+
+template <int kDim>
+struct HeadStatistics {
+  // From the first kernel, for the second.
+  float centre[kDim];  // subtracted from K
+  Profile<kDim> queries, keys;
+  float value_size[kDim];  // for int8 V only
+  float key_peak[kMaxScanParts][kDim], value_peak[kMaxScanParts][kDim];
+
+  // From the second, for the mainloop.
+  float query_gain[kDim];
+  float gained_centre[kDim];    // centre / query_gain
+  float v_channel_scale[kDim];  // packed V times this is V
+};
+
+template <int kDim>
+constexpr HeadStatistics<kDim>& statistics_of(const Params& params, int kv_head) {
+  return static_cast<HeadStatistics<kDim>*>(params.statistics)[kv_head];
+}
+
+// The scale of each key's row of int8 V, in the order of row_scale_position().
+struct alignas(16) ValueRowScales {
+  static constexpr float kOffset = -128;  // makes every entry negative
+  float log2_scale[kStepKeys];            // log2(scale) + kOffset
+  float inverse[kStepKeys];
+};
+
+// 128 keys of one head, padded with zeros, in the byte order that the mainloop reads from shared
+// memory: an operand with one row per key, then V in one or two parts. A part is an operand with
+// one row per channel, and for int8 its ValueRowScales. The platform's layout.h orders bytes.
+template <int kDim, class Recipe>
+struct Tile {
+  static constexpr int kKeyRowBytes = kDim * bytes_of(Recipe::kKeyType);
+  static constexpr int kKeyBytes = kTileKeys * kKeyRowBytes;
+  static constexpr int kElementBytes = bytes_of(Recipe::kValueType);
+  static constexpr int kValueRowBytes = Recipe::kValueKeys * kElementBytes;
+  static constexpr int kScaleBytes =
+      Recipe::kValueType == Number::kInt8 ? sizeof(ValueRowScales) : 0;
+  static constexpr int kValuePartBytes = kDim * kValueRowBytes + kScaleBytes;
+  static constexpr int kValueBytes = kTileKeys / Recipe::kValueKeys * kValuePartBytes;
+  static constexpr int kBytes = kKeyBytes + kValueBytes;
+};
+
+struct alignas(16) QueryScales {
+  float q_scale[kWarpRows];    // times k_scale, turns a product of Q and K into log2 units
+  float lse_shift[kWarpRows];  // what centring K takes from a row's scores
+};
+
+// 16 queries, ready to multiply.
+template <int kDim, class Recipe>
+struct alignas(128) QuerySlab {
+  uint8_t operand[kWarpRows * Tile<kDim, Recipe>::kKeyRowBytes];
+  QueryScales scales;
+};
+
+// The tiles that a block of queries leaves out, as one partial result for all of its rows.
+template <int kDim>
+struct alignas(16) Estimate {
+  float value[kDim];
+  float log2_weight;
+};
+template <int kDim>
+constexpr Estimate<kDim>* estimates_of(const Params& params) {
+  return static_cast<Estimate<kDim>*>(params.selection.estimates);
+}
+
+}  // namespace sageattn

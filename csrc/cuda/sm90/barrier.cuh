@@ -1,0 +1,98 @@
+// Hopper's shared-memory barriers, the bulk copies that complete them, and warpgroup controls.
+#pragma once
+#include "platform.h"
+
+namespace sageattn {
+
+constexpr int kGroupThreads = 128;
+constexpr int kGroupWarps = kGroupThreads / kWarpLanes;
+
+// True in one lane of a whole warp, always the same one.
+DEVICE bool is_elected() {
+  uint32_t elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
+// A phase ends when all arrivals and all expected bytes are in. Phases alternate in parity.
+class Barrier {
+ public:
+  DEVICE void initialize(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals));
+  }
+  DEVICE void arrive(int arrivals = 1) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(arrivals)
+                 : "memory");
+  }
+  DEVICE void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
+                 "r"(bytes)
+                 : "memory");
+  }
+  DEVICE void wait(int parity) {
+    asm volatile(
+        "{.reg .pred done;\n"
+        "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "@!done bra again;}" ::"r"(address()),
+        "r"(parity)
+        : "memory");
+  }
+  // Starts a copy from global memory whose bytes count towards this barrier.
+  DEVICE void copy(void* to, const void* from, int bytes) {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+            "r"(shared_address(to)),
+        "l"(from), "r"(bytes), "r"(address())
+        : "memory");
+  }
+
+ private:
+  DEVICE uint32_t address() const { return shared_address(&state_); }
+  uint64_t state_;
+};
+
+// 16 bytes from global to shared memory, or zeros with no read.
+DEVICE void start_copy_or_clear(bool copies, void* to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(copies ? 16 : 0)
+               : "memory");
+}
+DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Makes this thread's shared-memory writes visible to the tensor cores and the copy engine.
+DEVICE void publish_to_async_units() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// One of the hardware's 16 barriers, for kWarps warps. Number 0 is sync_block()'s.
+template <int kWarps>
+struct NamedBarrier {
+  DEVICE void wait() const {
+    asm volatile("barrier.sync %0, %1;" ::"r"(number), "n"(kWarps * kWarpLanes) : "memory");
+  }
+  DEVICE void arrive() const {
+    asm volatile("barrier.arrive %0, %1;" ::"r"(number), "n"(kWarps * kWarpLanes) : "memory");
+  }
+  DEVICE bool all(bool condition) const {
+    int all;
+    asm volatile(
+        "{.reg .pred p; setp.ne.u32 p, %3, 0; bar.red.and.pred p, %1, %2, p; selp.u32 %0, 1, 0, p;}"
+        : "=r"(all)
+        : "r"(number), "n"(kWarps * kWarpLanes), "r"(int(condition))
+        : "memory");
+    return all;
+  }
+
+  int number;
+};
+
+template <int kRegisters>
+DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+template <int kRegisters>
+DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+}  // namespace sageattn

@@ -1,0 +1,20 @@
+// Hopper's kernels for one head dim.
+#include "cuda/sm90/mainloop.cuh"
+#include "mma.cuh"
+// After Mma.
+#include "common/kernels.h"
+
+namespace sageattn {
+
+template <class Recipe>
+struct Attention<HopperLoop, Recipe> : HopperAttention<kDim, Recipe> {};
+
+SAGEATTN_HOPPER_VARIANTS(SAGEATTN_QUANTIZED_ATTENTION)
+
+#if SAGEATTN_HEAD_DIM == 128
+static_assert(HopperLoop::kHasFewKeysKernel<kDim, Fast>);
+using FewKeysAttention = HopperAttention<kDim, Fast, kFewKeysQueries>;
+SAGEATTN_KERNEL(attend_fast_few_keys, FewKeysAttention::kThreads, 1, FewKeysAttention)
+#endif
+
+}  // namespace sageattn

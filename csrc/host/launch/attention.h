@@ -1,0 +1,15 @@
+// The launches of one attention call. No torch in here.
+#pragma once
+#include "host/launch/scratch.h"
+
+namespace sageattn {
+
+// What a call launches. These combine by OR.
+enum Tasks { kPackKeys = 1, kPackQueries = 2, kAttend = 4, kAttendFewKeys = 8 };
+
+// `params` describes the call: its tensors, mask, offsets and band. The rest is filled in here,
+// except `items_claimed` when K is not packed now: that must point to a zero.
+void launch_attention(int gpu_index, Variant variant, const Sizes& sizes, int tasks, double scale,
+                      Params params, uint8_t* scratch);
+
+}  // namespace sageattn
