@@ -13,7 +13,7 @@ class Recipe(NamedTuple):
     name: str  # also that of its arithmetic in `reference`
     precision: str  # with qk_dtype, how a caller asks for it
     qk_dtype: str | None
-    number: int  # in the native ops. That of "exact" is for float16, and the next for bfloat16.
+    number: int  # in csrc/abi/variants.h. That of "exact" is for float16, and the next bfloat16.
     lowest_cosine: float  # with exact attention, on Gaussians
     lse_tolerance: float  # of any row, likewise
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from .recipes import Recipe
 from .targets import Target
 
-MAX_COUNT = 2**30  # of anything that the kernels count; kMaxCount in csrc
+MAX_COUNT = 2**30  # of anything that the kernels count; kMaxCount in csrc/host/launch/scratch.h
 MAX_HEAD_DIM, MAX_DECODE_DIM, MAX_SPLITS = 256, 512, 1024
 NO_WINDOW = (-1, -1)
 

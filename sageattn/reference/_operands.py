@@ -83,14 +83,17 @@ class Operands:
         centre, balance = _rounding.centre_and_balance(queries, _rounding.sample_keys(k, live), k)
         centred = _rounding.rotate((k - centre).where(live[..., None], 0) * balance.reciprocal())
         by_tile = tiles(centred.mT).movedim(2, 4).contiguous()
-        self._k, self._k_step = (repeat_heads(x, q) for x in rounding.scores(by_tile, (3, 4)))
+        self._k, self._k_scale = (repeat_heads(x, q) for x in rounding.scores(by_tile, (3, 4)))
         self._balance = repeat_heads(balance, q)
         # Centring K lowered each row's scores by a constant, which its log-sum-exp gets back.
         self._shift = (self.q.float() * repeat_heads(centre, q)).sum(-1, keepdim=True) * scale
 
         values = rounding.values(v, live)
         self._v = repeat_heads(values.rounded[:, :, : self._used].contiguous(), q)
-        self._v_step, self._key_step = repeat_heads(values.channel_step, q), values.key_step
+        self._v_channel_scale, self._v_row_scale = (
+            repeat_heads(values.channel_scale, q),
+            values.row_scale,
+        )
 
     def scores(self, q: Tensor) -> tuple[Tensor, Tensor]:
         """(batch, heads, rows, tiles, TILE) for these rows, and the log2 units of each."""
@@ -99,7 +102,7 @@ class Operands:
         score_scale = min(abs(self._scale) * math.log2(math.e) / rounded.shape[-1], _HUGE)
         step = (step * score_scale).clamp_max(_HUGE)
         scores = (rounded @ self._k.flatten(2, 3).mT).unflatten(-1, (-1, TILE))
-        return scores, step[..., None] * self._k_step.transpose(2, 3)
+        return scores, step[..., None] * self._k_scale.transpose(2, 3)
 
     def attend(self, rows: slice, tail: Tail | None = None) -> tuple[Tensor, Tensor]:
         """These rows' output and log-sum-exp. `tail` holds only these rows."""
@@ -127,9 +130,9 @@ class Operands:
             total = total + estimated
         lse = (row_top + total.log2()) * math.log(2) + self._shift[..., rows, :] + peak
         lse, total = lse.masked_fill(total == 0, -math.inf), total.where(total != 0, 1)
-        if self._key_step is not None:
-            p = _rounding.unsigned_bytes(p * repeat_heads(self._key_step[..., :used], self.q))
-        out = p @ self._v / total * self._v_step
+        if self._v_row_scale is not None:
+            p = _rounding.unsigned_bytes(p * repeat_heads(self._v_row_scale[..., :used], self.q))
+        out = p @ self._v / total * self._v_channel_scale
         return out if tail is None else out + estimated / total * tail.value, lse[..., 0]
 
 

@@ -77,11 +77,11 @@ def to_e4m3(x: Tensor, dims: tuple[int, ...]) -> tuple[Tensor, Tensor]:
 
 
 class Values(NamedTuple):
-    """V is rounded * channel_step * key_step, and only int8 V has steps for its keys."""
+    """V is rounded * channel_scale * row_scale, and only int8 V has a scale for each row."""
 
     rounded: Tensor
-    channel_step: Tensor
-    key_step: Tensor | None = None
+    channel_scale: Tensor
+    row_scale: Tensor | None = None
 
 
 def float_values(v: Tensor, dtype: torch.dtype, limit: float) -> Values:
