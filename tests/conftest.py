@@ -8,8 +8,8 @@ import torch
 
 from sageattn._backends.native import library
 
-pytest.register_assert_rewrite("cases")
-import cases  # noqa: E402
+pytest.register_assert_rewrite("support")
+from support import cases  # noqa: E402
 
 
 def pytest_addoption(parser):

@@ -1,0 +1,144 @@
+"""Whatever a native op is given, it raises or stays inside its own tensors.
+
+The emulator sees every bad access. A GPU shows a bad write near a tensor, and any wild access.
+`--fuzz-factor` makes the run longer.
+"""
+
+import random
+import re
+
+import pytest
+import torch
+from torch import Tensor
+
+from rdna import machine
+from rdna.marks import needs_llvm
+from sageattn._backends.native import library
+from support import ROOT, every_call
+from support.cache_cases import kernels_run
+from support.cases import assert_same_bits
+from support.every_call import FEW_KEYS, Case
+from support.fuzzing import Recorder, spoiled
+
+CASES = [
+    Case(every_call.additive_mask, "fast", 40, queries=20),
+    Case(every_call.bool_mask, "exact", 64, torch.float16, heads=1),
+    Case(every_call.packed, "accurate", 64, queries=20, keys=70, batch=2, heads=1),
+    Case(every_call.two_calls, "fast", 128, queries=20, heads=1),
+    Case(every_call.queries_later, "accurate", 64, queries=20),
+    Case(every_call.sparse, "fast", 64, queries=20, keys=270, heads=1),
+    Case(every_call.block_mask, "accurate", 64, heads=1),
+    Case(every_call.decode, "exact", 64, keys=70, batch=3, heads=4),
+    Case(every_call.prefill, "exact", 64, queries=10, keys=40, batch=2, heads=1),
+    Case(every_call.merge, "exact", 40, batch=3),
+    Case(every_call.mended, "exact", 64, queries=20, keys=72, heads=1),
+]
+ROUNDS = {"cuda": 150, "cpu": 50}  # for each native call
+GUARD_BYTES, GUARD = 4096, 0xA5
+# A launch of no thread blocks is refused. Overlapping rows and repeats in an order give two stores
+# one address, which the emulator reports and a GPU settles.
+HARMLESS = "invalid (configuration )?argument|two lanes store"
+
+
+@pytest.fixture(
+    params=[
+        pytest.param("cuda", marks=pytest.mark.gpu),
+        pytest.param("gfx1201", marks=needs_llvm, id="rdna"),
+    ]
+)
+def device(request):
+    if request.param == "cuda":
+        yield "cuda"
+    else:
+        with machine.emulating(request.param, with_self_check=False):
+            yield "cpu"
+
+
+class Guarded:
+    """A view of a copy of a CPU tensor's storage, between two runs of known bytes."""
+
+    def __init__(self, x, device, is_written):
+        storage = x.new_empty(0, dtype=torch.uint8).set_(x.untyped_storage())
+        self.before = torch.nn.functional.pad(storage, [GUARD_BYTES] * 2, value=GUARD)
+        self.memory, self.is_written = self.before.to(device, copy=True), is_written
+        offset = GUARD_BYTES // x.element_size() + x.storage_offset()
+        self.tensor = torch.empty(0, dtype=x.dtype, device=device)
+        self.tensor.set_(self.memory.untyped_storage(), offset, x.shape, x.stride())
+
+    def is_intact(self):
+        after = self.memory.cpu()
+        if self.is_written:
+            after[GUARD_BYTES:-GUARD_BYTES] = self.before[GUARD_BYTES:-GUARD_BYTES]
+        return torch.equal(after, self.before)
+
+
+def is_accepted(op, arguments, changes, device):
+    guarded = {
+        formal.name: Guarded(x, device, formal.is_write)
+        for formal, x in zip(op._schema.arguments, arguments.values(), strict=True)
+        if isinstance(x, Tensor) and x.is_cpu and changes.get(formal.name) != "left_on_the_host"
+    }
+    refusal = ""
+    try:
+        op(*(arguments | {name: each.tensor for name, each in guarded.items()}).values())
+    except RuntimeError as error:
+        refusal = str(error)
+    assert "LaunchKernel failed" not in refusal or re.search(HARMLESS, refusal), refusal
+    assert [name for name, each in guarded.items() if not each.is_intact()] == []
+    return not refusal
+
+
+def described(x):
+    return (x.dtype, tuple(x.shape), x.stride(), x.storage_offset()) if isinstance(x, Tensor) else x
+
+
+@pytest.mark.parametrize("case", [*CASES, FEW_KEYS], ids=lambda case: case.call.__name__)
+def test_a_spoiled_call_raises_or_is_harmless(device, case, pytestconfig):
+    if case is FEW_KEYS and device == "cpu":
+        pytest.skip("too large to emulate")
+    with kernels_run(torch.empty(0, device=device)) as kernels:
+        expected = case.run(device)
+    every_call.assert_ran(kernels, case.call)
+    with Recorder() as recorder:
+        case.run(device)
+
+    accepted = []
+    for call in recorder.calls:
+        assert is_accepted(*call, {}, device)
+        for turn in range(ROUNDS[device] * pytestconfig.getoption("--fuzz-factor")):
+            seed = f"{case} {call.op} {turn}"
+            arguments, changes = spoiled(call, random.Random(seed))
+            try:
+                accepted.append(is_accepted(call.op, arguments, changes, device))
+            except (AssertionError, RuntimeError) as error:
+                forms = {name: described(x) for name, x in arguments.items()}
+                raise AssertionError(f"seed {seed!r}: {changes} in {forms}") from error
+    assert 0.1 < sum(accepted) / len(accepted) < 0.9
+    assert_same_bits(case.run(device), expected)
+
+
+def test_the_fuzzed_cases_reach_every_op(device):
+    source = "".join(path.read_text() for path in ROOT.glob("csrc/**/ops.cpp"))
+    with Recorder() as recorder:
+        for case in CASES:
+            case.run(device)
+    recorded = {call.op.overloadpacket.__name__ for call in recorder.calls}
+    assert recorded == set(re.findall(r'library\.impl\(\s*"(\w+)"', source))
+
+
+@needs_llvm
+def test_the_sanitized_cases_launch_every_kernel_on_rdna():
+    launched = {dim: set() for dim in (64, 128, 256)}
+    with machine.emulating("gfx1201", with_self_check=False):
+        for case in every_call.small_cases():
+            with kernels_run(torch.empty(0)) as kernels:
+                case.run("cpu")
+            launched[max(64, 1 << (case.dim - 1).bit_length())] |= kernels
+
+    def kernels_of(unit):
+        code = (library.NATIVE / f"gfx1201_{unit}.co").read_bytes()
+        return {name.decode() for name in re.findall(rb"sageattn_(\w+)\.kd", code)}
+
+    for dim, kernels in launched.items():
+        assert kernels_of(f"d{dim}") <= kernels
+    assert kernels_of("decode") <= set().union(*launched.values())

@@ -1,0 +1,209 @@
+"""The cases of decoding, pages and merging, emulated, and the self-check of their kernels."""
+
+import functools
+import re
+
+import pytest
+import torch
+
+from api import test_fallback_kernels, test_kvcache_calls
+from native import test_limits
+from numerics.kvcache import test_kvcache, test_kvcache_models
+from numerics.merge import test_merge
+from rdna import machine, runtime
+from rdna.marks import needs_llvm
+from sageattn import merge_attention_states as merge
+from sageattn import reference
+from sageattn._backends import decode_check, self_check
+from sageattn._backends.native import kvcache as native_kvcache
+from sageattn._backends.native import library
+from sageattn._cli import check as check_command
+from sageattn._cli import check_decoding
+from sageattn._cli.shapes import Shape
+from sageattn._ops import dispatch
+from support.cache_cases import assert_close, check, expected, filled
+
+pytestmark = needs_llvm
+
+pytest_plugins = ["support.host_fixtures"]
+
+CPU = torch.device("cpu")
+CASES_PER_TARGET = {"test_decode_with_tails": 12, "test_tails_of_several_queries": 8}
+CODE_OF_DIMS = [64, 128, 256, 512]
+
+
+@pytest.fixture(params=runtime.GENERATIONS)
+def target(request):
+    return request.param
+
+
+@pytest.fixture
+def device(target):
+    with machine.emulating(target, with_self_check=False):
+        yield "cpu"
+
+
+@pytest.fixture
+def gpu(device):
+    return device
+
+
+@pytest.fixture(autouse=True)
+def as_in_a_new_process(monkeypatch):
+    monkeypatch.setattr(self_check, "_verdicts", {})
+    dispatch.notice.cache_clear()
+
+
+def sampled(test):
+    count = CASES_PER_TARGET.get(test.__name__, 1 if "models" in test.__module__ else 2)
+    copy = functools.wraps(test)(lambda **arguments: test(**arguments))
+    return pytest.mark.sampled(count, per="target", among=bool)(copy)
+
+
+for test in (
+    *(
+        x
+        for module in (test_fallback_kernels, test_kvcache, test_merge)
+        for x in vars(module).values()
+        if callable(x)
+    ),
+    test_kvcache_calls.test_a_shape_with_no_kernel_falls_back_with_one_warning,
+    test_kvcache_calls.test_the_defaults_of_flash_attention_are_accepted,
+    test_kvcache_calls.test_a_growing_integer_length_compiles_twice,
+    test_kvcache_calls.test_an_exported_program_follows_the_lengths,
+    test_kvcache_models.test_64_steps_have_the_error_of_sdpa,
+):
+    if getattr(test, "__name__", "").startswith("test_"):
+        globals()[test.__name__] = sampled(test)
+del test
+
+
+@pytest.mark.parametrize("each", runtime.TARGETS)
+def test_each_target_decodes_and_merges(each):
+    with machine.emulating(each, with_self_check=False):
+        check(filled("cpu", [70, 9], 2, page=16), 2, causal=True)
+
+
+def too_many_rows_in_a_second_half(device):
+    out = test_limits.repeated(device, 1, 2**15, 2**16 + 2, 512)
+    lse, half = torch.zeros(1).expand(out.shape[:3]), slice(2**15 + 1)
+    merge([out, out[:, :, half]], [lse, lse[:, :, half]], second_half=True)
+
+
+def too_many_rows_in_a_graph(device):
+    torch.compile(test_limits.too_many_rows_to_merge, backend="eager", fullgraph=True)(device)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        test_limits.too_many_rows_to_decode,
+        test_limits.too_many_rows_to_merge,
+        too_many_rows_in_a_second_half,
+        too_many_rows_in_a_graph,
+    ],
+    ids=lambda call: call.__name__,
+)
+def test_too_many_rows_are_refused_before_their_terabyte_is_allocated(device, call):
+    with pytest.raises(RuntimeError, match=f"too many rows to .* got {2**30 + 2**15}"):
+        call(device)
+
+
+def decode_kernels_of(target):
+    code = (library.NATIVE / f"{target}_decode.co").read_bytes()
+    return {x.decode() for x in re.findall(rb"sageattn_(\w+)\.kd", code)}
+
+
+def test_the_self_check_runs_every_kernel_and_passes_easily(target, monkeypatch):
+    for limit in ("_MOST_RELATIVE_L1", "_MOST_LSE_ERROR", "_MOST_LOCAL_L1"):
+        monkeypatch.setattr(self_check, limit, getattr(self_check, limit) / 5)
+    with machine.emulating(target):
+        hardware = machine.hardware_of(target)
+        machine.kernels_run()
+        assert decode_check.of_merge(hardware, CPU) is None
+        assert decode_check.of_mending(hardware, CPU) is None
+        for dim in CODE_OF_DIMS:
+            for dtype in (torch.float16, torch.bfloat16):
+                assert (
+                    decode_check.of_cache(hardware, torch.empty(1, 1, 1, dim, dtype=dtype), False)
+                    is None
+                )
+        assert machine.kernels_run() == decode_kernels_of(target)
+        assert decode_check.of_cache(hardware, torch.empty(1, 9, 1, 64).half(), True) is None
+        assert "attend_exact_float16" in machine.kernels_run()
+
+
+def test_each_self_check_runs_both_merge_kernels(target):
+    """A process may make only one of the two calls."""
+    with machine.emulating(target):
+        hardware = machine.hardware_of(target)
+        machine.kernels_run()
+        assert decode_check.of_merge(hardware, CPU) is None
+        assert machine.kernels_run() == {"merge", "merge_splits"}
+        assert decode_check.of_cache(hardware, torch.empty(1, 1, 1, 64).half(), False) is None
+        assert machine.kernels_run() >= {"merge", "merge_splits"}
+
+
+def test_lanes_exchange_nothing_through_lds(device):
+    runtime.take_profile()
+    for dim in (64, 128, 512):
+        filled(device, [70], dim=dim).attend(num_splits=2)
+    executed = {each.text.split()[0] for each in runtime.take_profile()}
+    assert "v_permlanex16_b32" in executed and not any("permute" in x for x in executed)
+
+
+@pytest.mark.parametrize(("name", "queries"), [("decode", 1), ("prefill", 9)])
+def test_a_faulty_cache_kernel_gives_way_to_sdpa(name, queries, monkeypatch):
+    run = getattr(native_kvcache, name)
+    monkeypatch.setattr(native_kvcache, name, lambda *call: [x.roll(1, -1) for x in run(*call)])
+    case = filled("cpu", [40], queries, dim=64, page=16)
+    with machine.emulating("gfx1201"), pytest.warns(match="failed their self-check"):
+        assert_close(case.attend(), expected(case))
+
+
+def test_a_merge_that_is_one_bit_off_gives_way_to_the_reference(monkeypatch):
+    run = native_kvcache.merge
+
+    def faulty(*call):
+        run(*call)
+        call[-1].view(torch.int32)[0, 0, 0] += 1
+
+    monkeypatch.setattr(native_kvcache, "merge", faulty)
+    parts = test_merge.parts("cpu", 2)
+    with machine.emulating("gfx1201"), pytest.warns(match="failed their self-check") as heard:
+        test_merge.assert_same_bits(merge(*parts), reference.merge(*parts))
+    assert [each.filename for each in heard] == [__file__]
+
+
+@pytest.fixture
+def report(monkeypatch, capsys):
+    """The verdict, call and backend of each kind of line that `python -m sageattn check` prints."""
+    monkeypatch.setattr(check_command, "_SHAPES", [])
+
+    def run(status):
+        assert check_command.run() == status
+        lines = (line.split() for line in capsys.readouterr().out.splitlines())
+        return {(x[0], x[1], x[3]) for x in lines if x[0] in ("ok", "FAILED")}
+
+    return run
+
+
+def test_the_check_command_runs_every_kernel(report):
+    with machine.emulating("gfx1201", with_self_check=False):
+        machine.kernels_run()
+        assert report(0) == {("ok", call, "gfx1201") for call in ("cache", "merge", "mend")}
+    prefill = {"attend_exact_float16", "attend_exact_bfloat16"}
+    assert machine.kernels_run() >= decode_kernels_of("gfx1201") | prefill
+
+
+@pytest.mark.parametrize("with_self_check", [False, True], ids=["as on NVIDIA", "self-checked"])
+def test_the_check_command_is_not_fooled_by_a_fallback(report, with_self_check, monkeypatch):
+    decode, run_merge = native_kvcache.decode, native_kvcache.merge
+    monkeypatch.setattr(native_kvcache, "decode", lambda *call: [1.02 * x for x in decode(*call)])
+    monkeypatch.setattr(
+        native_kvcache, "merge", lambda *call: run_merge(*call) or call[-1].add_(1e-6)
+    )
+    monkeypatch.setattr(check_decoding, "CACHE_SHAPES", [Shape(1, 2, 1, 40, 64)])
+    with machine.emulating("gfx1201", with_self_check):
+        verdicts = {line[:2] for line in report(1)}
+    assert verdicts == {("FAILED", "cache"), ("FAILED", "merge"), ("ok", "mend")}
