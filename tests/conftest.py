@@ -1,15 +1,24 @@
 """The devices and precisions that tests run on. A GPU test skips, or fails, where there is none."""
 
-import random
-from collections import Counter, defaultdict
-
 import pytest
 import torch
 
 from sageattn._backends.native import library
 
 pytest.register_assert_rewrite("support")
-from support import cases  # noqa: E402
+from rdna import machine  # noqa: E402
+from support import cases, devices, witness  # noqa: E402
+
+pytest_plugins = ["support.host_fixtures"]
+
+MARKERS = [
+    "gpu: needs a GPU that this build has kernels for",
+    "rdna: a variant that runs on an emulated Radeon",
+    "thinned_on_cpu: the CPU runs each value of each parameter; a GPU runs every combination",
+    "emulated(count=2, on, ids, kernel='attend_'): `count` variants, or with None all, also run on "
+    "each emulated Radeon, or on those in `on`. They are drawn from `ids`, if given. Each must run "
+    "a kernel whose name starts with `kernel`, unless that is None.",
+]
 
 
 def pytest_addoption(parser):
@@ -21,7 +30,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--all-cpu-variants",
         action="store_true",
-        help="run the tests marked thinned_on_cpu or sampled in full, which takes hours",
+        help="run the tests marked thinned_on_cpu or emulated in full, which takes hours",
     )
     parser.addoption(
         "--fuzz-factor", type=int, default=1, help="run the fuzz test so many times as long"
@@ -29,50 +38,15 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "gpu: needs a GPU that this build has kernels for")
-    config.addinivalue_line(
-        "markers",
-        "thinned_on_cpu: the CPU runs each value of each parameter; a GPU runs every combination",
-    )
-    config.addinivalue_line(
-        "markers",
-        "sampled(count, per, among, chosen): `count` variants run for each value of `per`, "
-        "drawn from `chosen` if that is given",
-    )
+    for marker in MARKERS:
+        config.addinivalue_line("markers", marker)
 
 
 @pytest.hookimpl(trylast=True)  # after -k and -m
 def pytest_collection_modifyitems(config, items):
-    spare, thinned, sampled = set(), defaultdict(list), defaultdict(list)
-    runs_all = config.getoption("--all-cpu-variants")
-    for item in items:
-        variant = item.callspec.params if hasattr(item, "callspec") else {}
-        if mark := item.get_closest_marker("sampled"):
-            chosen = None if runs_all else mark.kwargs.get("chosen")
-            if mark.kwargs["among"](variant) and (chosen is None or variant in chosen):
-                seed = f"{item.originalname} {variant[mark.kwargs['per']]}"
-                sampled[seed, mark.args[0]].append(item)
-            else:
-                spare.add(item)
-        elif variant.get("device") == "cpu" and item.get_closest_marker("thinned_on_cpu"):
-            thinned[item.function].append(item)
-    if not runs_all:
-        spare.update(item for each in thinned.values() for item in spare_variants(each))
-        for (seed, count), each in sampled.items():
-            each.sort(key=lambda item: item.name)
-            random.Random(seed).shuffle(each)
-            spare.update(each[count:])
+    spare = devices.spare_variants(items, config.getoption("--all-cpu-variants"))
     config.hook.pytest_deselected(items=[item for item in items if item in spare])
     items[:] = [item for item in items if item not in spare]
-
-
-def spare_variants(items):
-    """Those left once every value has been used, taking the least used values first."""
-    left = {item: [(n, repr(x)) for n, x in item.callspec.params.items()] for item in items}
-    uses = Counter()
-    while needed := [item for item in left if not all(uses[value] for value in left[item])]:
-        uses.update(left.pop(min(needed, key=lambda item: sum(uses[x] for x in left[item]))))
-    return left
 
 
 def pytest_runtest_setup(item):
@@ -87,16 +61,29 @@ def pytest_runtest_setup(item):
     (pytest.fail if item.config.getoption("--require-gpu") else pytest.skip)(reason)
 
 
-@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    """On the CPU the quantized precisions run sageattn.reference; on a GPU, the kernels."""
-    return request.param
+@pytest.fixture(autouse=True)
+def emulated_radeon(request):
+    if radeon := devices.radeon_of(request.node):
+        with machine.emulating(radeon, with_self_check=False):
+            yield
+    else:
+        yield
 
 
-@pytest.fixture(scope="module", params=[pytest.param("cuda", marks=pytest.mark.gpu)])
-def gpu(request):
-    """The device of a test that only kernels can run, real or emulated."""
-    return request.param
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """A CPU tensor that missed the emulator would pass most tests too, so a kernel must run."""
+    kernel = devices.emulation_of(item)["kernel"]
+    if not devices.radeon_of(item) or kernel is None:
+        return (yield)
+    with witness.kernels_run("cpu") as names:
+        result = yield
+    assert cases.architecture_of(torch.empty(0)) and any(x.startswith(kernel) for x in names), names
+    return result
+
+
+device = devices.fixture("cpu")  # there the quantized precisions run sageattn.reference
+gpu = devices.fixture(None)  # for a test that only kernels can run, real or emulated
 
 
 @pytest.fixture(scope="module", params=["fast", "accurate"])
@@ -104,9 +91,18 @@ def precision(request):
     return request.param
 
 
-@pytest.fixture(scope="module", params=["fast", "accurate", "fp8", "exact"])
+@pytest.fixture(scope="module", params=cases.recipes_of(None))
 def recipe(request):
     """Every kernel: "fp8" is qk_dtype="fp8", and "exact" is ours even where SDPA would serve."""
-    if request.param == "fp8" and not cases.has_fp8():
-        pytest.skip("this architecture has no FP8")
-    return request.param
+    return _if_the_gpu_has(request.param)
+
+
+@pytest.fixture(params=cases.quantized_recipes_of(None))
+def quantized(request):
+    return _if_the_gpu_has(request.param)
+
+
+def _if_the_gpu_has(recipe):
+    if recipe not in cases.recipes_of(cases.gpu_architecture()):
+        pytest.skip(f"this architecture has no {recipe} kernels")
+    return recipe

@@ -13,8 +13,8 @@ import torch
 
 import sageattn
 from support import every_call
-from support.cache_cases import kernels_run
 from support.cases import assert_same_bits, gaussian
+from support.witness import kernels_run
 
 pytestmark = pytest.mark.gpu
 
@@ -26,7 +26,7 @@ def all_results(tensors, recipe):
 
 
 def assert_all_run_kernels(tensors, recipe):
-    with kernels_run(tensors[0]) as kernels:
+    with kernels_run("cuda") as kernels:
         all_results(tensors, recipe)
     every_call.assert_ran(kernels, *CALLS)
 
@@ -66,7 +66,7 @@ def test_auto_fits_where_sdpa_does(function, spare_mib, is_quantized):
 def test_a_call_works_after_running_out_of_memory_at_each_step(name):
     call = getattr(every_call, name)
     tensors = [x.repeat(1, 64, 1, 1) for x in gaussian("cuda", 1000, 1000)]  # 31 MiB each
-    with kernels_run(tensors[0]) as kernels:
+    with kernels_run("cuda") as kernels:
         expected = call(*tensors, "fast")
     every_call.assert_ran(kernels, call)
     result, failures = None, 0

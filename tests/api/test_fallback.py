@@ -11,7 +11,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sageattn import attend, explain, quantize, reference, sageattn
 from sageattn._core import torch_private
-from support.cases import exact, gaussian, relative_l1
+from support.cases import gaussian, relative_l1
+from support.oracle import exact
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

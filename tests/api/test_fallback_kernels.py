@@ -12,12 +12,11 @@ from sageattn import (
     sparse_sageattn,
 )
 from sageattn._backends.native import attention as native
-from support.cache_cases import kernels_run
-from support.cases import assert_same_bits, gaussian, relative_l1
-from support.oracle import assert_exact, masked, random_mask
+from support.cases import assert_exact, assert_same_bits, gaussian, random_mask, relative_l1
+from support.oracle import exact
+from support.witness import kernels_run
 
-pytest_plugins = ["support.host_fixtures"]
-pytestmark = pytest.mark.filterwarnings("ignore:sageattn leaves")
+pytestmark = [pytest.mark.filterwarnings("ignore:sageattn leaves"), pytest.mark.emulated(kernel="")]
 
 
 def hard_bias(device, shape, dtype):
@@ -41,11 +40,11 @@ def test_empty_and_absorbed_rows_are_mended(gpu, shape, dim, dtype):
     bias = hard_bias(gpu, shape, dtype)
     for mask in (bias, bias > -100):
         assert explain(q, k, v, attn_mask=mask).backend == "sdpa"
-        with kernels_run(q) as kernels:
+        with kernels_run(gpu) as kernels:
             out, lse = sageattn(q, k, v, attn_mask=mask, return_lse=True)
         assert set(kernels) == {"mend_rows"}
-        assert_exact((out, lse), masked(q, k, v, mask))
-        assert_exact((sageattn(q, k, v, attn_mask=mask), lse), masked(q, k, v, mask))
+        assert_exact((out, lse), exact(q, k, v, attn_mask=mask))
+        assert_exact((sageattn(q, k, v, attn_mask=mask), lse), exact(q, k, v, attn_mask=mask))
 
 
 def test_mending_changes_no_other_row(gpu):
@@ -61,7 +60,9 @@ def test_an_absorbed_row_still_shows_a_nan(gpu, which):
     q, k, v = tensors = gaussian(gpu, 3, 72, 64)
     tensors[which][0, 1, 2, 40] = torch.nan
     bias = torch.full((1, 1, 1, 72), -1e38, dtype=q.dtype, device=gpu)
-    assert torch.equal(sageattn(q, k, v, attn_mask=bias).isnan(), masked(q, k, v, bias)[0].isnan())
+    assert torch.equal(
+        sageattn(q, k, v, attn_mask=bias).isnan(), exact(q, k, v, attn_mask=bias)[0].isnan()
+    )
 
 
 def test_the_mean_of_huge_values_is_finite(gpu):
@@ -76,11 +77,11 @@ def test_the_mean_of_huge_values_is_finite(gpu):
 def test_our_kernels_run_where_torch_would_not_fuse(gpu, function, is_masked):
     q, k, v = gaussian(gpu, 40, 75, 64, heads=4, kv_heads=2)
     options = {"attn_mask": random_mask(gpu, 40, 75) if is_masked else None}
-    with kernels_run(q) as kernels, sdpa_kernel(SDPBackend.MATH):
+    with kernels_run(gpu) as kernels, sdpa_kernel(SDPBackend.MATH):
         assert "no fused kernel" in explain(q, k, v, **options).reason
         out = function(q, k, v, enable_gqa=True, **options)
     assert "attend_exact_bfloat16" in kernels
-    assert relative_l1(out, masked(q, k, v, **options)[0]) < 0.004
+    assert relative_l1(out, exact(q, k, v, **options)[0]) < 0.004
     assert explain(q, k, v).backend == "sdpa"
 
 
@@ -115,11 +116,12 @@ def sparse(q, k, v, **options):
 
 
 @pytest.mark.parametrize("function", [sageattn, scaled_dot_product_attention, packed, sparse])
+@pytest.mark.emulated(kernel=None)
 def test_with_no_scratch_auto_gives_way_to_sdpa(gpu, auto_quantizes, monkeypatch, function):
     q, k, v = gaussian(gpu, 40, 4096, 64)
     assert explain(q, k, v).qk_dtype
     refuse_scratch(monkeypatch, lambda _: False)
-    assert relative_l1(function(q, k, v), masked(q, k, v)[0]) < 0.004
+    assert relative_l1(function(q, k, v), exact(q, k, v)[0]) < 0.004
     if function is not scaled_dot_product_attention:
         with pytest.raises(torch.OutOfMemoryError):
             function(q, k, v, precision="fast")

@@ -12,7 +12,8 @@ from sageattn._core.types import Hardware
 from sageattn._ops import dispatch
 from sageattn._plan import kvcache as kvcache_planner
 from support import cases
-from support.cache_cases import Case, assert_close, expected, filled, kernels_run
+from support.cache_cases import Case, assert_close, expected, filled
+from support.witness import kernels_run
 
 Q, CACHE = torch.zeros(2, 1, 4, 64).half(), torch.zeros(2, 32, 2, 64).half()
 LENGTHS, TABLE = torch.tensor([3, 4]), torch.tensor([[0], [1]])
@@ -65,6 +66,7 @@ def test_bad_arguments(changes, error, message):
 
 
 @pytest.mark.parametrize("page", [None, 16])
+@pytest.mark.emulated(kernel="decode")
 def test_the_defaults_of_flash_attention_are_accepted(device, page):
     case = filled(device, [32, 32], 2, page=page)
     full = (
@@ -104,6 +106,7 @@ def test_empty_calls(device):
         ({"dim": 72}, "aligned"),
     ],
 )
+@pytest.mark.emulated(kernel=None)
 def test_a_shape_with_no_kernel_falls_back_with_one_warning(device, shape, reason):
     case = filled(device, [40, 7], 2, **shape)
     if reason == "aligned":
@@ -154,6 +157,7 @@ def test_compiled_whole_with_dynamic_shapes(device, page):
 
 
 @pytest.mark.parametrize("page", [None, 16])
+@pytest.mark.emulated(kernel="decode")
 def test_a_growing_integer_length_compiles_twice(device, page):
     torch.compiler.reset()
     case, counter = filled(device, [70, 70], dim=64, page=page), CompileCounter()
@@ -164,6 +168,7 @@ def test_a_growing_integer_length_compiles_twice(device, page):
     assert counter.frame_count <= 2
 
 
+@pytest.mark.emulated(kernel="decode")
 def test_an_exported_program_follows_the_lengths(device):
     class Step(torch.nn.Module):
         def forward(self, *tensors):
@@ -220,6 +225,6 @@ def test_pages_beyond_2_to_the_32_elements(queries):
     k, v = pool[: -len(case.k)], pool[len(case.k) :]
     k[-len(case.k) :], v[-len(case.k) :] = case.k, case.v
     far = case._replace(k=k, v=v, table=case.table.long() + len(k) - len(case.k))
-    with kernels_run(case.q) as names:
+    with kernels_run(case.q.device) as names:
         cases.assert_same_bits(far.attend(), case.attend())
     assert names

@@ -12,13 +12,13 @@ from sageattn import explain, sageattn
 from sageattn._backends import masked_sdpa
 from sageattn._core.masks import Visibility, simplified
 from sageattn._core.types import Options
-from support.cases import gaussian, relative_l1
-from support.oracle import assert_exact, masked, random_mask
+from support.cases import assert_exact, gaussian, random_mask, relative_l1
+from support.oracle import exact
 
 
 def check(q, k, v, **options):
     assert explain(q, k, v, **options).precision == "exact"
-    expected = masked(q, k, v, **options)
+    expected = exact(q, k, v, **options)
     out, lse = sageattn(q, k, v, return_lse=True, **options)
     assert out.dtype == q.dtype and lse.dtype == torch.float32 and lse.is_contiguous()
     assert_exact((out, lse), expected)
@@ -125,7 +125,7 @@ def test_gradients_beside_an_empty_row(device, which, window):
         return torch.autograd.grad(loss, source)[0]
 
     got = gradient(*sageattn(*tensors[:3], return_lse=True, **options))
-    assert relative_l1(got, gradient(*masked(*tensors[:3], **options))) < 1e-3
+    assert relative_l1(got, gradient(*exact(*tensors[:3], **options))) < 1e-3
     with pytest.raises(NotImplementedError, match="requires gradients"):
         sageattn(*tensors[:3], precision="exact", **options)
 
@@ -157,4 +157,4 @@ def test_torch_s_causal_bias_objects(device, make, options, precision):
     tensors = gaussian(device, 20, 30, 64)
     out = sageattn(*tensors, attn_mask=make(20, 30), precision=precision)
     assert type(out) is torch.Tensor
-    assert relative_l1(out, masked(*tensors, **options)[0]) <= 0.02
+    assert relative_l1(out, exact(*tensors, **options)[0]) <= 0.02

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from numerics.merge.test_merge import assert_same_bits, parts
 from sageattn import merge_attention_states
+from support.cases import assert_same_bits, merge_parts
 
 OUT, LSE = torch.zeros(2, 3, 4, 8), torch.zeros(2, 3, 4)
 
@@ -45,7 +45,7 @@ def test_empty_tensors(device, shape):
 
 
 def test_autograd_learns_of_a_merge_in_place(device):
-    (out, other), lses = parts(device, 2, dtype=torch.float32)
+    (out, other), lses = merge_parts(device, 2, dtype=torch.float32)
     product = (out * torch.ones_like(out, requires_grad=True)).sum()
     merge_attention_states([out, other], lses, inplace=True)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
@@ -65,12 +65,12 @@ def test_compiling_keeps_the_bits(device, backend):
     torch.compiler.reset()
     compiled = torch.compile(every_form, backend=backend, fullgraph=True, dynamic=True)
     for shape in ((2, 3, 4, 72), (5, 2, 4, 16)):
-        inputs = parts(device, 3, shape)
+        inputs = merge_parts(device, 3, shape)
         assert_same_bits(compiled(*inputs), every_form(*inputs))
 
 
 def test_the_op_describes_its_results(device):
-    outs, lses = (x.nan_to_num().transpose(2, 3) for x in parts(device, 2))
+    outs, lses = (x.nan_to_num().transpose(2, 3) for x in merge_parts(device, 2))
     torch.library.opcheck(
         torch.ops.sageattn._merge_states.default,
         (list(outs), list(lses), "HND"),

@@ -4,7 +4,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from torch.profiler import ProfilerActivity, profile
 
 from sageattn import explain, sageattn
 from sageattn._backends.native import library
@@ -14,6 +13,7 @@ from sageattn._core.types import Hardware, Options, Problem
 from sageattn._ops import dispatch
 from sageattn._plan import attention as planner
 from support.cases import gaussian
+from support.witness import kernels_run
 
 
 def hardware_of(target, name=None):
@@ -231,15 +231,11 @@ def test_an_amd_capability_never_names_an_nvidia_target(pretend, capability, nam
 def test_the_kernels_that_run(precision, length, recipe):
     q, k, v = gaussian("cuda", length, length, heads=24)
     assert explain(q, k, v, precision=precision).precision == (recipe or "exact")
-    with profile(activities=[ProfilerActivity.CUDA]) as trace:
+    with kernels_run("cuda", prefix="") as ran:
         sageattn(q, k, v, precision=precision)
-        torch.cuda.synchronize()
-    ran = [event.name for event in trace.events() if event.device_type.name == "CUDA"]
     if recipe:
         assert ran == [
-            "sageattn_statistics",
-            f"sageattn_pack_{recipe}",
-            f"sageattn_attend_{recipe}",
+            f"sageattn_{x}" for x in ("statistics", f"pack_{recipe}", f"attend_{recipe}")
         ]
     else:
         assert ran and not any("sageattn" in name for name in ran)

@@ -81,6 +81,13 @@ def test_a_broken_library_is_an_import_error(tmp_path, content):
     assert last_line.startswith("ImportError") and "reinstall" in last_line
 
 
+def test_a_second_copy_is_an_import_error(tmp_path):
+    shutil.copytree(PACKAGE, tmp_path / "vendored")
+    code = f"import sys, sageattn; sys.path.append({str(tmp_path)!r}); import vendored"
+    last_line = python("-c", code).stderr.splitlines()[-1]
+    assert last_line.startswith("ImportError") and "keep only one" in last_line
+
+
 def test_an_old_torch_is_an_import_error():
     code = "import torch; torch.__version__ = type(torch.__version__)('2.9.1'); import sageattn"
     last_line = python("-c", code).stderr.splitlines()[-1]
@@ -160,8 +167,8 @@ def test_bench_prints_progress_and_json(capsys):
     assert _cli.main(["bench", "--json", "1,2,300,200,64,causal"]) == 0
     printed = capsys.readouterr()
     rows = {row["call"]: row for row in json.loads(printed.out)["results"]}
-    fp8 = ["fp8"] if cases.has_fp8() else []
-    assert list(rows) == ["sdpa", "auto", "fast", "accurate", *fp8] and "[1/1]" in printed.err
+    quantized = cases.quantized_recipes_of(cases.gpu_architecture())
+    assert list(rows) == ["sdpa", "auto", *quantized] and "[1/1]" in printed.err
     assert rows["sdpa"]["relative_l1"] < rows["accurate"]["relative_l1"]
     assert rows["accurate"]["relative_l1"] < rows["fast"]["relative_l1"] < 0.05
 

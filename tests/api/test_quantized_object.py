@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from sageattn import attend, quantize, sageattn
-from support.cases import assert_same_bits, gaussian
-from support.oracle import assert_exact, masked, random_mask
+from support.cases import assert_exact, assert_same_bits, gaussian, random_mask
+from support.oracle import exact
 
 
 @pytest.mark.parametrize(
@@ -37,7 +37,7 @@ def test_copies_serve_any_queries(device):
     assert held.plan.backend == "sdpa"
     for queries in (0, 7, 100):
         q = gaussian(device, queries, 1, 64, heads=4, dtype=torch.float32)[0]
-        assert_exact(attend(held, q, return_lse=True), masked(q, k, v, **options))
+        assert_exact(attend(held, q, return_lse=True), exact(q, k, v, **options))
 
 
 def test_no_heads(device):

@@ -7,8 +7,9 @@ import torch
 
 from sageattn import explain, sageattn
 from sageattn._core import memory_order
-from support.cases import RELATIVE_L1, relative_l1
-from support.oracle import assert_exact, masked, random_mask
+from support.bounds import RELATIVE_L1
+from support.cases import assert_exact, random_mask, relative_l1
+from support.oracle import exact
 
 # The dimensions before (length, head_dim): of q, k, v and the mask.
 LEADING = [
@@ -33,7 +34,7 @@ def test_broadcasting(device, precision, leading):
         for each, length in zip(leading, (40, 75, 75), strict=False)
     )
     options = {"attn_mask": random_mask(device, *leading[3], 40, 75), "return_lse": True}
-    expected = masked(q, k, v, options["attn_mask"])
+    expected = exact(q, k, v, attn_mask=options["attn_mask"])
     out, lse = sageattn(q, k, v, precision=precision, **options)
     assert out.shape == expected[0].shape and lse.shape == out.shape[:-1]
     if precision == "auto":

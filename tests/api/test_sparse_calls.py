@@ -93,6 +93,7 @@ def test_gradients_are_those_of_dense_attention(device):
     torch.testing.assert_close(*(torch.autograd.grad(out.square().sum(), q) for out in outs))
 
 
+@pytest.mark.emulated(count=1)
 def test_views_with_tails_give_the_same_bits(device):
     inputs = clustered(device, 517, 517, 64, batch=2)
     before = [x.clone() for x in inputs]

@@ -8,9 +8,16 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
 
 from sageattn import explain, sageattn
-from support.cases import assert_same_bits, exact, gaussian, relative_l1
+from support.cases import (
+    assert_same_bits,
+    gaussian,
+    gpu_architecture,
+    random_mask,
+    recipes_of,
+    relative_l1,
+)
 from support.host_calls import nhd
-from support.oracle import random_mask
+from support.oracle import exact
 
 
 @pytest.fixture(autouse=True)
@@ -158,11 +165,8 @@ def test_one_graph_for_any_mask_length_and_window(device, options):
             q, k, v, return_lse=True, attn_mask=mask, window_size=(left, 7), **keywords, **options
         )
 
-    if "qk_dtype" in options and device == "cuda":
-        try:
-            explain(*gaussian(device, 1, 1), **options)
-        except NotImplementedError:
-            pytest.skip("this GPU has no fp8")
+    if "qk_dtype" in options and device == "cuda" and "fp8" not in recipes_of(gpu_architecture()):
+        pytest.skip("this GPU has no fp8")
     compiled = compiled_once(attention)
     for length, left in ((100, 20), (130, 500)):
         tensors = gaussian(device, length, length + 9, 64, heads=3)

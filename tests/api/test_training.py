@@ -15,11 +15,10 @@ from sageattn import (
     sparse_sageattn,
 )
 from sageattn._core import torch_private
-from support.cases import gaussian, relative_l1
-from support.oracle import masked, random_mask
+from support.cases import gaussian, random_mask, relative_l1
+from support.oracle import exact
 from support.witness import recipes_run
 
-pytest_plugins = ["support.host_fixtures"]
 pytestmark = pytest.mark.filterwarnings("ignore:sageattn leaves")
 
 TORCH_SDPA = F.scaled_dot_product_attention
@@ -44,7 +43,7 @@ def test_masked_gradients_are_right_in_either_order(device, order):
     length = 256 + 64 * ORDERS.index(order)
     leaves, gradient = nhd_leaves(device, length, length)
     mask = (torch.arange(length, device=device) < length - 50)[None, None, None]
-    expected = torch.autograd.grad(masked(*leaves, mask)[0], leaves, gradient.double())
+    expected = torch.autograd.grad(exact(*leaves, attn_mask=mask)[0], leaves, gradient.double())
     for name in order:
         got = torch.autograd.grad(MASKED[name](*leaves, mask), leaves, gradient)
         assert max(map(relative_l1, got, expected)) < 0.01, name
@@ -55,7 +54,7 @@ def test_gradients_of_the_output_and_the_lse_together(device):
     leaves, gradient = nhd_leaves(device, 192, 192)
     gradients = gradient.contiguous(), torch.randn(gradient.shape[:3], device=device)
     got = torch.autograd.grad(sageattn(*leaves, return_lse=True), leaves, gradients)
-    expected = torch.autograd.grad(masked(*leaves), leaves, [x.double() for x in gradients])
+    expected = torch.autograd.grad(exact(*leaves), leaves, [x.double() for x in gradients])
     assert max(map(relative_l1, got, expected)) < 0.01
 
 
@@ -74,7 +73,7 @@ def test_sdpa_gets_the_gradient_at_the_caller_s_strides(device, monkeypatch, is_
     got = torch.autograd.grad(out, leaves, gradient)
     assert strides == [gradient.stride()]
     assert not out[:, :, 1].any() and not got[0][:, :, 1].any()
-    expected = torch.autograd.grad(masked(*leaves, mask)[0], leaves, gradient.double())
+    expected = torch.autograd.grad(exact(*leaves, attn_mask=mask)[0], leaves, gradient.double())
     assert max(map(relative_l1, got, expected)) < 0.01
 
 

@@ -7,8 +7,8 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from sageattn import sageattn_varlen
-from support.cases import assert_same_bits, gaussian, relative_l1
-from support.oracle import assert_exact, masked
+from support.cases import assert_exact, assert_same_bits, gaussian, relative_l1
+from support.oracle import exact
 
 # Offsets of 60 queries and 90 keys as given, then as they count.
 OFFSETS = {
@@ -37,7 +37,7 @@ def by_segment(q, k, v, q_offsets, k_offsets, **options):
     lse = out.new_full(q.shape[:2], -torch.inf)
     for rows, keys in zip(*map(itertools.pairwise, (q_offsets, k_offsets)), strict=True):
         parts = q[slice(*rows)], k[slice(*keys)], v[slice(*keys)]
-        results = masked(*(x.transpose(0, 1) for x in parts), **options)
+        results = exact(*(x.transpose(0, 1) for x in parts), **options)
         out[slice(*rows)], lse[slice(*rows)] = (x.transpose(0, 1) for x in results)
     return out, lse
 

@@ -18,7 +18,8 @@ import sageattention
 from support.cases import cosine, relative_l1
 from support.diffusers_models import build
 from support.host_fixtures import make_auto_quantize
-from support.witness import float_sdpa, recipes_run
+from support.oracle import exact_output
+from support.witness import recipes_run
 
 
 def of_centred_keys(lse, q, k):
@@ -43,7 +44,7 @@ def measure_attention(device, config):
     for keys in whole[1].chunk(dist.get_world_size(), 1):
         keys += keys.mean(1, keepdim=True) / 2  # the shards' means, and so their LSEs, move apart
     q, k, v = (x.transpose(1, 2) for x in (shard(whole[0]), *whole[1:]))
-    expected = float_sdpa(q, k, v).transpose(1, 2)
+    expected = exact_output(q, k, v).transpose(1, 2)
 
     def measure():
         with recipes_run(device.type) as recipes:

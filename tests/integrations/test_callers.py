@@ -22,9 +22,9 @@ from support.host_calls import (
     nhd,
     recipe_of,
 )
-from support.witness import float_sdpa, recipes_run
+from support.oracle import exact_output
+from support.witness import recipes_run
 
-pytest_plugins = ["support.host_fixtures"]
 pytestmark = pytest.mark.usefixtures("auto_quantizes")
 
 SCALE = 0.06  # far enough from the default that ignoring it fails
@@ -65,7 +65,7 @@ def test_diffusers_ring(sageattention, device):
             for keys, values in gathered
         ]
     assert recipes == ["fast"] * 2
-    expected = float_sdpa(*(x.transpose(1, 2) for x in (q, k, v)))
+    expected = exact_output(*(x.transpose(1, 2) for x in (q, k, v)))
     assert_like_sdpa(merged(results).transpose(1, 2), expected, "fast")
 
 
@@ -180,7 +180,7 @@ def test_xfuser(sageattention, device):
     with recipes_run(device) as recipes:
         out, lse = sageattention.sageattn(q, k, v, is_causal=False, return_lse=True)
     assert recipes == ["fast"]
-    assert_like_sdpa(out, float_sdpa(q, k, v), "fast")
+    assert_like_sdpa(out, exact_output(q, k, v), "fast")
     assert lse.dtype == torch.float32
     expected_lse = (q.float() @ k.float().mT * 128**-0.5).logsumexp(-1)
     torch.testing.assert_close(lse, expected_lse, rtol=0, atol=0.1)
@@ -206,7 +206,7 @@ def test_yunchang_s_causal_ring(sageattention, device, name):
         own = call(q[:, 200:], k[:, 200:], v[:, 200:], causal=True)
         earlier = call(q[:, 200:], k[:, :200], v[:, :200], causal=False)
     assert recipes == [recipe_of(name)] * 2
-    expected = float_sdpa(*(x.transpose(1, 2) for x in (q, k, v)), is_causal=True, scale=SCALE)
+    expected = exact_output(*(x.transpose(1, 2) for x in (q, k, v)), is_causal=True, scale=SCALE)
     assert_like_sdpa(merged([own, earlier]).transpose(1, 2), expected[:, :, 200:], recipe_of(name))
 
 
@@ -301,5 +301,5 @@ def test_packed_batches(sageattention, device, call, query_offsets, key_offsets)
         if keys.start == keys.stop:
             assert not segment.any()
         elif rows.start < rows.stop:
-            expected = float_sdpa(q[:, :, rows], k[:, :, keys], v[:, :, keys])
+            expected = exact_output(q[:, :, rows], k[:, :, keys], v[:, :, keys])
             assert_like_sdpa(segment, expected, "fast")

@@ -11,8 +11,6 @@ from support.cases import gaussian
 from support.host_calls import DENSE_NAMES, check_dense, fused_qkv, key_padding, nhd, recipe_of
 from support.witness import recipes_run
 
-pytest_plugins = ["support.host_fixtures"]
-
 
 def padded_prompts(device, **spelling):
     return key_padding(device, 333, [290, 201], **spelling)

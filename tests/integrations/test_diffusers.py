@@ -13,9 +13,8 @@ from torch.nn import functional
 import sageattn
 from support.cases import cosine
 from support.diffusers_models import build, size_of
-from support.witness import float_sdpa, recipes_run
-
-pytest_plugins = ["support.host_fixtures"]
+from support.oracle import exact_output
+from support.witness import recipes_run
 
 # diffusers' "sage" refuses the masks of HunyuanVideo and LTX, and never reaches CogVideoX.
 ROUTES = [
@@ -47,7 +46,7 @@ class Call(NamedTuple):
     def error(self):
         """The worst sample's L1 error, relative to the part of its output that depends on the
         query. The rest is V's mean, which even a broken attention gets right."""
-        expected = float_sdpa(self.q, self.k, self.v, self.mask)
+        expected = exact_output(self.q, self.k, self.v, self.mask)
         varying = expected - expected.mean(2, keepdim=True)
         each_sample = (self.out - expected).abs().sum((1, 2, 3)) / varying.abs().sum((1, 2, 3))
         return float(each_sample.max())

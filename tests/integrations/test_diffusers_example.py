@@ -9,8 +9,6 @@ import torch
 from support import ROOT
 from support.witness import recipes_run
 
-pytest_plugins = ["support.host_fixtures"]
-
 EXAMPLE = str(ROOT / "examples" / "wan_step.py")
 
 

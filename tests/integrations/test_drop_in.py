@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 from sageattn import patch_sdpa, scaled_dot_product_attention
-from support.cases import gaussian, relative_l1
-from support.oracle import masked, random_mask
+from support.cases import gaussian, random_mask, relative_l1
+from support.oracle import exact
 
 TORCH_SDPA = F.scaled_dot_product_attention
 
@@ -102,7 +102,7 @@ def test_torch_s_causal_bias_under_the_patch(device, bias, options):
     q, k, v = gaussian(device, 40, 80, 64)
     with patch_sdpa():
         out = F.scaled_dot_product_attention(q, k, v, bias(40, 80))
-    assert relative_l1(out, masked(q, k, v, **options)[0]) < 0.01
+    assert relative_l1(out, exact(q, k, v, **options)[0]) < 0.01
 
 
 def test_patches_nest_and_end_in_any_order():

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from sageattn import explain, patch_sdpa
+from support.cases import assert_same_bits
 
 KINDS = 60  # cuDNN builds a plan for each, which takes far longer than a case
 
@@ -74,10 +75,6 @@ def attention(*arguments, **options):
     return F.scaled_dot_product_attention(*arguments, **options)
 
 
-def bits(x):
-    return x.detach().contiguous().view(torch.uint8)
-
-
 @pytest.mark.filterwarnings("ignore:sageattn leaves")
 def test_patched_and_unpatched_calls_in_one_process(device):
     draw, compared = random.Random(0), 0
@@ -95,7 +92,8 @@ def test_patched_and_unpatched_calls_in_one_process(device):
                 results.append(results_of(attention, kind, *tensors))
         for first, second in zip(*results, strict=True):
             assert first.stride() == second.stride(), (seed, kind)
-            assert torch.equal(bits(first), bits(second)), (seed, kind)
+        print(seed, kind)  # pytest shows it if the next line fails
+        assert_same_bits(*results, allows_nan=True)
         compared += 1
     assert compared >= 1000
 
@@ -110,4 +108,4 @@ def test_a_compiled_call_has_torch_s_bits_too(device, is_bool):
     with patch_sdpa():
         compiled = torch.compile(attention, backend="aot_eager", fullgraph=True)
         (out,) = results_of(compiled, kind, *tensors)
-    assert torch.equal(bits(out), bits(expected))
+    assert_same_bits([out], [expected], allows_nan=True)

@@ -9,8 +9,6 @@ from sageattn import patch_sdpa
 from support.cases import relative_l1
 from support.witness import recipes_run
 
-pytest_plugins = ["support.host_fixtures"]
-
 BLOCKS = "mid_block.attentions.0.transformer_blocks"
 
 

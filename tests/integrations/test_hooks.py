@@ -13,8 +13,6 @@ from sageattn import patch_sdpa, sageattn
 from support.cases import gaussian
 from support.witness import recipes_run
 
-pytest_plugins = ["support.host_fixtures"]
-
 BEFORE = F.scaled_dot_product_attention
 HANDLED = {}
 

@@ -13,8 +13,7 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 from sageattn import sageattn
 from support import ROOT, cases
-
-pytest_plugins = ["support.host_fixtures"]
+from support.bounds import RELATIVE_L1
 
 EXAMPLES = ROOT / "examples"
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
@@ -51,27 +50,27 @@ def ranks(sageattention, device, tmp_path_factory):
 def test_the_ring_matches_one_process(ranks, precision):
     for result in (rank[precision] for rank in ranks):
         assert result["recipes"] == [precision] * 2  # its own keys, then the other's
-        assert result["error"] <= cases.RELATIVE_L1[precision]
+        assert result["error"] <= RELATIVE_L1[precision]
         assert result["error"] <= 1.1 * result["error_alone"]
 
 
 def test_shards_that_go_to_sdpa_merge_too(ranks):
     for result in (rank["exact"] for rank in ranks):
-        assert not result["recipes"] and result["error"] <= cases.RELATIVE_L1["exact"]
+        assert not result["recipes"] and result["error"] <= RELATIVE_L1["exact"]
 
 
 @pytest.mark.parametrize("fault", ["of_centred_keys", "in_base_2"])
 def test_a_planted_wrong_lse_fails(ranks, fault):
     for result in (rank[fault] for rank in ranks):
         assert result["recipes"] == ["fast"] * 2
-        assert result["error"] > 2 * cases.RELATIVE_L1["fast"]
+        assert result["error"] > 2 * RELATIVE_L1["fast"]
         assert result["error"] > 2 * result["error_alone"]
 
 
 def test_a_transformer_with_parallelism_enabled(ranks):
     for result in (rank["wan"] for rank in ranks):
         assert result["recipes"] == ["fast"] * 3  # two shards, and the prompt
-        assert result["error"] <= cases.RELATIVE_L1["fast"] and result["cosine"] >= 0.999
+        assert result["error"] <= RELATIVE_L1["fast"] and result["cosine"] >= 0.999
 
 
 def test_the_example(sageattention, device):
@@ -79,7 +78,7 @@ def test_the_example(sageattention, device):
     recipe = "fast" if device == "cuda" else "exact"
     rows = re.findall(rf"rank (\d) on {device}\S* over gloo runs (\w+) .*\n.* ring (\S+),", printed)
     assert sorted(row[:2] for row in rows) == [("0", recipe), ("1", recipe)], printed
-    assert all(0 < float(error) <= cases.RELATIVE_L1[recipe] for *_, error in rows), printed
+    assert all(0 < float(error) <= RELATIVE_L1[recipe] for *_, error in rows), printed
 
 
 @pytest.mark.parametrize("precision", ["fast", "accurate", "exact"])

@@ -18,9 +18,8 @@ from support.host_calls import (
     nhd,
     recipe_of,
 )
-from support.witness import float_sdpa, recipes_run
-
-pytest_plugins = ["support.host_fixtures"]
+from support.oracle import exact_output
+from support.witness import recipes_run
 
 # SageAttention 2.2's positional parameters, after q, k and v.
 POSITIONALS = {
@@ -127,7 +126,7 @@ def test_varlen_by_position_with_mixed_dtypes(sageattention, device):
             *packed, offsets, offsets, 300, 300, True, 0.06, False, return_lse=True
         )
     assert recipes == ["fast"] and out.dtype == q.dtype and lse.shape == (2, 300)
-    expected = float_sdpa(q, k, v, is_causal=True, scale=0.06)
+    expected = exact_output(q, k, v, is_causal=True, scale=0.06)
     assert_like_sdpa(out.transpose(0, 1), expected[0], "fast")
 
 
@@ -163,7 +162,7 @@ def test_mixed_dtypes_keep_bfloat16_s_range(sageattention, device):
 def test_float32_in_a_mix_is_not_rounded(sageattention, device):
     q, k, v = gaussian(device, 200, 300, dtype=torch.float32)
     out = check_dense(sageattention.sageattn, (q, k, v.bfloat16()), "HND", recipe=None)
-    assert relative_l1(out, float_sdpa(q, k, v.bfloat16())) < 1e-4
+    assert relative_l1(out, exact_output(q, k, v.bfloat16())) < 1e-4
 
 
 @pytest.mark.usefixtures("auto_quantizes")
@@ -171,5 +170,5 @@ def test_float32_in_a_mix_is_not_rounded(sageattention, device):
 def test_gradients(sageattention, device, name):
     q, k, v = gaussian(device, 50, 70)
     q.requires_grad_()
-    outs = getattr(sageattention, name)(q, k, v), float_sdpa(q, k, v)
+    outs = getattr(sageattention, name)(q, k, v), exact_output(q, k, v)
     assert relative_l1(*(torch.autograd.grad(out.square().sum(), q)[0] for out in outs)) < 0.02

@@ -9,13 +9,12 @@ import sys
 import pytest
 import torch
 
-from numerics.sparse.test_sparse_pv_skip import LATE_AND_DEEP, stepped
 from sageattn import sparse_sageattn
-from support import cases, oracle
-from support.sparse_cases import clustered, error
+from support import cases
+from support.bounds import RELATIVE_L1
+from support.oracle import exact
+from support.sparse_cases import LATE_AND_DEEP, clustered, error, stepped
 from support.witness import recipes_run
-
-pytest_plugins = ["support.host_fixtures"]
 
 BY_RULE = [f"spas_sage{two}_attn_meansim{by}_cuda" for two in ("", "2") for by in ("", "_topk")]
 
@@ -74,7 +73,7 @@ def test_each_name_has_its_recipe_and_can_keep_everything(spas_sage_attn, device
     with recipes_run(device) as recipes:
         out = getattr(spas_sage_attn, name)(q, k, v, simthreshd1=-1, cdfthreshd=1, pvthreshd=20)
     assert recipes == ["fast" if "sage2" in name else "accurate"] and out.dtype == torch.float16
-    assert error(out, q, k, v) < cases.RELATIVE_L1[recipes[0]]
+    assert error(out, q, k, v) < RELATIVE_L1[recipes[0]]
 
 
 @pytest.mark.usefixtures("auto_quantizes")
@@ -102,7 +101,7 @@ def test_a_mask_and_a_sink_are_honoured(spas_sage_attn, device):
 @pytest.mark.parametrize("dim", [2, 3])
 def test_mask_id_in_both_geometries(spas_sage_attn, device, dim):
     q, k, v = cases.gaussian(device, 1000, 1000, 64)
-    blocks = oracle.random_mask(device, 1, 2, 8, 8)
+    blocks = cases.random_mask(device, 1, 2, 8, 8)
     mask = blocks.repeat_interleave(128, 2).repeat_interleave(128, 3)[..., :1000, :1000]
     attend = spas_sage_attn.block_sparse_sage2_attn_cuda
     out, sparsity = attend(q, k, v, blocks.repeat_interleave(2, dim).char(), return_sparsity=True)
@@ -122,7 +121,7 @@ def test_tuning_keeps_to_its_limit_and_survives_a_checkpoint(spas_sage_attn, dev
     assert error(tuned.layer(q, k, v), q, k, v) < 0.01
     assert error(tuned.layer(q, k, v, tune_mode=True), q, k, v) < 0.01
     out, sparsity = tuned.layer(q, k, v, return_sparsity=True)
-    assert sparsity > 0.05 and cases.relative_l1(out, cases.exact(q, k, v)[0], (2, 3)).max() < 0.105
+    assert sparsity > 0.05 and cases.relative_l1(out, exact(q, k, v)[0], (2, 3)).max() < 0.105
 
     before = tuned.layer.cdfthreshd
     tuned.layer(q, k, torch.ones_like(v), tune_mode=True)  # any threshold would do for this one

@@ -15,10 +15,12 @@ from rdna import machine
 from rdna.marks import needs_llvm
 from sageattn._backends.native import library
 from support import ROOT, every_call
-from support.cache_cases import kernels_run
 from support.cases import assert_same_bits
 from support.every_call import FEW_KEYS, Case
 from support.fuzzing import Recorder, spoiled
+from support.witness import kernels_run
+
+pytestmark = pytest.mark.emulated(count=None, on=["gfx1201"], kernel=None)
 
 CASES = [
     Case(every_call.additive_mask, "fast", 40, queries=20),
@@ -38,20 +40,6 @@ GUARD_BYTES, GUARD = 4096, 0xA5
 # A launch of no thread blocks is refused. Overlapping rows and repeats in an order give two stores
 # one address, which the emulator reports and a GPU settles.
 HARMLESS = "invalid (configuration )?argument|two lanes store"
-
-
-@pytest.fixture(
-    params=[
-        pytest.param("cuda", marks=pytest.mark.gpu),
-        pytest.param("gfx1201", marks=needs_llvm, id="rdna"),
-    ]
-)
-def device(request):
-    if request.param == "cuda":
-        yield "cuda"
-    else:
-        with machine.emulating(request.param, with_self_check=False):
-            yield "cpu"
 
 
 class Guarded:
@@ -93,35 +81,35 @@ def described(x):
 
 
 @pytest.mark.parametrize("case", [*CASES, FEW_KEYS], ids=lambda case: case.call.__name__)
-def test_a_spoiled_call_raises_or_is_harmless(device, case, pytestconfig):
-    if case is FEW_KEYS and device == "cpu":
+def test_a_spoiled_call_raises_or_is_harmless(gpu, case, pytestconfig):
+    if case is FEW_KEYS and gpu == "cpu":
         pytest.skip("too large to emulate")
-    with kernels_run(torch.empty(0, device=device)) as kernels:
-        expected = case.run(device)
+    with kernels_run(gpu) as kernels:
+        expected = case.run(gpu)
     every_call.assert_ran(kernels, case.call)
     with Recorder() as recorder:
-        case.run(device)
+        case.run(gpu)
 
     accepted = []
     for call in recorder.calls:
-        assert is_accepted(*call, {}, device)
-        for turn in range(ROUNDS[device] * pytestconfig.getoption("--fuzz-factor")):
+        assert is_accepted(*call, {}, gpu)
+        for turn in range(ROUNDS[gpu] * pytestconfig.getoption("--fuzz-factor")):
             seed = f"{case} {call.op} {turn}"
             arguments, changes = spoiled(call, random.Random(seed))
             try:
-                accepted.append(is_accepted(call.op, arguments, changes, device))
+                accepted.append(is_accepted(call.op, arguments, changes, gpu))
             except (AssertionError, RuntimeError) as error:
                 forms = {name: described(x) for name, x in arguments.items()}
                 raise AssertionError(f"seed {seed!r}: {changes} in {forms}") from error
     assert 0.1 < sum(accepted) / len(accepted) < 0.9
-    assert_same_bits(case.run(device), expected)
+    assert_same_bits(case.run(gpu), expected)
 
 
-def test_the_fuzzed_cases_reach_every_op(device):
+def test_the_fuzzed_cases_reach_every_op(gpu):
     source = "".join(path.read_text() for path in ROOT.glob("csrc/**/ops.cpp"))
     with Recorder() as recorder:
         for case in CASES:
-            case.run(device)
+            case.run(gpu)
     recorded = {call.op.overloadpacket.__name__ for call in recorder.calls}
     assert recorded == set(re.findall(r'library\.impl\(\s*"(\w+)"', source))
 
@@ -131,9 +119,9 @@ def test_the_sanitized_cases_launch_every_kernel_on_rdna():
     launched = {dim: set() for dim in (64, 128, 256)}
     with machine.emulating("gfx1201", with_self_check=False):
         for case in every_call.small_cases():
-            with kernels_run(torch.empty(0)) as kernels:
+            with kernels_run("cpu") as kernels:
                 case.run("cpu")
-            launched[max(64, 1 << (case.dim - 1).bit_length())] |= kernels
+            launched[max(64, 1 << (case.dim - 1).bit_length())] |= set(kernels)
 
     def kernels_of(unit):
         code = (library.NATIVE / f"gfx1201_{unit}.co").read_bytes()

@@ -6,11 +6,13 @@ from pathlib import Path
 import pytest
 import torch
 
+from rdna import machine, runtime
+from rdna.marks import needs_llvm
 from sageattn import attention_with_kvcache, merge_attention_states, sageattn, sageattn_varlen
 from sageattn import sparse_sageattn as sparse
 from support import every_call
-from support.cache_cases import kernels_run
 from support.cases import assert_same_bits, gaussian
+from support.witness import kernels_run
 
 PERIOD, COPIES = 7, 9400  # 65,800 heads, of which no two that are 65,536 apart are equal
 
@@ -48,7 +50,7 @@ def test_65800_heads_get_the_bits_of_seven(gpu, call, axis):
     def copied(x):
         return x.repeat(*((COPIES, 1) if axis == "batch" else (1, COPIES)), *[1] * (x.dim() - 2))
 
-    with kernels_run(few[0]) as kernels:
+    with kernels_run(gpu) as kernels:
         result = call(*map(copied, few), recipe)
     every_call.assert_ran(kernels, call)
     assert_same_bits(result, map(copied, call(*few, recipe)))
@@ -102,6 +104,34 @@ def too_many_rows_to_merge(device):
 )
 def test_past_a_limit_the_refusal_comes_before_any_kernel(gpu, call, message):
     refusal = pytest.raises((RuntimeError, ValueError), match=message)
-    with kernels_run(torch.empty(0, device=gpu)) as kernels, refusal:
+    with kernels_run(gpu) as kernels, refusal:
         call(gpu)
     assert not kernels
+
+
+def too_many_rows_in_a_second_half(device):
+    out = repeated(device, 1, 2**15, 2**16 + 2, 512)
+    lse, half = torch.zeros(1).expand(out.shape[:3]), slice(2**15 + 1)
+    merge_attention_states([out, out[:, :, half]], [lse, lse[:, :, half]], second_half=True)
+
+
+def too_many_rows_in_a_graph(device):
+    torch.compile(too_many_rows_to_merge, backend="eager", fullgraph=True)(device)
+
+
+@needs_llvm
+@pytest.mark.parametrize("target", runtime.GENERATIONS)
+@pytest.mark.parametrize(
+    "call",
+    [
+        too_many_rows_to_decode,
+        too_many_rows_to_merge,
+        too_many_rows_in_a_second_half,
+        too_many_rows_in_a_graph,
+    ],
+    ids=lambda call: call.__name__,
+)
+def test_too_many_rows_are_refused_before_their_terabyte_is_allocated(target, call):
+    refusal = pytest.raises(RuntimeError, match=f"too many rows to .* got {2**30 + 2**15}")
+    with machine.emulating(target, with_self_check=False), refusal:
+        call("cpu")

@@ -3,14 +3,16 @@
 import pytest
 import torch
 
-from numerics.merge import test_merge
-from rdna import machine, torch_bridge
-from rdna.marks import needs_llvm
+from rdna import torch_bridge
 from sageattn import reference
 from sageattn._backends.native import attention as native
 from sageattn._core import memory_order
 from support import cases
-from support.cache_cases import assert_close, expected, filled, kernels_run
+from support.cache_cases import assert_close, expected, filled
+from support.cases import assert_same_bits, merge_parts
+from support.witness import kernels_run
+
+pytestmark = pytest.mark.emulated(count=None, on=["gfx1201"], kernel=None)
 
 ops = torch.ops.sageattn
 
@@ -18,15 +20,9 @@ NO_WINDOW = {"left": 2**30, "right": 2**30}
 LENGTHS, QUERIES, HEADS, DIM = [40, 7], 3, 4, 64
 
 
-@pytest.fixture(
-    params=[pytest.param("cuda", marks=pytest.mark.gpu), pytest.param("gfx1201", marks=needs_llvm)]
-)
-def case(request):
-    if request.param == "cuda":
-        yield filled("cuda", LENGTHS, QUERIES, HEADS, dim=DIM, page=16)
-        return
-    with machine.emulating(request.param, with_self_check=False):
-        yield filled("cpu", LENGTHS, QUERIES, HEADS, dim=DIM, page=16)
+@pytest.fixture
+def case(gpu):
+    return filled(gpu, LENGTHS, QUERIES, HEADS, dim=DIM, page=16)
 
 
 def variant_of(case):
@@ -59,7 +55,7 @@ def pages_call(case):
 
 
 def merge_call(case):
-    outs, lses = test_merge.parts(case.q.device, 3)
+    outs, lses = merge_parts(case.q.device, 3)
     return {
         **{"first_out": outs[0], "first_lse": lses[0], "outs": outs[1:], "lses": lses[1:]},
         "merged_out": torch.empty_like(outs[0]),
@@ -87,7 +83,10 @@ def spread(x):
 def assert_refused(op, call, name, change, message):
     call[name] = change(call[name])
     like = next(x for x in call.values() if isinstance(x, torch.Tensor))
-    with kernels_run(like) as names, pytest.raises(RuntimeError, match=f"sageattn: .*{message}"):
+    with (
+        kernels_run(like.device) as names,
+        pytest.raises(RuntimeError, match=f"sageattn: .*{message}"),
+    ):
         op(**call)
     assert not names
 
@@ -207,16 +206,16 @@ def test_any_tensor_left_on_the_cpu_is_refused(case, op, make):
 
 def test_the_unchanged_calls_are_served(case):
     decode, pages, merge = decode_call(case), pages_call(case), merge_call(case)
-    with kernels_run(case.q) as names:
+    with kernels_run(case.q.device) as names:
         ops._decode(**decode)
         ops._attend_pages(**pages)
         ops._merge(**merge)
-    assert names >= {"decode_float16_d64", "attend_exact_float16", "merge"}
+    assert set(names) >= {"decode_float16_d64", "attend_exact_float16", "merge"}
     packed = (pages[x][0].unflatten(1, (2, QUERIES)).transpose(0, 1) for x in ("out", "lse"))
     for out, lse in ((decode["out"], decode["lse"]), packed):
         assert_close((out.transpose(1, 2).contiguous(), lse.contiguous()), expected(case))
     merged = merge["merged_out"], merge["merged_lse"]
-    test_merge.assert_same_bits(merged, reference.merge(*test_merge.parts("cpu", 3)))
+    assert_same_bits(merged, reference.merge(*merge_parts("cpu", 3)))
 
 
 def framed(x):

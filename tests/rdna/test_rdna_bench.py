@@ -11,7 +11,7 @@ from rdna.marks import needs_llvm
 from sageattn import _cli
 from sageattn._backends import self_check
 from sageattn._cli import measure, shapes
-from support.cases import RELATIVE_L1
+from support.bounds import RELATIVE_L1
 
 pytestmark = needs_llvm
 

@@ -1,15 +1,10 @@
-"""The cases of decoding, pages and merging, emulated, and the self-check of their kernels."""
+"""Decoding, pages and merging on every emulated target, and the self-check of their kernels."""
 
-import functools
 import re
 
 import pytest
 import torch
 
-from api import test_fallback_kernels, test_kvcache_calls
-from native import test_limits
-from numerics.kvcache import test_kvcache, test_kvcache_models
-from numerics.merge import test_merge
 from rdna import machine, runtime
 from rdna.marks import needs_llvm
 from sageattn import merge_attention_states as merge
@@ -22,13 +17,12 @@ from sageattn._cli import check_decoding
 from sageattn._cli.shapes import Shape
 from sageattn._ops import dispatch
 from support.cache_cases import assert_close, check, expected, filled
+from support.cases import assert_same_bits, merge_parts
 
 pytestmark = needs_llvm
 
-pytest_plugins = ["support.host_fixtures"]
 
 CPU = torch.device("cpu")
-CASES_PER_TARGET = {"test_decode_with_tails": 12, "test_tails_of_several_queries": 8}
 CODE_OF_DIMS = [64, 128, 256, 512]
 
 
@@ -37,76 +31,16 @@ def target(request):
     return request.param
 
 
-@pytest.fixture
-def device(target):
-    with machine.emulating(target, with_self_check=False):
-        yield "cpu"
-
-
-@pytest.fixture
-def gpu(device):
-    return device
-
-
 @pytest.fixture(autouse=True)
 def as_in_a_new_process(monkeypatch):
     monkeypatch.setattr(self_check, "_verdicts", {})
     dispatch.notice.cache_clear()
 
 
-def sampled(test):
-    count = CASES_PER_TARGET.get(test.__name__, 1 if "models" in test.__module__ else 2)
-    copy = functools.wraps(test)(lambda **arguments: test(**arguments))
-    return pytest.mark.sampled(count, per="target", among=bool)(copy)
-
-
-for test in (
-    *(
-        x
-        for module in (test_fallback_kernels, test_kvcache, test_merge)
-        for x in vars(module).values()
-        if callable(x)
-    ),
-    test_kvcache_calls.test_a_shape_with_no_kernel_falls_back_with_one_warning,
-    test_kvcache_calls.test_the_defaults_of_flash_attention_are_accepted,
-    test_kvcache_calls.test_a_growing_integer_length_compiles_twice,
-    test_kvcache_calls.test_an_exported_program_follows_the_lengths,
-    test_kvcache_models.test_64_steps_have_the_error_of_sdpa,
-):
-    if getattr(test, "__name__", "").startswith("test_"):
-        globals()[test.__name__] = sampled(test)
-del test
-
-
 @pytest.mark.parametrize("each", runtime.TARGETS)
 def test_each_target_decodes_and_merges(each):
     with machine.emulating(each, with_self_check=False):
         check(filled("cpu", [70, 9], 2, page=16), 2, causal=True)
-
-
-def too_many_rows_in_a_second_half(device):
-    out = test_limits.repeated(device, 1, 2**15, 2**16 + 2, 512)
-    lse, half = torch.zeros(1).expand(out.shape[:3]), slice(2**15 + 1)
-    merge([out, out[:, :, half]], [lse, lse[:, :, half]], second_half=True)
-
-
-def too_many_rows_in_a_graph(device):
-    torch.compile(test_limits.too_many_rows_to_merge, backend="eager", fullgraph=True)(device)
-
-
-@pytest.mark.parametrize(
-    "call",
-    [
-        test_limits.too_many_rows_to_decode,
-        test_limits.too_many_rows_to_merge,
-        too_many_rows_in_a_second_half,
-        too_many_rows_in_a_graph,
-    ],
-    ids=lambda call: call.__name__,
-)
-def test_too_many_rows_are_refused_before_their_terabyte_is_allocated(device, call):
-    with pytest.raises(RuntimeError, match=f"too many rows to .* got {2**30 + 2**15}"):
-        call(device)
 
 
 def decode_kernels_of(target):
@@ -144,10 +78,11 @@ def test_each_self_check_runs_both_merge_kernels(target):
         assert machine.kernels_run() >= {"merge", "merge_splits"}
 
 
-def test_lanes_exchange_nothing_through_lds(device):
-    runtime.take_profile()
-    for dim in (64, 128, 512):
-        filled(device, [70], dim=dim).attend(num_splits=2)
+def test_lanes_exchange_nothing_through_lds(target):
+    with machine.emulating(target, with_self_check=False):
+        runtime.take_profile()
+        for dim in (64, 128, 512):
+            filled("cpu", [70], dim=dim).attend(num_splits=2)
     executed = {each.text.split()[0] for each in runtime.take_profile()}
     assert "v_permlanex16_b32" in executed and not any("permute" in x for x in executed)
 
@@ -169,9 +104,9 @@ def test_a_merge_that_is_one_bit_off_gives_way_to_the_reference(monkeypatch):
         call[-1].view(torch.int32)[0, 0, 0] += 1
 
     monkeypatch.setattr(native_kvcache, "merge", faulty)
-    parts = test_merge.parts("cpu", 2)
+    parts = merge_parts("cpu", 2)
     with machine.emulating("gfx1201"), pytest.warns(match="failed their self-check") as heard:
-        test_merge.assert_same_bits(merge(*parts), reference.merge(*parts))
+        assert_same_bits(merge(*parts), reference.merge(*parts))
     assert [each.filename for each in heard] == [__file__]
 
 

@@ -25,7 +25,9 @@ from sageattn._core.recipes import RECIPES
 from sageattn._core.types import Options, Plan, Problem
 from sageattn._ops import dispatch
 from support import sparse_cases
-from support.cases import COSINE, assert_same_bits, check, cosine, exact, gaussian, relative_l1
+from support.bounds import COSINE
+from support.cases import assert_same_bits, check, cosine, gaussian, relative_l1
+from support.oracle import exact
 
 pytestmark = needs_llvm
 

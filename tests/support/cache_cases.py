@@ -1,17 +1,14 @@
-"""KV caches whose unfilled parts hold NaN, and the comparison with SDPA's math backend."""
+"""KV caches whose unfilled parts hold NaN, and the comparison with the oracle."""
 
-import contextlib
 from typing import NamedTuple
 
 import torch
-from torch.profiler import ProfilerActivity, profile
 
-from rdna import machine
 from sageattn import attention_with_kvcache
 from support import cases
-from support.witness import float_sdpa
-
-TOLERANCE = {torch.float16: 1e-3, torch.bfloat16: 2e-2}
+from support.bounds import RELATIVE_L1, ROUNDING
+from support.oracle import exact
+from support.witness import kernels_run
 
 
 class Case(NamedTuple):
@@ -48,33 +45,26 @@ def filled(
 
 
 def expected(case, causal=False, window_size=(-1, -1), softmax_scale=None):
-    left, right = window_size[0], 0 if causal else window_size[1]
-    outs, lses = [], []
-    for q, (k, v) in zip(case.q, case.samples, strict=True):
-        q, k, v = (x.transpose(0, 1) for x in (q, k, v))
-        shift = k.shape[1] - q.shape[1]
-        mask = torch.ones(q.shape[1], k.shape[1], dtype=torch.bool, device=q.device)
-        mask = mask.triu(shift - left) if left >= 0 else mask
-        mask = mask.tril(shift + right) if right >= 0 else mask
-        scale = softmax_scale
-        if scale is not None and scale < 0:  # SDPA takes a square root of it
-            q, scale = -q, -scale
-        outs.append(float_sdpa(q, k, v, mask, scale=scale).transpose(0, 1))
-        lses.append(cases.exact(q, k, v, sm_scale=scale, attn_mask=mask)[1].float())
-    return torch.stack(outs), torch.stack(lses)
+    options = {"window_size": (window_size[0], 0 if causal else window_size[1])}
+    results = [
+        exact(*(x.transpose(0, 1) for x in (q, *kv)), sm_scale=softmax_scale, **options)
+        for q, kv in zip(case.q, case.samples, strict=True)
+    ]
+    out, lse = (torch.stack(x).float() for x in zip(*results, strict=True))
+    return out.transpose(1, 2), lse
 
 
 def assert_close(result, expected):
-    (out, lse), tolerance = result, TOLERANCE[result[0].dtype]
+    (out, lse), tolerance = result, ROUNDING[result[0].dtype]
     assert out.is_contiguous() and lse.is_contiguous()
     torch.testing.assert_close(out.float(), expected[0], atol=tolerance, rtol=tolerance)
     torch.testing.assert_close(lse, expected[1], atol=tolerance, rtol=1e-6)
-    assert cases.relative_l1(out, expected[0]) <= cases.RELATIVE_L1["exact"]
+    assert cases.relative_l1(out, expected[0]) <= RELATIVE_L1["exact"]
 
 
 def check(case, num_splits=0, **options):
     """Also proves that the right kernels ran, where there are any."""
-    with kernels_run(case.q) as names:
+    with kernels_run(case.q.device) as names:
         result = case.attend(num_splits=num_splits, **options)
     assert_close(result, expected(case, **options))
     if cases.architecture_of(case.q):
@@ -86,21 +76,3 @@ def check(case, num_splits=0, **options):
             or any("merge" in name for name in names) == (num_splits > 1)
         )
     return result
-
-
-@contextlib.contextmanager
-def kernels_run(x):
-    """A set that gains the names of our kernels, run or emulated, without their prefix."""
-    names = set()
-    if x.is_cuda:
-        with profile(activities=[ProfilerActivity.CUDA]) as trace:
-            yield names
-            torch.cuda.synchronize()
-        ours = (event.name for event in trace.events() if event.name.startswith("sageattn_"))
-        names.update(name.removeprefix("sageattn_") for name in ours)
-    elif cases.architecture_of(x):
-        machine.kernels_run()
-        yield names
-        names.update(machine.kernels_run())
-    else:
-        yield names

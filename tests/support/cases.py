@@ -1,5 +1,6 @@
 """Inputs, and the two comparisons: tight with a recipe's reference, loose with exact attention."""
 
+import math
 import os
 from functools import partial
 
@@ -10,15 +11,8 @@ from sageattn._backends.native import attention as native
 from sageattn._backends.native import library
 from sageattn._core.recipes import RECIPES
 from sageattn._core.types import Options, Plan
-
-# Against exact attention on Gaussians: the lowest cosine and the highest relative L1.
-COSINE = {"fast": 0.999, "accurate": 0.9999, "fp8": 0.999, "exact": 0.99999}
-RELATIVE_L1 = {"fast": 0.045, "accurate": 0.014, "fp8": 0.045, "exact": 0.004}
-LSE_TOLERANCE = {"fast": 0.1, "accurate": 0.1, "fp8": 0.25, "exact": 0.008}
-
-# Against the reference, which a kernel leaves only where a value lies on a rounding boundary.
-# Hopper's FP8 products also truncate their sums, and the reference of "exact" does not round P.
-REFERENCE_L1 = {"fast": 0.002, "accurate": 0.0005, "fp8": 0.004, "exact": 0.003}
+from support.bounds import LSE_TOLERANCE, REFERENCE_L1, RELATIVE_L1
+from support.oracle import exact
 
 
 def gaussian(device, queries, keys, dim=128, batch=1, heads=2, kv_heads=None, dtype=None, seed=0):
@@ -31,6 +25,24 @@ def gaussian(device, queries, keys, dim=128, batch=1, heads=2, kv_heads=None, dt
     ]
 
 
+def random_mask(device, *shape):
+    """Bool. If it has several rows, the second sees no key."""
+    mask = torch.rand(shape, generator=torch.Generator().manual_seed(1)) < 0.6
+    if len(shape) > 1 and shape[-2] > 1:
+        mask[..., 1, :] = False
+    return mask.to(device)
+
+
+def merge_parts(device, count, shape=(2, 3, 5, 72), dtype=torch.float16):
+    """Stacks in which a fifth of the rows are empty. Integers make them the same on any machine."""
+    index = torch.arange(count * math.prod(shape)).view(count, *shape)
+    noise = (index * index * 40503 + index * 2654435761) % 65521
+    outs, lses = (noise - 32760) / 8192, (noise[..., 0] * 77 % 65521 - 32760) / 4096
+    is_empty = noise[..., -1] % 5 == 0
+    outs[is_empty], lses[is_empty] = torch.nan, -torch.inf
+    return outs.to(device, dtype), lses.to(device)
+
+
 def architecture_of(x):
     """None unless our kernels serve this tensor: on a GPU, or on the CPU while one is emulated."""
     return library.hardware_of(x.device).target
@@ -40,14 +52,18 @@ def gpu_architecture():
     return library.hardware_of(torch.device("cuda")).target if torch.cuda.is_available() else None
 
 
-def has_fp8():
-    return gpu_architecture() is None or "fp8" in gpu_architecture().family.recipes
+def recipes_of(target):
+    """The labels of a target's kernels, or with None of the reference's."""
+    names = (*target.family.recipes, "exact") if target else RECIPES
+    return list(dict.fromkeys(each.label for each in RECIPES.values() if each.name in names))
+
+
+def quantized_recipes_of(target):
+    return [label for label in recipes_of(target) if label != "exact"]
 
 
 def keywords_of(recipe):
-    return (
-        {"precision": "accurate", "qk_dtype": "fp8"} if recipe == "fp8" else {"precision": recipe}
-    )
+    return RECIPES[recipe].keywords
 
 
 def attend(q, k, v, recipe, **options):
@@ -56,10 +72,7 @@ def attend(q, k, v, recipe, **options):
         return (exact_kernel if architecture_of(q) else reference.exact)(q, k, v, **options)
     options |= keywords_of(recipe)
     plan = explain(q, k, v, **options)
-    assert (plan.precision, plan.qk_dtype) == (
-        options["precision"],
-        options.get("qk_dtype", "int8"),
-    )
+    assert (plan.precision, plan.qk_dtype) == (options["precision"], options["qk_dtype"])
     assert plan.backend == (architecture_of(q).name if architecture_of(q) else "reference")
     return sageattn(q, k, v, return_lse=True, **options)
 
@@ -86,24 +99,6 @@ def reference_of(q, recipe):
     if recipe == "fp8":
         return partial(reference.accurate, qk_dtype="fp8")
     return getattr(reference, "fast_int8" if uses_int8_values(q, recipe) else recipe)
-
-
-def exact(q, k, v, is_causal=False, sm_scale=None, attn_mask=None, window_size=(-1, -1)):
-    """(output, LSE) in float64, written apart from the package."""
-    group = q.shape[-3] // k.shape[-3]
-    k, v = (x.double().repeat_interleave(group, -3) for x in (k, v))
-    scores = q.double() @ k.mT * (q.shape[-1] ** -0.5 if sm_scale is None else sm_scale)
-    visible = torch.ones_like(scores, dtype=torch.bool)
-    if attn_mask is not None and attn_mask.dtype == torch.bool:
-        visible &= attn_mask
-    elif attn_mask is not None:
-        scores, visible = scores + attn_mask.double(), visible & ~attn_mask.double().isneginf()
-    (left, right), shift = window_size, k.shape[-2] - q.shape[-2]
-    visible = visible.tril() if is_causal else visible
-    visible = visible.triu(shift - left) if left >= 0 else visible
-    visible = visible.tril(shift + right) if right >= 0 else visible
-    scores = scores.masked_fill(~visible, -torch.inf)
-    return scores.softmax(-1).where(visible.any(-1, True), 0) @ v, scores.logsumexp(-1)
 
 
 def relative_l1(out, expected, dim=None):
@@ -145,6 +140,17 @@ def assert_close_to_exact(result, q, k, v, recipe, **options):
     assert lse_error(lse.double(), expected_lse).max() <= LSE_TOLERANCE[recipe]
 
 
+def assert_exact(result, expected):
+    """Within the rounding of unquantized attention, and exactly 0 in the rows that see no key."""
+    (out, lse), (expected_out, expected_lse) = result, expected
+    tolerance = max(4 * torch.finfo(out.dtype).eps, 2e-5)
+    torch.testing.assert_close(out.double(), expected_out, atol=tolerance, rtol=tolerance)
+    # Our kernels sum the P that they rounded.
+    tolerance = 4e-3 if out.is_cuda and out.dtype == torch.bfloat16 else 1e-3
+    torch.testing.assert_close(lse.double(), expected_lse.expand_as(lse), atol=tolerance, rtol=1e-6)
+    assert not out[lse.isneginf()].any()
+
+
 def check(q, k, v, recipe, **options):
     """Run a call, make both comparisons, and return its output."""
     result = attend(q, k, v, recipe, **options)
@@ -154,6 +160,9 @@ def check(q, k, v, recipe, **options):
     return result[0]
 
 
-def assert_same_bits(result, expected):
+def assert_same_bits(result, expected, allows_nan=False):
+    """Of two sequences of tensors. Unlike torch.equal, this tells the zeros apart."""
     for x, y in zip(result, expected, strict=True):
-        assert x.dtype == y.dtype and torch.equal(x, y)
+        assert x.dtype == y.dtype and (allows_nan or not x.isnan().any())
+        integers = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[x.element_size()]
+        assert torch.equal(x.view(integers), y.to(x.device).view(integers))

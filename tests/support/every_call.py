@@ -163,7 +163,7 @@ FEW_KEYS = Case(dense, "fast", 128, queries=130, keys=5, heads=140)  # takes Hop
 
 def small_cases():
     """Between them they launch every kernel of every code object. All their tiles are ragged."""
-    quantized = ["fast", "accurate", *(["fp8"] if cases.has_fp8() else [])]
+    quantized = cases.quantized_recipes_of(cases.gpu_architecture())
     for turn, dim in enumerate((64, 128, 256)):
         recipes = [*quantized, "exact"]
         for recipe in recipes:  # enough keys to go round Hopper's ring of stages

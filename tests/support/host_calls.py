@@ -2,8 +2,10 @@
 
 import torch
 
-from support.cases import RELATIVE_L1, relative_l1
-from support.witness import float_sdpa, recipes_run
+from support.bounds import RELATIVE_L1
+from support.cases import relative_l1
+from support.oracle import exact_output
+from support.witness import recipes_run
 
 DENSE_NAMES = [
     "sageattn",
@@ -60,5 +62,5 @@ def check_dense(call, tensors, layout, recipe="fast", **meaning):
         assert torch.equal(out, from_clean)
 
     result, *inputs = (x.transpose(1, 2) if layout == "NHD" else x for x in (out, *clean))
-    assert_like_sdpa(result, float_sdpa(*inputs, **meaning), recipe)
+    assert_like_sdpa(result, exact_output(*inputs, **meaning), recipe)
     return out

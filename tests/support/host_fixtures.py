@@ -1,4 +1,4 @@
-"""Fixtures for tests that act as a host. A module asks for them with `pytest_plugins`."""
+"""Fixtures for tests that act as a host."""
 
 import importlib
 import importlib.metadata

@@ -16,7 +16,8 @@ from sageattn._core.types import Options, Plan
 TESTS, DLLS, OBJDUMP = sys.argv[1:]
 sys.path.append(TESTS)
 from rdna import machine, runtime  # noqa: E402
-from support.cases import cosine, exact, gaussian  # noqa: E402
+from support.cases import cosine, gaussian  # noqa: E402
+from support.oracle import exact  # noqa: E402
 
 hip = runtime.with_devices(ctypes.CDLL(str(Path(DLLS, "amdhip64_7.dll"))), OBJDUMP)
 runtime.library = lambda: hip

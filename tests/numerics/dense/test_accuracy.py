@@ -4,19 +4,11 @@ import pytest
 import torch
 
 from sageattn import sageattn
-from support.cases import (
-    COSINE,
-    RELATIVE_L1,
-    assert_matches_reference,
-    attend,
-    check,
-    cosine,
-    exact,
-    gaussian,
-    relative_l1,
-)
+from support.bounds import COSINE, RELATIVE_L1
+from support.cases import assert_matches_reference, attend, check, cosine, gaussian, relative_l1
+from support.oracle import exact
 
-pytestmark = pytest.mark.thinned_on_cpu
+pytestmark = [pytest.mark.thinned_on_cpu, pytest.mark.emulated]
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
@@ -123,6 +115,7 @@ def test_asking_for_lse_changes_nothing(device, precision):
 
 @pytest.mark.parametrize("is_causal", [False, True], ids=["full", "causal"])
 @pytest.mark.parametrize("precision", ["auto", "exact", "fast", "accurate"])
+@pytest.mark.emulated(count=0)  # most run no kernel
 class TestLengthsOfZeroAndOne:
     @pytest.mark.parametrize(("batch", "heads", "queries"), [(0, 2, 5), (2, 0, 5), (2, 2, 0)])
     def test_no_queries(self, device, precision, is_causal, batch, heads, queries):

@@ -4,13 +4,17 @@ import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from support.bounds import ROUNDING
 from support.cases import attend, gaussian
+
+pytestmark = pytest.mark.emulated
 
 
 @pytest.mark.parametrize("sharpness", [1, 5])
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 1e-3), (torch.bfloat16, 2e-2)])
+@pytest.mark.parametrize(("dtype", "tolerance"), ROUNDING.items())
 @pytest.mark.parametrize("is_causal", [False, True], ids=["full", "causal"])
 @pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.emulated(count=1)
 def test_within_rounding_of_the_math_backend(gpu, dim, is_causal, dtype, tolerance, sharpness):
     q, k, v = gaussian(gpu, 1001, 1500, dim, batch=2, dtype=dtype)
     scale = sharpness * dim**-0.5

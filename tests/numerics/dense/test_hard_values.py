@@ -3,19 +3,19 @@
 import pytest
 import torch
 
+from support.bounds import RELATIVE_L1
 from support.cases import (
-    RELATIVE_L1,
     assert_matches_reference,
     attend,
     check,
-    exact,
     gaussian,
     reference_of,
     relative_l1,
     uses_int8_values,
 )
+from support.oracle import exact
 
-pytestmark = pytest.mark.thinned_on_cpu
+pytestmark = [pytest.mark.thinned_on_cpu, pytest.mark.emulated]
 
 
 def unchanged(q, k, v):
@@ -118,6 +118,7 @@ def test_the_reference_takes_float32_values_just_under_a_power_of_two(recipe, va
     torch.testing.assert_close(out, v, rtol=1e-3, atol=0)
 
 
+@pytest.mark.emulated(count=1)
 def test_empty_prompt(device, recipe):
     q, k, v = gaussian(device, 4096, 77, 64, batch=2, heads=10)
     k[0], v[0] = 0, 0
@@ -158,6 +159,7 @@ def test_value_channels_of_unlike_sizes(device, precision):
 
 
 @pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.emulated(ids=["gfx1151-accurate-64", "gfx1201-fast-64"])
 def test_many_faint_keys_still_count(device, recipe, dim):
     q, k, v = (x.zero_() for x in gaussian(device, 4, 200_000, dim, heads=1))
     q[..., 0], k[:, :, 1:, 0], v[:, :, 1:] = 1, -13.5, 1
@@ -167,6 +169,7 @@ def test_many_faint_keys_still_count(device, recipe, dim):
 
 @pytest.mark.parametrize(("logit", "value"), [(8, 0), (12, 0), (12, 1), (20, 1)])
 @pytest.mark.parametrize("sink", [0, 16001, 32767], ids=["first", "middle", "last"])
+@pytest.mark.emulated(count=1)
 def test_attention_sink(device, precision, sink, logit, value):
     """With a value of zero in the sink, all of the output comes from keys that it outweighs."""
     q, k, v = gaussian(device, 64, 32768, heads=1)

@@ -9,7 +9,7 @@ import torch
 
 from sageattn import sageattn
 from support import cases, every_call
-from support.cache_cases import kernels_run
+from support.witness import kernels_run
 
 HEADS, QUERIES, KEYS = 12, 6100, 300
 
@@ -70,7 +70,7 @@ def test_when_hopper_takes_its_kernel_for_few_keys(gpu, heads, keys, mask_rows, 
         pytest.skip("the choice depends on the number of multiprocessors")
     q, k, v = cases.gaussian(gpu, QUERIES, keys, heads=heads)
     mask = mask_rows and q[0, 0, :mask_rows, :1] < k[0, 0, :, 0] + 1
-    with kernels_run(q) as kernels:
+    with kernels_run(gpu) as kernels:
         out = sageattn(q, k, v, attn_mask=mask, precision="fast", return_lse=True)
     assert f"attend_{kernel}" in kernels
     cases.assert_matches_reference(out, q, k, v, "fast", attn_mask=mask)

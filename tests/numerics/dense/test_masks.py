@@ -5,19 +5,19 @@ import itertools
 import pytest
 import torch
 
+from support.bounds import RELATIVE_L1
 from support.cases import (
-    RELATIVE_L1,
     architecture_of,
     assert_close_to_exact,
     assert_same_bits,
     attend,
     check,
-    exact,
     gaussian,
     relative_l1,
 )
+from support.oracle import exact
 
-pytestmark = pytest.mark.thinned_on_cpu
+pytestmark = [pytest.mark.thinned_on_cpu, pytest.mark.emulated]
 
 HIDDEN = {"-inf": -torch.inf, "-10000": -10000, "-max": torch.finfo(torch.bfloat16).min}
 SPELLINGS = ["bool", *HIDDEN]
@@ -40,6 +40,7 @@ def between(device, keys, first, end):
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
 @pytest.mark.parametrize("hidden", [(1080, 1280), (0, 200), (40, 600)], ids=str)
+@pytest.mark.emulated(count=1)
 def test_key_padding(device, recipe, hidden, spelling):
     q, k, v = gaussian(device, 1280 if device == "cuda" else 100, 1280, batch=2, heads=4)
     visible = torch.stack([~between(device, 1280, *hidden), ~between(device, 1280, 7, 8)])
@@ -107,6 +108,7 @@ def test_tails_of_views_of_masks(device, precision, additive):
 
 @pytest.mark.parametrize("block", [64, 100, 128])
 @pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.emulated(count=1)
 def test_most_blocks_hidden(gpu, recipe, dim, block):
     """Whole stripes see nothing, and others must skip more tiles than a warp has lanes."""
     blocks = uniform(gpu, 2, 8, 150) < 0.02

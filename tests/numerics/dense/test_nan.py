@@ -11,11 +11,11 @@ from support.cases import (
     assert_same_bits,
     attend,
     check,
-    exact,
     gaussian,
 )
+from support.oracle import exact
 
-pytestmark = pytest.mark.thinned_on_cpu
+pytestmark = [pytest.mark.thinned_on_cpu, pytest.mark.emulated]
 
 
 @pytest.mark.parametrize("is_causal", [False, True], ids=["full", "causal"])
@@ -64,6 +64,7 @@ def test_nan_queries_spare_the_rest_of_their_group(device, recipe, rows):
 @pytest.mark.parametrize(
     ("batch", "heads", "queries", "keys"), [(9, 20, 12, 12), (1, 2, 1001, 503)]
 )
+@pytest.mark.emulated(count=1)
 def test_tails_after_a_call_full_of_nan(device, precision, batch, heads, queries, keys):
     large = gaussian(device, 1024, 1024, heads=140 if device == "cuda" else 1)
     assert attend(*(x.fill_(torch.nan) for x in large), precision)[0].isnan().all()

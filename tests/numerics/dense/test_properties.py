@@ -1,26 +1,18 @@
-"""Seeded random shapes, memory orders, masks and options, against SDPA."""
+"""Seeded random shapes, memory orders, masks and options, against the oracle."""
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.nn.functional import scaled_dot_product_attention
 
-from support.cases import (
-    architecture_of,
-    assert_matches_reference,
-    attend,
-    exact,
-    gaussian,
-    lse_error,
-)
+from support.bounds import WORST_ERROR, WORST_LSE_ERROR
+from support.cases import architecture_of, assert_matches_reference, attend, gaussian, lse_error
+from support.oracle import exact
 
 LENGTHS = st.integers(1, 400) | st.sampled_from([63, 64, 65, 127, 128, 129, 191, 192, 193, 256])
 REACHES = st.just(-1) | st.integers(0, 300)
 ORDERS = st.permutations(range(4)) | st.just([0, 2, 1, 3])
 
-# Per row, as a share of V's largest entry.
-WORST_ERROR = {"fast": 0.08, "accurate": 0.02, "fp8": 0.08, "exact": 0.008}
-WORST_LSE_ERROR = {"fast": 0.15, "accurate": 0.15, "fp8": 0.5, "exact": 0.004}
 EXAMPLES = {"cpu": 40, "cuda": 350}  # for each recipe
 
 
@@ -58,22 +50,7 @@ def calls(draw, device):
     }
 
 
-def sdpa(q, k, v, is_causal, sm_scale, window_size, attn_mask):
-    """In float64, with the causal mask and the window spelled out."""
-    (left, right), queries, keys = window_size, q.shape[2], k.shape[2]
-    band = torch.ones(queries, keys, dtype=torch.bool, device=q.device)
-    band = band.tril(0 if is_causal else keys)
-    band = band.triu(keys - queries - left) if left >= 0 else band
-    band = band.tril(keys - queries + right) if right >= 0 else band
-    if attn_mask is not None and attn_mask.dtype == torch.bool:
-        band = band & attn_mask
-    elif attn_mask is not None:
-        band = attn_mask.double().where(band, -torch.inf)
-    return scaled_dot_product_attention(
-        q.double(), k.double(), v.double(), band, scale=sm_scale, enable_gqa=True
-    )
-
-
+@pytest.mark.emulated(ids=["gfx1100-accurate", "gfx1201-fast"])  # what `auto` takes on each
 def test_any_call(device, recipe):
     @settings(max_examples=EXAMPLES[device], derandomize=True, deadline=None, database=None)
     @given(calls(device))
@@ -85,9 +62,8 @@ def test_any_call(device, recipe):
         mask = options["attn_mask"]
         if architecture_of(q) and q.shape[3] >= 8 and (mask is None or mask.dtype == torch.bool):
             assert_matches_reference((out, lse), q, k, v, recipe, **options)
-        assert (out - sdpa(q, k, v, **options)).abs().max() <= WORST_ERROR[recipe] * v.abs().max()
-        assert (
-            lse_error(lse.double(), exact(q, k, v, **options)[1]).max() <= WORST_LSE_ERROR[recipe]
-        )
+        expected, expected_lse = exact(q, k, v, **options)
+        assert (out - expected).abs().max() <= WORST_ERROR[recipe] * v.abs().max()
+        assert lse_error(lse.double(), expected_lse).max() <= WORST_LSE_ERROR[recipe]
 
     matches()

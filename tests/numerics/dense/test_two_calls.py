@@ -5,18 +5,18 @@ import torch
 
 import sageattn
 from sageattn._cli import shapes
+from support.bounds import RELATIVE_L1
 from support.cases import (
-    RELATIVE_L1,
     assert_close_to_exact,
     assert_matches_reference,
     assert_same_bits,
-    exact,
     gaussian,
     keywords_of,
     relative_l1,
 )
+from support.oracle import exact
 
-pytestmark = pytest.mark.thinned_on_cpu
+pytestmark = [pytest.mark.thinned_on_cpu, pytest.mark.emulated]
 
 
 @pytest.mark.parametrize("masking", ["none", "causal", "bias"])

@@ -15,7 +15,7 @@ from support.cases import (
     keywords_of,
 )
 
-pytestmark = pytest.mark.thinned_on_cpu
+pytestmark = [pytest.mark.thinned_on_cpu, pytest.mark.emulated]
 
 QUERY_OFFSETS, KEY_OFFSETS = [0, 300, 300, 600, 600], [0, 40, 512, 589, 1024]
 
@@ -62,6 +62,7 @@ def test_sharp_attention_stays_finite(device, recipe):
     assert out.isfinite().all()
 
 
+@pytest.mark.emulated(count=1)
 def test_many_sequences_of_any_length(device, precision):
     lengths = torch.tensor([0, 0, 1, 64, 127, 128, 129, 192, 300])
     picks = torch.randint(9, (2, 70), generator=torch.Generator().manual_seed(0))

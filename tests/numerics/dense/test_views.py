@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from sageattn import sageattn
-from support.cases import assert_same_bits, attend, exact, gaussian, relative_l1
+from support.cases import assert_same_bits, attend, gaussian, relative_l1
+from support.oracle import exact
 
-pytestmark = pytest.mark.thinned_on_cpu
+pytestmark = [pytest.mark.thinned_on_cpu, pytest.mark.emulated]
 
 
 def nhd_memory(x):
@@ -56,6 +57,7 @@ def test_tails_of_views(device, recipe, view, dim):
 
 @pytest.mark.parametrize("return_lse", [False, True])
 @pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.emulated(count=0)  # it is partly of SDPA
 def test_views_through_sdpa(device, view, return_lse):
     tensors = gaussian(device, 150, 270, batch=2, heads=4, kv_heads=2)
     result = sageattn(*(view(x) for x in tensors), return_lse=return_lse)
@@ -105,6 +107,7 @@ def test_offsets_past_32_bits(precision, shape, strides):
 
 @pytest.mark.parametrize("return_lse", [False, True])
 @pytest.mark.parametrize("precision", ["fast", "accurate", "exact"])
+@pytest.mark.emulated(count=0)  # it is partly of SDPA
 def test_output_has_the_memory_order_of_q(device, precision, return_lse):
     q, k, v = gaussian(device, 20, 30, 64, batch=2, heads=3)
     for order in itertools.permutations(range(4)):

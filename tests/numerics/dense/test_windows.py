@@ -5,7 +5,7 @@ import torch
 
 from support.cases import assert_same_bits, attend, check, gaussian
 
-pytestmark = pytest.mark.thinned_on_cpu
+pytestmark = [pytest.mark.thinned_on_cpu, pytest.mark.emulated]
 
 
 @pytest.mark.parametrize("window", [(0, 0), (1, 0), (127, 128), (200, -1), (-1, 70), (2**40, 5)])

@@ -6,6 +6,8 @@ import torch
 from support import cases
 from support.cache_cases import assert_close, check, expected, filled
 
+pytestmark = pytest.mark.emulated(kernel="")
+
 DECODE_AND_PREFILL = pytest.mark.parametrize("queries", [3, 20])
 
 
@@ -15,6 +17,7 @@ DECODE_AND_PREFILL = pytest.mark.parametrize("queries", [3, 20])
 @pytest.mark.parametrize(("heads", "kv_heads"), [(2, 2), (8, 2), (7, 1), (32, 1)])
 @pytest.mark.parametrize("page", [None, 16, 48, 256])
 @pytest.mark.parametrize("splits", [0, 1, 2, 7, 40])
+@pytest.mark.emulated(count=12)
 def test_decode_with_tails(device, dim, dtype, heads, kv_heads, page, splits):
     check(filled(device, [333, 1, 64], 1, heads, kv_heads, dim, dtype, page), splits)
 
@@ -34,6 +37,7 @@ def test_decode_with_tails(device, dim, dtype, heads, kv_heads, page, splits):
     ],
     ids=str,
 )
+@pytest.mark.emulated(count=8)
 def test_tails_of_several_queries(device, queries, dim, page, band):
     dtype = torch.bfloat16 if page == 80 else torch.float16
     check(filled(device, [200, 5, 0], queries, 3, 1, dim, dtype, page), 3, **band)

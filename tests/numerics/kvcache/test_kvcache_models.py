@@ -8,7 +8,7 @@ import transformers
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from support import ROOT, cases
-from support.cache_cases import kernels_run
+from support.witness import kernels_run
 
 EXAMPLE = runpy.run_path(ROOT / "examples/paged_decoding.py")
 SMALL = {"vocab_size": 500, "bos_token_id": 0, "eos_token_id": 0, "initializer_range": 0.1}
@@ -37,9 +37,10 @@ def model_and_prompt(name, device, dtype):
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("gpt2", torch.float16), ("llama", torch.bfloat16)])
+@pytest.mark.emulated(count=1)
 def test_64_steps_have_the_error_of_sdpa(device, name, dtype):
     model, prompt = model_and_prompt(name, device, dtype)
-    with kernels_run(prompt) as names:
+    with kernels_run(device) as names:
         _, ours, theirs = EXAMPLE["compare"](model, prompt, 64)
     assert ours <= 1.25 * theirs
     if cases.architecture_of(prompt):

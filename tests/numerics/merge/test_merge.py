@@ -8,34 +8,22 @@ import torch
 
 from sageattn import merge_attention_states, reference, sageattn
 from support import cases
-from support.cache_cases import kernels_run
+from support.cases import assert_same_bits, merge_parts
+from support.witness import kernels_run
+
+pytestmark = pytest.mark.emulated(kernel="merge")
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
 
 
-def parts(device, count, shape=(2, 3, 5, 72), dtype=torch.float16):
-    """Stacks in which a fifth of the rows are empty. Integers make them the same on any machine."""
-    index = torch.arange(count * math.prod(shape)).view(count, *shape)
-    noise = (index * index * 40503 + index * 2654435761) % 65521
-    outs, lses = (noise - 32760) / 8192, (noise[..., 0] * 77 % 65521 - 32760) / 4096
-    is_empty = noise[..., -1] % 5 == 0
-    outs[is_empty], lses[is_empty] = torch.nan, -torch.inf
-    return outs.to(device, dtype), lses.to(device)
-
-
 def merged(outs, lses, *arguments, **options):
     """Also proves that the kernel ran, where there is one."""
-    with kernels_run(lses[0]) as names:
+    with kernels_run(lses[0].device) as names:
         result = merge_attention_states(outs, lses, *arguments, **options)
-    assert names in ([{"merge"}, {"merge_splits"}] if cases.architecture_of(lses[0]) else [set()])
+    assert set(names) in (
+        [{"merge"}, {"merge_splits"}] if cases.architecture_of(lses[0]) else [set()]
+    )
     return result
-
-
-def assert_same_bits(result, expected):
-    """Unlike torch.equal, this tells the zeros apart."""
-    for x, y in zip(result, expected, strict=True):
-        assert x.dtype == y.dtype and x.shape == y.shape
-        assert torch.equal(*(z.cpu().contiguous().view(torch.uint8) for z in (x, y)))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -43,7 +31,7 @@ def assert_same_bits(result, expected):
     ("count", "dim"), [(1, 8), (2, 128), (3, 1), (16, 129), (17, 64), (70, 33)]
 )
 def test_tails_have_the_bits_of_the_cpu_and_are_accurate(device, dtype, count, dim):
-    outs, lses = parts("cpu", count, (2, 3, 5, dim), dtype)
+    outs, lses = merge_parts("cpu", count, (2, 3, 5, dim), dtype)
     out, lse = merged(outs.to(device), lses.to(device))
     assert_same_bits((out, lse), reference.merge(outs, lses))
     shares = lses.double().softmax(0).nan_to_num(0)[..., None]
@@ -53,7 +41,7 @@ def test_tails_have_the_bits_of_the_cpu_and_are_accurate(device, dtype, count, d
 
 
 def test_the_bits_are_the_same_on_every_machine(device):
-    results = merged(*parts(device, 5, (2, 3, 50, 72), torch.float32))
+    results = merged(*merge_parts(device, 5, (2, 3, 50, 72), torch.float32))
     digest = hashlib.sha256(b"".join(x.cpu().numpy().tobytes() for x in results)).hexdigest()
     assert digest[:16] == "828f53d597e2591a"
 
@@ -85,7 +73,7 @@ def test_extreme_outputs(device, dtype):
 
 @pytest.mark.parametrize("mark", [-math.inf, math.inf], ids=["ours", "FlashAttention-2's"])
 def test_an_empty_part_is_the_identity(device, mark):
-    outs, lses = (list(x) for x in parts(device, 18))
+    outs, lses = (list(x) for x in merge_parts(device, 18))
     nothing = torch.full_like(outs[0], math.nan), torch.full_like(lses[0], mark)
     expected = merged(outs, lses)
     for at in (0, 7, 18):
@@ -97,7 +85,7 @@ def test_an_empty_part_is_the_identity(device, mark):
 
 
 def test_a_bad_lse_is_shown_and_stays_in_its_row(device):
-    outs, lses = parts(device, 3)
+    outs, lses = merge_parts(device, 3)
     expected_out, expected_lse = merged(outs, lses)
     lses[1, 1, 2, 3] = expected_out[1, 2, 3] = expected_lse[1, 2, 3] = math.nan
     exactly = {"rtol": 0, "atol": 0, "equal_nan": True}
@@ -105,7 +93,7 @@ def test_a_bad_lse_is_shown_and_stays_in_its_row(device):
 
 
 def test_a_row_has_its_bits_in_any_shape_and_layout(device):
-    outs, lses = parts(device, 3)
+    outs, lses = merge_parts(device, 3)
     out, lse = merged(outs, lses)
     assert_same_bits(merged(list(outs), list(lses)), (out, lse))
     assert_same_bits(merged(outs[:, 1], lses[:, 1]), (out[1], lse[1]))
@@ -127,7 +115,7 @@ def test_a_row_has_its_bits_in_any_shape_and_layout(device):
 @pytest.mark.parametrize("inplace", [False, True])
 @pytest.mark.parametrize("second_half", [False, True])
 def test_in_place_and_onto_the_second_half(device, layout, inplace, second_half):
-    (first, other), (first_lse, other_lse) = parts(device, 2, (2, 3, 6, 72))
+    (first, other), (first_lse, other_lse) = merge_parts(device, 2, (2, 3, 6, 72))
     first, rows = first.float().nan_to_num(1), slice(3 * second_half, None)
     other, other_lse = other[:, :, rows], other_lse[:, :, rows]
     before, expected = ([first.clone(), first_lse.clone()] for _ in range(2))

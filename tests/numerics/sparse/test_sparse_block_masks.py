@@ -6,7 +6,10 @@ import pytest
 import torch
 
 from sageattn import sparse_sageattn
-from support import cases, oracle
+from support import cases
+from support.oracle import exact
+
+pytestmark = pytest.mark.emulated(count=1)
 
 SIZES = [(128, 64), (64, 128), (128, 128), (64, 64)]
 
@@ -18,7 +21,7 @@ def expanded(blocks, size, q, k):
 
 def pattern(q, k, size, *leading):
     counts = math.ceil(q.shape[2] / size[0]), math.ceil(k.shape[2] / size[1])
-    return oracle.random_mask(q.device, *leading, *counts)
+    return cases.random_mask(q.device, *leading, *counts)
 
 
 def check(q, k, v, recipe, blocks, size, attn_mask=None, **options):
@@ -54,7 +57,7 @@ def test_a_mask_broadcasts(device, leading):
 def test_one_pattern_in_both_of_spargeattns_geometries(device, length):
     """At 930 tokens a map that was rounded up to 1024 has an entry too many."""
     q, k, v = cases.gaussian(device, length, length, 64)
-    blocks = oracle.random_mask(device, 1, 2, 8, 8).to(torch.int8)
+    blocks = cases.random_mask(device, 1, 2, 8, 8).to(torch.int8)
     wide = check(q, k, v, "fast", blocks.repeat_interleave(2, 3), (128, 64))
     tall = check(q, k, v, "fast", blocks.repeat_interleave(2, 2), (64, 128))
     assert torch.equal(wide, tall)
@@ -69,17 +72,18 @@ def test_a_band_holds_inside_blocks(device, precision, band):
 @pytest.mark.parametrize("kind", ["keys", "rows", "bias"])
 def test_tails_of_an_attn_mask_join_in(device, precision, kind):
     q, k, v = cases.gaussian(device, 200, 333, batch=2)
-    mask = oracle.random_mask(device, 2, 1, 200 if kind == "rows" else 1, 333)
+    mask = cases.random_mask(device, 2, 1, 200 if kind == "rows" else 1, 333)
     mask = mask.to(q.dtype) if kind == "bias" else mask
     check(q, k, v, precision, pattern(q, k, (64, 128), 2), (64, 128), mask)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.emulated(count=0)  # it is partly of SDPA
 def test_auto_keeps_the_mask_where_it_does_not_quantize(device, dtype):
     q, k, v = cases.gaussian(device, 200, 300, dtype=dtype)
     blocks = pattern(q, k, (64, 64), 2)
     *result, density = sparse_sageattn(
         q, k, v, block_mask=blocks, return_lse=True, return_density=True
     )
-    oracle.assert_exact(result, oracle.masked(q, k, v, expanded(blocks, (64, 64), q, k)))
+    cases.assert_exact(result, exact(q, k, v, attn_mask=expanded(blocks, (64, 64), q, k)))
     torch.testing.assert_close(density, blocks.float().mean((1, 2))[None])

@@ -6,22 +6,11 @@ import pytest
 import torch
 
 from sageattn import sparse_sageattn
+from sageattn._core.recipes import TILE
 from support import cases
+from support.sparse_cases import DEPTHS, LATE_AND_DEEP, stepped
 
-QUERIES, TILE = 384, 128
-DEPTHS = [5, 5, 0, 5, 1, 5, 5, 1, 0, 5]  # of each tile of keys, in octaves
-LATE_AND_DEEP = [3, 5, 6, 9]  # those that follow a tile at least 3 octaves higher
-
-
-def stepped(device, dim, depths=DEPTHS, keys=None):
-    """Each query scores a tile at minus its depth, and channel i of V counts the keys of tile i."""
-    q, k, _ = cases.gaussian(device, QUERIES, len(depths) * TILE, dim)
-    tiles = torch.arange(k.shape[2], device=device) // TILE
-    q, k = q * 0.1, k * 0.1
-    q[..., 0] = math.log(2) * dim**0.5
-    k[..., 0] = -torch.tensor(depths, device=device)[tiles]
-    v = torch.nn.functional.one_hot(tiles, dim).to(q.dtype).expand_as(k)
-    return q, k[:, :, :keys], v[:, :, :keys].contiguous()
+pytestmark = pytest.mark.emulated(count=1)
 
 
 def attend(q, k, v, recipe, pv_threshold, **options):

@@ -12,6 +12,8 @@ from sageattn.reference import _regrouping
 from support import cases
 from support.sparse_cases import attend, block_queries, check, clustered, error
 
+pytestmark = pytest.mark.emulated(count=1)
+
 
 def halved(sketch, order, first, end, block):
     """One head's recursion, written apart from the package."""

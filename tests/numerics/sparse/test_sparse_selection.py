@@ -8,14 +8,11 @@ import torch
 from sageattn import reference, sparse_sageattn
 from sageattn._core.sparsity import COMPUTED, ESTIMATED, HIDDEN
 from support import cases
+from support.bounds import RELATIVE_L1
+from support.oracle import exact
 from support.sparse_cases import attend, block_queries, check, clustered, error
 
-
-@pytest.fixture(params=["fast", "accurate", "fp8"])
-def quantized(request):
-    if request.param == "fp8" and not cases.has_fp8():
-        pytest.skip("this architecture has no FP8")
-    return request.param
+pytestmark = pytest.mark.emulated(count=1)
 
 
 def computed(result):
@@ -107,7 +104,7 @@ def test_one_dominant_key_among_unlike_keys_is_kept(device, precision):
     k[:, :, 700] = 1.5 * direction
     result = check(q, k, v, precision, topk=0.5)
     assert (result.blocks[..., 5] == COMPUTED).all()
-    assert error(result.out, q, k, v) <= cases.RELATIVE_L1[precision]
+    assert error(result.out, q, k, v) <= RELATIVE_L1[precision]
 
 
 def test_causal_tails_see_no_later_value(device, precision):
@@ -154,7 +151,7 @@ def test_exact_tokens_with_tails(device, regroup):
     q, k, v = clustered(device, 700, 1100, heads=4, kv_heads=2)
     ranges = {"exact_queries": [(3, 9), (650, 700)], "exact_keys": [(250, 260), (255, 270)]}
     result = check(q, k, v, "accurate", regroup=regroup, topk=0, **ranges)
-    expected = cases.exact(q, k, v)[0]
+    expected = exact(q, k, v)[0]
     for start, stop in ranges["exact_queries"]:
         assert cases.relative_l1(result.out[:, :, start:stop], expected[:, :, start:stop]) < 0.014
     pinned = [0] if regroup else [1, 2]
@@ -171,7 +168,7 @@ def test_a_nan_is_shown_and_stays_in_its_head(device, regroup, tensor, value):
     inputs[tensor][0, 1, 300, 7] = value
     out = attend(*inputs, "fast", regroup=regroup, topk=0.25).out
     assert torch.equal(out[:, 0], clean[:, 0])
-    assert out[~cases.exact(*inputs)[0].isfinite()].isnan().all() and out.isnan().any()
+    assert out[~exact(*inputs)[0].isfinite()].isnan().all() and out.isnan().any()
 
 
 @pytest.mark.parametrize(("scores", "value"), [(0, 2000), (1e-20, 1e5), (1e3, 30), (1e15, 1e30)])
