@@ -12,6 +12,7 @@ from sageattn import (
     sparse_sageattn,
 )
 from sageattn._backends.native import attention as native
+from sageattn._backends.native import sparse as native_sparse
 from support.cases import assert_exact, assert_same_bits, gaussian, random_mask, relative_l1
 from support.oracle import exact
 from support.witness import kernels_run
@@ -93,7 +94,8 @@ def refuse_scratch(monkeypatch, fits):
             raise torch.OutOfMemoryError("planted")
         return scratch_for(variant, q, *arguments, **options)
 
-    monkeypatch.setattr(native, "scratch_for", refusing)
+    for module in (native, native_sparse):
+        monkeypatch.setattr(module, "scratch_for", refusing)
 
 
 def test_with_little_memory_heads_run_in_turn_with_the_same_bits(gpu, auto_quantizes, monkeypatch):
