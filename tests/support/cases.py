@@ -117,10 +117,12 @@ def lse_error(lse, expected):
 
 
 def assert_matches_reference(result, q, k, v, recipe, **options):
+    """Where no kernel ran, the result is the reference's own, and only its form is checked."""
     out, lse = result
     assert out.shape == q.shape and out.dtype == q.dtype
     assert lse.shape == q.shape[:-1] and lse.dtype == torch.float32
-    assert_near_reference(result, reference_of(q, recipe)(q, k, v, **options), recipe)
+    if architecture_of(q):
+        assert_near_reference(result, reference_of(q, recipe)(q, k, v, **options), recipe)
 
 
 def assert_near_reference(result, of_reference, recipe):
@@ -154,8 +156,7 @@ def assert_exact(result, expected):
 def check(q, k, v, recipe, **options):
     """Run a call, make both comparisons, and return its output."""
     result = attend(q, k, v, recipe, **options)
-    if architecture_of(q):
-        assert_matches_reference(result, q, k, v, recipe, **options)
+    assert_matches_reference(result, q, k, v, recipe, **options)
     assert_close_to_exact(result, q, k, v, recipe, **options)
     return result[0]
 

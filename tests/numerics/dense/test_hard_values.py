@@ -5,6 +5,7 @@ import torch
 
 from support.bounds import RELATIVE_L1
 from support.cases import (
+    architecture_of,
     assert_matches_reference,
     attend,
     check,
@@ -220,10 +221,10 @@ def scaled(device, which, factor):
 def assert_one_hot(recipe, q, k, v, sm_scale, is_causal):
     out, lse = attend(q, k, v, recipe, sm_scale=sm_scale, is_causal=is_causal)
     assert out.isfinite().all() and not lse.isnan().any()
-    expected, _ = reference_of(q, recipe)(q, k, v, is_causal, sm_scale)
-    assert (relative_l1(out, expected, -1) > 0.02).float().mean() <= (
-        0.03 if recipe == "fp8" else 0.01
-    )
+    if architecture_of(q):
+        expected, _ = reference_of(q, recipe)(q, k, v, is_causal, sm_scale)
+        other_keys = (relative_l1(out, expected, -1) > 0.02).float().mean()
+        assert other_keys <= (0.03 if recipe == "fp8" else 0.01)
     # Rounding may pick another key among near ties, but not often.
     true, _ = exact(q, k, v, is_causal, sm_scale)
     assert relative_l1(out, true, -1).median() <= RELATIVE_L1[recipe]

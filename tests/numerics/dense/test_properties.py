@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.bounds import WORST_ERROR, WORST_LSE_ERROR
-from support.cases import architecture_of, assert_matches_reference, attend, gaussian, lse_error
+from support.cases import assert_matches_reference, attend, gaussian, lse_error
 from support.oracle import exact
 
 LENGTHS = st.integers(1, 400) | st.sampled_from([63, 64, 65, 127, 128, 129, 191, 192, 193, 256])
@@ -60,7 +60,7 @@ def test_any_call(device, recipe):
         # In a narrow row one rounding step is a large share, and a plain tile beside a biased one
         # may be rounded as either.
         mask = options["attn_mask"]
-        if architecture_of(q) and q.shape[3] >= 8 and (mask is None or mask.dtype == torch.bool):
+        if q.shape[3] >= 8 and (mask is None or mask.dtype == torch.bool):
             assert_matches_reference((out, lse), q, k, v, recipe, **options)
         expected, expected_lse = exact(q, k, v, **options)
         assert (out - expected).abs().max() <= WORST_ERROR[recipe] * v.abs().max()

@@ -8,10 +8,11 @@ from sageattn._cli import shapes
 from support.bounds import RELATIVE_L1
 from support.cases import (
     assert_close_to_exact,
-    assert_matches_reference,
+    assert_near_reference,
     assert_same_bits,
     gaussian,
     keywords_of,
+    reference_of,
     relative_l1,
 )
 from support.oracle import exact
@@ -46,8 +47,10 @@ def test_tails_of_many_queries_on_one_cache(device, precision, sample_rows, is_c
     for part in (q, q[:, :, 77:200]):
         result = sageattn.attend(quantized, part, return_lse=True)
         assert_close_to_exact(result, part, k, v, precision, **options)
-        rows = q[:, :, : sample_rows or 0]
-        assert_matches_reference(result, part, k, v, precision, query_sample=rows, **options)
+        rows = q[:, :, : sample_rows or 0]  # on the CPU, this shows that the sample is passed on
+        expected = reference_of(q, precision)(part, k, v, query_sample=rows, **options)
+        assert_near_reference(result, expected, precision)
+        assert [(x.shape, x.dtype) for x in result] == [(x.shape, x.dtype) for x in expected]
 
 
 def test_a_sample_of_queries_restores_the_balance(device, precision):

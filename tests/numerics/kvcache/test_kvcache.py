@@ -1,25 +1,55 @@
 """The values of `attention_with_kvcache`. Every cache holds NaN wherever it is not filled."""
 
+from unittest import mock
+
 import pytest
 import torch
 
-from support import cases
+from sageattn._backends.native import kvcache as native
+from sageattn._core.recipes import TILE
+from support import cases, devices
 from support.cache_cases import assert_close, check, expected, filled
+from support.witness import kernels_run
 
 pytestmark = pytest.mark.emulated(kernel="")
+
+device = devices.fixture("sdpa")  # the CPU copies the cache for it
 
 DECODE_AND_PREFILL = pytest.mark.parametrize("queries", [3, 20])
 
 
-@pytest.mark.thinned_on_cpu
 @pytest.mark.parametrize("dim", [64, 96, 128, 256, 512])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(("heads", "kv_heads"), [(2, 2), (8, 2), (7, 1), (32, 1)])
 @pytest.mark.parametrize("page", [None, 16, 48, 256])
 @pytest.mark.parametrize("splits", [0, 1, 2, 7, 40])
 @pytest.mark.emulated(count=12)
-def test_decode_with_tails(device, dim, dtype, heads, kv_heads, page, splits):
-    check(filled(device, [333, 1, 64], 1, heads, kv_heads, dim, dtype, page), splits)
+def test_decode_with_tails(gpu, dim, dtype, heads, kv_heads, page, splits):
+    check(filled(gpu, [333, 1, 64], 1, heads, kv_heads, dim, dtype, page), splits)
+
+
+@pytest.mark.parametrize(
+    ("dim", "heads", "kv_heads", "page", "splits"),
+    [
+        (64, 2, 2, None, 0),
+        (96, 8, 2, 16, 1),
+        (128, 7, 1, 48, 2),
+        (256, 32, 1, 256, 7),
+        (512, 8, 2, 16, 40),
+    ],
+)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_sdpa_decodes_with_tails_whatever_the_splits(dim, dtype, heads, kv_heads, page, splits):
+    check(filled("cpu", [333, 1, 64], 1, heads, kv_heads, dim, dtype, page), splits)
+
+
+@pytest.mark.parametrize(("length", "is_split"), [(333, False), (600, True)])
+def test_left_to_us_only_a_long_cache_is_split(gpu, length, is_split):
+    case = filled(gpu, [length, 1], dim=64, page=16)
+    with kernels_run(gpu) as names:
+        result = case.attend()
+    assert_close(result, expected(case))
+    assert names and any("merge" in name for name in names) == is_split
 
 
 @pytest.mark.thinned_on_cpu
@@ -140,8 +170,10 @@ def test_given_its_splits_a_sample_has_its_bits_in_any_batch(device, queries):
 
 
 @pytest.mark.parametrize("page", [None, 16])
-def test_prefill_in_several_rounds(device, page, monkeypatch):
-    monkeypatch.setattr(
-        "sageattn._backends.native.kvcache._MOST_PREFILL_BYTES", 2 * 4 * 80 * 2 * 64
-    )
-    check(filled(device, [59, 3, 40], 12, dim=64, page=page), causal=True)
+def test_prefill_in_several_rounds(gpu, page, monkeypatch):
+    case, of_one_sample = filled(gpu, [59, 3, 40], 12, dim=64, page=page), 4 * (80 + TILE) * 2 * 64
+    for room, samples in ((2 * of_one_sample, [2, 1]), (of_one_sample // 2, [1, 1, 1])):
+        monkeypatch.setattr(native, "_MOST_PREFILL_BYTES", room)
+        with mock.patch.object(native, "_prefill", wraps=native._prefill) as one_round:
+            check(case, causal=True)
+        assert [len(call.args[1]) for call in one_round.call_args_list] == samples

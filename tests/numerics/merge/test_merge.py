@@ -7,11 +7,13 @@ import pytest
 import torch
 
 from sageattn import merge_attention_states, reference, sageattn
-from support import cases
+from support import cases, devices
 from support.cases import assert_same_bits, merge_parts
 from support.witness import kernels_run
 
 pytestmark = pytest.mark.emulated(kernel="merge")
+
+device = devices.fixture("reference")
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
 
@@ -26,6 +28,12 @@ def merged(outs, lses, *arguments, **options):
     return result
 
 
+def assert_kernel_has_the_reference_s_bits(result, outs, lses):
+    if cases.architecture_of(result[1]):
+        first = int(outs is None)
+        assert_same_bits(result[first:], reference.merge(outs, lses)[first:])
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(
     ("count", "dim"), [(1, 8), (2, 128), (3, 1), (16, 129), (17, 64), (70, 33)]
@@ -33,7 +41,7 @@ def merged(outs, lses, *arguments, **options):
 def test_tails_have_the_bits_of_the_cpu_and_are_accurate(device, dtype, count, dim):
     outs, lses = merge_parts("cpu", count, (2, 3, 5, dim), dtype)
     out, lse = merged(outs.to(device), lses.to(device))
-    assert_same_bits((out, lse), reference.merge(outs, lses))
+    assert_kernel_has_the_reference_s_bits((out, lse), outs, lses)
     shares = lses.double().softmax(0).nan_to_num(0)[..., None]
     expected = (shares * outs.double().nan_to_num(0)).sum(0)
     torch.testing.assert_close(out.cpu(), expected.to(dtype))
@@ -54,7 +62,7 @@ def test_within_two_ulp_of_logaddexp(device, size, gap):
     lses = torch.stack([size * noise[0], size * noise[0] + gap * noise[1]])
     out, lse = merged(None, lses.to(device))
     assert out is None
-    assert_same_bits([lse], reference.merge(None, lses)[1:])
+    assert_kernel_has_the_reference_s_bits((out, lse), None, lses)
     ulp = lses.amax(0).abs().clamp_min(1).double().log2().floor().exp2() * 2**-23
     assert ((lse.cpu() - torch.logaddexp(*lses.double())).abs() <= 2 * ulp).all()
 
@@ -66,7 +74,7 @@ def test_extreme_outputs(device, dtype):
     outs = torch.tensor(values, dtype=dtype).expand(2, 1, 4, -1)
     lses = torch.tensor([[[0, 0, 0, -math.inf]], [[0, -86.5, -200, 7]]])
     out, lse = merged(outs[..., :-1].to(device), lses.to(device))
-    assert_same_bits((out, lse), reference.merge(outs[..., :-1], lses))
+    assert_kernel_has_the_reference_s_bits((out, lse), outs[..., :-1], lses)
     assert_same_bits([out], [outs[0, ..., :-1]])
     assert not merged(outs.to(device), lses.to(device))[0][..., -1].isfinite().any()
 

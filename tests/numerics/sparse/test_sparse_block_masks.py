@@ -1,11 +1,13 @@
 """A caller's own pattern equals attention under the expanded mask."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
 
 from sageattn import sparse_sageattn
+from sageattn._backends.native import sparse as native
 from support import cases
 from support.oracle import exact
 
@@ -25,16 +27,19 @@ def pattern(q, k, size, *leading):
 
 
 def check(q, k, v, recipe, blocks, size, attn_mask=None, **options):
-    keywords = cases.keywords_of(recipe) | options
-    result = sparse_sageattn(
-        q, k, v, block_mask=blocks, attn_mask=attn_mask, return_lse=True, **keywords
-    )
+    """Also proves that the kernels got the blocks, unless `attn_mask` makes the call dense."""
+    keywords = cases.keywords_of(recipe) | options | {"attn_mask": attn_mask, "return_lse": True}
+    with mock.patch.object(native, "launch_blocks", wraps=native.launch_blocks) as launch:
+        result = sparse_sageattn(q, k, v, block_mask=blocks, **keywords)
+    joins = attn_mask is None or (attn_mask.dtype == torch.bool and attn_mask.shape[-2] == 1)
+    launched = [call.args[0].recipe.label for call in launch.call_args_list]
+    assert launched == ([recipe] if joins and cases.architecture_of(q) else [])
     mask = expanded(blocks, size, q, k)
     if attn_mask is not None:
         is_bool = attn_mask.dtype == torch.bool
         mask = mask & attn_mask if is_bool else attn_mask.where(mask, -math.inf)
     options.pop("block_size", None)
-    if cases.architecture_of(q) and recipe != "exact":
+    if recipe != "exact":
         cases.assert_matches_reference(result, q, k, v, recipe, attn_mask=mask, **options)
     cases.assert_close_to_exact(result, q, k, v, recipe, attn_mask=mask, **options)
     assert not result[0][result[1].isneginf()].any()
