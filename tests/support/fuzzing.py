@@ -38,9 +38,10 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, arguments=(), keywords=None):
         if op.namespace == "sageattn":
-            names = (formal.name for formal in op._schema.arguments)
+            defaults = {formal.name: formal.default_value for formal in op._schema.arguments}
             copies = (x.to("cpu", copy=True) if isinstance(x, Tensor) else x for x in arguments)
-            self.calls.append(NativeCall(op, dict(zip(names, copies, strict=True))))
+            given = dict(zip(defaults, copies, strict=False))  # torch leaves out a last default
+            self.calls.append(NativeCall(op, defaults | given))
         return op(*arguments, **keywords or {})
 
 
