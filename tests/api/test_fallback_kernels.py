@@ -4,16 +4,17 @@ import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from sageattn import (
-    explain,
-    sageattn,
-    sageattn_varlen,
-    scaled_dot_product_attention,
-    sparse_sageattn,
-)
+from sageattn import explain, sageattn, scaled_dot_product_attention, sparse_sageattn
 from sageattn._backends.native import attention as native
 from sageattn._backends.native import sparse as native_sparse
-from support.cases import assert_exact, assert_same_bits, gaussian, random_mask, relative_l1
+from support.cases import (
+    assert_exact,
+    assert_same_bits,
+    gaussian,
+    packed_alone,
+    random_mask,
+    relative_l1,
+)
 from support.oracle import exact
 from support.witness import kernels_run
 
@@ -107,17 +108,11 @@ def test_with_little_memory_heads_run_in_turn_with_the_same_bits(gpu, auto_quant
     assert_same_bits(sageattn(q, k, v, **options), expected)
 
 
-def packed(q, k, v, **options):
-    offsets = [torch.tensor([0, x.shape[2]], dtype=torch.int32) for x in (q, k)]
-    tokens = (x[0].transpose(0, 1) for x in (q, k, v))
-    return sageattn_varlen(*tokens, *offsets, None, None, **options).transpose(0, 1)[None]
-
-
 def sparse(q, k, v, **options):
     return sparse_sageattn(q, k, v, topk=0.5, **options)
 
 
-@pytest.mark.parametrize("function", [sageattn, scaled_dot_product_attention, packed, sparse])
+@pytest.mark.parametrize("function", [sageattn, scaled_dot_product_attention, packed_alone, sparse])
 @pytest.mark.emulated(kernel=None)
 def test_with_no_scratch_auto_gives_way_to_sdpa(gpu, auto_quantizes, monkeypatch, function):
     q, k, v = gaussian(gpu, 40, 4096, 64)

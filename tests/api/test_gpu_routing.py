@@ -1,7 +1,6 @@
 """What reaches the native ops on a GPU. CPU tensors stand in, and the ops only take notes."""
 
 import warnings
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +10,7 @@ from sageattn import attend, explain, patch_sdpa, quantize, sageattn, sageattn_v
 from sageattn._core.types import Options, Problem
 from sageattn._ops import dispatch
 from support.host_fixtures import pretend_to_be_hopper
+from support.tracing import compile_whole
 
 FAST, ACCURATE, FP8, EXACT = 0, 1, 2, 3  # the last is float16's
 NO_LIMIT = 2**30
@@ -19,24 +19,15 @@ NO_LIMIT = 2**30
 @pytest.fixture
 def calls(monkeypatch):
     """Pretends to be a GPU that quantizes from 100 keys on. Lists each native call's arguments."""
-    noted = []
-
-    def noting(names):
-        def note(*values):
-            every = f"{names} target recipe is_causal left right scale has_few_keys".split()
-            noted.append(SimpleNamespace(**dict(zip(every, values, strict=False))))
-
-        return SimpleNamespace(default=note)
-
-    pretend_to_be_hopper(
+    scalars = "target recipe is_causal left right scale has_few_keys"
+    with pretend_to_be_hopper(
         monkeypatch,
         100,
-        _attend=noting("q k v mask q_offsets k_offsets out lse scratch"),
-        _quantize=noting("q k v mask packed keeps_queries"),
-        _attend_quantized=noting("q packed kv_heads keys mask out lse counter"),
-    )
-    yield noted
-    dispatch._route.cache_clear()
+        _attend=f"q k v mask q_offsets k_offsets out lse scratch {scalars}",
+        _quantize=f"q k v mask packed keeps_queries {scalars}",
+        _attend_quantized=f"q packed kv_heads keys mask out lse counter {scalars}",
+    ) as noted:
+        yield noted
 
 
 def half(*shape):
@@ -97,8 +88,7 @@ def test_the_patch_passes_everything_on(calls, monkeypatch, is_compiled):
     def model(x, mask):
         return F.scaled_dot_product_attention(x, x, x, mask, scale=0.5)
 
-    torch.compiler.reset()
-    run = torch.compile(model, backend="aot_eager", fullgraph=True) if is_compiled else model
+    run = compile_whole(model) if is_compiled else model
     monkeypatch.setenv("SAGEATTN_PRECISION", "fast")
     for precision in ("accurate", None, "exact"):
         with patch_sdpa(precision=precision):

@@ -13,6 +13,7 @@ from sageattn._ops import dispatch
 from sageattn._plan import kvcache as kvcache_planner
 from support import cases
 from support.cache_cases import Case, assert_close, expected, filled
+from support.tracing import captured, check_op, compile_whole, without_waiting
 from support.witness import kernels_run
 
 Q, CACHE = torch.zeros(2, 1, 4, 64).half(), torch.zeros(2, 32, 2, 64).half()
@@ -143,10 +144,7 @@ def test_splits_fill_an_h100(q, kv_heads, capacity, left, splits):
 
 @pytest.mark.parametrize("page", [None, 16])
 def test_compiled_whole_with_dynamic_shapes(device, page):
-    torch.compiler.reset()
-    compiled = torch.compile(
-        attention_with_kvcache, backend="aot_eager", fullgraph=True, dynamic=True
-    )
+    compiled = compile_whole(attention_with_kvcache, dynamic=True)
     for lengths, queries in (([30, 70], 2), ([9, 100, 50], 11)):
         case = filled(device, lengths, queries, page=page)
         for given in (case.lengths, min(lengths)):
@@ -159,9 +157,8 @@ def test_compiled_whole_with_dynamic_shapes(device, page):
 @pytest.mark.parametrize("page", [None, 16])
 @pytest.mark.emulated(kernel="decode")
 def test_a_growing_integer_length_compiles_twice(device, page):
-    torch.compiler.reset()
     case, counter = filled(device, [70, 70], dim=64, page=page), CompileCounter()
-    compiled = torch.compile(attention_with_kvcache, backend=counter, fullgraph=True)
+    compiled = compile_whole(attention_with_kvcache, backend=counter)
     for length in (1, 2, 16, 17, 70):
         out = compiled(*case[:3], cache_seqlens=length, block_table=case.table)
         assert torch.equal(out, case.attend(cache_seqlens=length)[0])
@@ -182,11 +179,8 @@ def test_an_exported_program_follows_the_lengths(device):
 def test_the_op_describes_its_results(device):
     case = filled(device, [30, 70], 2, page=16)
     q, k, v = case.q.mT.contiguous().mT, case.k.nan_to_num(), case.v.nan_to_num()
-    torch.library.opcheck(
-        torch.ops.sageattn._kvcache_attention.default,
-        (q, k, v, case.lengths, case.table, -1, 0, None, 0, True),
-        test_utils=("test_schema", "test_faketensor"),
-    )
+    op = torch.ops.sageattn._kvcache_attention
+    check_op(op, q, k, v, case.lengths, case.table, -1, 0, None, 0, True)
 
 
 @pytest.mark.gpu
@@ -195,9 +189,7 @@ def test_the_op_describes_its_results(device):
 def test_one_graph_follows_growing_lengths(queries, page):
     case = filled("cuda", [5000, 5000], queries, page=page)
     case.attend(causal=True)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = case.attend(causal=True)
+    graph, result = captured(lambda: case.attend(causal=True))
     for lengths in ([0, 1], [16, 17], [700, 129], [5000, 4097]):
         case.lengths.copy_(torch.tensor(lengths))
         graph.replay()
@@ -209,11 +201,8 @@ def test_one_graph_follows_growing_lengths(queries, page):
 @pytest.mark.parametrize("queries", [1, 20])
 def test_a_call_never_waits_for_the_gpu_and_repeats_its_bits(queries):
     case = filled("cuda", [3000, 77], queries, page=16)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with without_waiting():
         results = [case.attend(block_table=case.table.long()) for _ in range(2)]
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     cases.assert_same_bits(*results)
 
 

@@ -5,6 +5,7 @@ import torch
 
 from sageattn import merge_attention_states
 from support.cases import assert_same_bits, merge_parts
+from support.tracing import check_op, compile_whole
 
 OUT, LSE = torch.zeros(2, 3, 4, 8), torch.zeros(2, 3, 4)
 
@@ -62,8 +63,7 @@ def every_form(outs, lses):
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
 def test_compiling_keeps_the_bits(device, backend):
-    torch.compiler.reset()
-    compiled = torch.compile(every_form, backend=backend, fullgraph=True, dynamic=True)
+    compiled = compile_whole(every_form, backend=backend, dynamic=True)
     for shape in ((2, 3, 4, 72), (5, 2, 4, 16)):
         inputs = merge_parts(device, 3, shape)
         assert_same_bits(compiled(*inputs), every_form(*inputs))
@@ -71,8 +71,5 @@ def test_compiling_keeps_the_bits(device, backend):
 
 def test_the_op_describes_its_results(device):
     outs, lses = (x.nan_to_num().transpose(2, 3) for x in merge_parts(device, 2))
-    torch.library.opcheck(
-        torch.ops.sageattn._merge_states.default,
-        (list(outs), list(lses), "HND"),
-        test_utils=("test_schema", "test_faketensor"),
-    )
+    op = torch.ops.sageattn._merge_states
+    check_op(op, list(outs), list(lses), "HND")

@@ -17,9 +17,9 @@ from support import cases
 PACKAGE = Path(sageattn.__file__).parent
 
 
-def python(*arguments, package=PACKAGE, **variables):
+def python(*arguments, package=PACKAGE, status=0, **variables):
     environment = os.environ | {"PYTHONPATH": str(package.parent)} | variables
-    return subprocess.run(
+    result = subprocess.run(
         [sys.executable, *arguments],
         capture_output=True,
         text=True,
@@ -27,6 +27,14 @@ def python(*arguments, package=PACKAGE, **variables):
         env=environment,
         timeout=600,
     )
+    assert result.returncode == status, result.stderr
+    return result
+
+
+def import_error(code, package=PACKAGE):
+    last_line = python("-c", code, package=package, status=1).stderr.splitlines()[-1]
+    assert last_line.startswith("ImportError")
+    return last_line
 
 
 def test_public_names():
@@ -39,8 +47,7 @@ import sys, torch, sageattn
 assert not torch.cuda.is_initialized()
 assert not {"torch._dynamo", "triton"} & set(sys.modules)
 """
-    result = python("-c", code, CUDA_VISIBLE_DEVICES="")
-    assert result.returncode == 0, result.stderr
+    python("-c", code, CUDA_VISIBLE_DEVICES="")
 
 
 def test_first_calls_import_no_compiler_stack(device):
@@ -53,8 +60,7 @@ sageattn.sageattn(q, k, v, attn_mask=torch.ones(2, dtype=torch.bool, device="{de
 sageattn.scaled_dot_product_attention(q, k, v)
 assert not {{"sympy", "torch._dynamo"}} & set(sys.modules)
 """
-    result = python("-c", code)
-    assert result.returncode == 0, result.stderr
+    python("-c", code)
 
 
 def test_a_patch_made_before_the_compiler_is_imported():
@@ -68,8 +74,7 @@ def call(): return F.scaled_dot_product_attention(q, q, q)
 call(), patch.restore(), call()
 assert ["sageattn._attention" in graph for graph in graphs] == [True, False], graphs
 """
-    result = python("-c", code)
-    assert result.returncode == 0, result.stderr
+    python("-c", code)
 
 
 @pytest.mark.parametrize("content", [None, b"not a library"], ids=["missing", "unloadable"])
@@ -77,21 +82,18 @@ def test_a_broken_library_is_an_import_error(tmp_path, content):
     package = Path(shutil.copytree(PACKAGE, tmp_path / "sageattn"))
     library = package / "_native" / "libsageattn.so"
     library.write_bytes(content) if content else library.unlink()
-    last_line = python("-c", "import sageattn", package=package).stderr.splitlines()[-1]
-    assert last_line.startswith("ImportError") and "reinstall" in last_line
+    assert "reinstall" in import_error("import sageattn", package=package)
 
 
 def test_a_second_copy_is_an_import_error(tmp_path):
     shutil.copytree(PACKAGE, tmp_path / "vendored")
     code = f"import sys, sageattn; sys.path.append({str(tmp_path)!r}); import vendored"
-    last_line = python("-c", code).stderr.splitlines()[-1]
-    assert last_line.startswith("ImportError") and "keep only one" in last_line
+    assert "keep only one" in import_error(code)
 
 
 def test_an_old_torch_is_an_import_error():
     code = "import torch; torch.__version__ = type(torch.__version__)('2.9.1'); import sageattn"
-    last_line = python("-c", code).stderr.splitlines()[-1]
-    assert last_line.startswith("ImportError") and "upgrade torch" in last_line
+    assert "upgrade torch" in import_error(code)
 
 
 FIRST_CALLS = {
@@ -118,13 +120,11 @@ def call(): return sageattn.sageattn(q, k, v, precision="fast")
 {FIRST_CALLS[first]}
 assert torch.equal(out, call())
 """
-    result = python("-c", code)
-    assert result.returncode == 0, result.stderr
+    python("-c", code)
 
 
 def test_demo_without_a_gpu_says_so():
     result = python("-m", "sageattn", CUDA_VISIBLE_DEVICES="")
-    assert result.returncode == 0, result.stderr
     assert "No GPU" in result.stdout and "fast on reference" in result.stdout
 
 

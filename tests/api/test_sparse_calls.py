@@ -9,6 +9,7 @@ from sageattn import sageattn, sparse_sageattn
 from sageattn._backends import sparse as sparse_backend
 from support import cases
 from support.sparse_cases import clustered
+from support.tracing import captured, check_op, compile_whole, without_waiting
 
 X = torch.zeros(1, 2, 512, 64, dtype=torch.bfloat16)
 BLOCKS = torch.ones(4, 8, dtype=torch.bool)
@@ -127,8 +128,7 @@ def step_inputs(device, length, seed=0):
 
 
 def test_compiled_whole_with_dynamic_shapes(device):
-    torch.compiler.reset()
-    compiled = torch.compile(two_steps, backend="aot_eager", fullgraph=True, dynamic=True)
+    compiled = compile_whole(two_steps, dynamic=True)
     for length in (517, 700):
         inputs = step_inputs(device, length)
         result, expected = compiled(*inputs), two_steps(*inputs)
@@ -140,20 +140,15 @@ def test_the_op_describes_its_results(device):
     q, k, v = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in clustered(device, 200, 300))
     rule = torch.full((2, 3), 0.5, device=device)
     sparsity = rule, False, True, None, None, [0, 5], [], None, 0, 0, None, True, True
-    torch.library.opcheck(
-        torch.ops.sageattn._sparse_attention.default,
-        (q, k, v, *sparsity, False, None, True, "fast"),
-        test_utils=("test_schema", "test_faketensor"),
-    )
+    op = torch.ops.sageattn._sparse_attention
+    check_op(op, q, k, v, *sparsity, False, None, True, "fast")
 
 
 @pytest.mark.gpu
 def test_a_cuda_graph_follows_new_values():
     static = step_inputs("cuda", 900)
     two_steps(*static)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = two_steps(*static)
+    graph, result = captured(lambda: two_steps(*static))
     fresh = step_inputs("cuda", 900, seed=1)
     for old, new in zip(static, fresh, strict=True):
         old.copy_(new)
@@ -164,9 +159,6 @@ def test_a_cuda_graph_follows_new_values():
 @pytest.mark.gpu
 def test_a_call_never_waits_for_the_gpu_and_repeats_its_bits():
     inputs = step_inputs("cuda", 9000)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with without_waiting():
         results = [(*two_steps(*inputs), sparse_sageattn(*inputs[:3])) for _ in range(2)]
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     cases.assert_same_bits(*results)

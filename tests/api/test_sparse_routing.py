@@ -1,7 +1,6 @@
 """What reaches the native sparse ops on a GPU. CPU tensors stand in, and the ops take notes."""
 
 import math
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,8 +11,8 @@ from sageattn import explain, patch_sdpa, sageattn, sparse_sageattn
 from sageattn._core import sparsity
 from sageattn._core.grouping import Grouping
 from sageattn._core.sparsity import Selection
-from sageattn._ops import dispatch
 from support.host_fixtures import pretend_to_be_hopper
+from support.tracing import compile_whole
 
 FAST, ACCURATE, EXACT = 0, 1, 3
 SCALARS = "target recipe is_causal left right scale"
@@ -24,31 +23,18 @@ SELECTION = " ".join(Selection._fields)
 @pytest.fixture
 def calls(monkeypatch):
     """Pretends to be a GPU that quantizes from 1000 keys on, with blocks of 192 queries."""
-    noted = []
-
-    def noting(op, names):
-        def note(*values):
-            noted.append(SimpleNamespace(op=op, **dict(zip(names.split(), values, strict=False))))
-
-        return SimpleNamespace(default=note)
-
-    pretend_to_be_hopper(
+    with pretend_to_be_hopper(
         monkeypatch,
         1000,
-        _attend=noting("dense", f"q k v mask q_offsets k_offsets out lse scratch {SCALARS}"),
-        _regroup=noting("regroup", f"{SIDES} scratch target recipe"),
-        _attend_selected=noting(
-            "selected", f"q k v mask {SELECTION} out lse chosen scratch to_select {SCALARS}"
-        ),
-        _attend_blocks=noting(
-            "blocks", f"q k v blocks block_keys depths out lse scratch {SCALARS}"
-        ),
+        _attend=f"q k v mask q_offsets k_offsets out lse scratch {SCALARS}",
+        _regroup=f"{SIDES} scratch target recipe",
+        _attend_selected=f"q k v mask {SELECTION} out lse chosen scratch to_select {SCALARS}",
+        _attend_blocks=f"q k v blocks block_keys depths out lse scratch {SCALARS}",
         _block_queries=lambda *_: 192,
         _regroup_bytes=lambda *_: 16,
         _selection_bytes=lambda *_: 16,
-    )
-    yield noted
-    dispatch._route.cache_clear()
+    ) as noted:
+        yield noted
 
 
 def half(length, heads=4):
@@ -56,7 +42,7 @@ def half(length, heads=4):
 
 
 def ran(calls):
-    return [each.op for each in calls]
+    return ["dense" if each.op == "_attend" else each.op.split("_")[-1] for each in calls]
 
 
 @pytest.mark.parametrize(
@@ -119,10 +105,8 @@ def test_the_tensors_are_as_the_ops_need_them(calls, mask):
     ]:
         assert (tensor.shape, tensor.dtype) == (shape, dtype) and tensor.is_contiguous()
     assert selected.query_order is regroup.qorder and selected.key_order is regroup.korder
-    assert regroup.qspans[1, 3].tolist() == [200, 8000] and regroup.kspans[0, 0].tolist() == [
-        1,
-        8999,
-    ]
+    assert regroup.qspans[1, 3].tolist() == [200, 8000]
+    assert regroup.kspans[0, 0].tolist() == [1, 8999]
     assert selected.pinned_queries[0, 0].nonzero().flatten().tolist() == [0, 1]
     assert selected.rule[3].tolist() == [0.25, 0, math.inf]
     assert mask is None or selected.mask.shape == (2, 4, 1, 9000)
@@ -154,7 +138,8 @@ def test_a_block_mask_arrives_in_stripes(calls, length, recipe, size, has_paddin
     mask = (tokens < torch.tensor([[200], [250]]))[:, None, None] if has_padding else None
     sparse_sageattn(x, x, x, block_mask=blocks, attn_mask=mask)
     (call,) = calls
-    assert (call.op, call.recipe, call.block_keys) == ("blocks", recipe, 1 if has_padding else 64)
+    assert ran(calls) == ["blocks"]
+    assert (call.recipe, call.block_keys) == (recipe, 1 if has_padding else 64)
     expected = blocks[None, :, tokens[::64, None] // size[0], tokens[:: call.block_keys] // size[1]]
     assert torch.equal(call.blocks, expected & mask if has_padding else expected)
 
@@ -176,8 +161,7 @@ def test_the_switches_reach_only_long_self_attention(calls, monkeypatch, is_comp
             x = x + F.scaled_dot_product_attention(q, k, k)[:, :, :1]
         return x
 
-    torch.compiler.reset()
-    run = torch.compile(model, backend="aot_eager", fullgraph=True) if is_compiled else model
+    run = compile_whole(model) if is_compiled else model
     default = sparsity.rule_of(None, None, half(1))[0].tolist()
     for variable, sparse, rule in [
         ("", None, None),

@@ -9,6 +9,7 @@ from sageattn import sageattn
 from sageattn._cli import measure, shapes
 from support import every_call
 from support.cases import assert_same_bits, attend, check, gaussian
+from support.tracing import captured
 
 pytestmark = pytest.mark.gpu
 
@@ -23,14 +24,12 @@ def test_same_input_same_bits(recipe, dim):
 
 def test_graph_replays_on_new_values(precision):
     tensors = gaussian("cuda", 3000, 700, heads=16)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        captured = attend(*tensors, precision)
+    graph, result = captured(lambda: attend(*tensors, precision))
     for seed in (1, 2):
         for x, new in zip(tensors, gaussian("cuda", 3000, 700, heads=16, seed=seed), strict=True):
             x.copy_(new)
         graph.replay()
-        assert_same_bits(captured, attend(*tensors, precision))
+        assert_same_bits(result, attend(*tensors, precision))
 
 
 def test_waits_for_its_own_stream(precision):

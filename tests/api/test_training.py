@@ -7,15 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from sageattn import (
-    patch_sdpa,
-    sageattn,
-    sageattn_varlen,
-    scaled_dot_product_attention,
-    sparse_sageattn,
-)
+from sageattn import patch_sdpa, sageattn, scaled_dot_product_attention, sparse_sageattn
 from sageattn._core import torch_private
-from support.cases import gaussian, random_mask, relative_l1
+from support.cases import gaussian, packed_alone, random_mask, relative_l1
 from support.oracle import exact
 from support.witness import recipes_run
 
@@ -90,11 +84,6 @@ def test_a_checkpoint_may_be_recomputed_after_the_patch_has_ended(device):
     torch.testing.assert_close(got, expected, atol=0, rtol=0)
 
 
-def packed(q, k, v):
-    offsets = torch.tensor([0, q.shape[2]], dtype=torch.int32, device=q.device)
-    return sageattn_varlen(*(x[0].transpose(0, 1) for x in (q, k, v)), offsets, offsets, 0, 0)
-
-
 def compiled(*tensors):
     return torch.compile(sageattn, backend="aot_eager", fullgraph=True)(*tensors)
 
@@ -106,7 +95,7 @@ def sparse(q, k, v):
 @pytest.mark.usefixtures("auto_quantizes")
 @pytest.mark.parametrize("is_frozen", [False, True])
 @pytest.mark.parametrize(
-    "attention", [scaled_dot_product_attention, sageattn, compiled, packed, sparse]
+    "attention", [scaled_dot_product_attention, sageattn, compiled, packed_alone, sparse]
 )
 def test_both_passes_of_a_reentrant_checkpoint_agree(device, attention, is_frozen):
     def block(weight):

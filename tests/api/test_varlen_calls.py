@@ -9,6 +9,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from sageattn import sageattn_varlen
 from support.cases import assert_exact, assert_same_bits, gaussian, relative_l1
 from support.oracle import exact
+from support.tracing import check_op, compile_whole
 
 # Offsets of 60 queries and 90 keys as given, then as they count.
 OFFSETS = {
@@ -101,17 +102,15 @@ def test_gradients_eager_and_traced(device, options, name):
 
 @pytest.mark.parametrize("precision", ["auto", "fast"])
 def test_one_graph_for_any_batch(device, precision):
-    torch.compiler.reset()
     counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(call, backend=counter, fullgraph=True, dynamic=True)
+    compiled = compile_whole(call, backend=counter, dynamic=True)
     for queries, name in ((60, "empty segments"), (71, "whole")):
         offsets = [torch.tensor(each, device=device) for each in OFFSETS[name][:2]]
         arguments, options = (*packed(device, queries=queries), *offsets), {"precision": precision}
         assert_same_bits(compiled(*arguments, **options), call(*arguments, **options))
     assert counter.frame_count == 1
-    op = torch.ops.sageattn._packed_attention.default
-    tests = ("test_schema", "test_faketensor")
-    torch.library.opcheck(op, (*arguments, True, None, True, precision), test_utils=tests)
+    op = torch.ops.sageattn._packed_attention
+    check_op(op, *arguments, True, None, True, precision)
 
 
 def test_vmap(device):

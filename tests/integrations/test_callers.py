@@ -23,6 +23,7 @@ from support.host_calls import (
     recipe_of,
 )
 from support.oracle import exact_output
+from support.tracing import compile_whole
 from support.witness import recipes_run
 
 pytestmark = pytest.mark.usefixtures("auto_quantizes")
@@ -162,8 +163,7 @@ def test_traced_by_kjnodes_and_wan_video_wrapper(sageattention, device, name):
         attend = getattr(sageattention, name)
         return attend(q, k, v, attn_mask=mask, dropout_p=0.0, is_causal=False, tensor_layout="NHD")
 
-    torch.compiler.reset()
-    compiled = torch.compile(call, backend="aot_eager", fullgraph=True)
+    compiled = compile_whole(call)
     q, k, v = nhd(gaussian(device, 200, 300))
     check_dense(compiled, (q, k, v.half()), "NHD", recipe_of(name), mask=mask)
 

@@ -14,6 +14,7 @@ import sageattn
 from support.cases import cosine
 from support.diffusers_models import build, size_of
 from support.oracle import exact_output
+from support.tracing import compile_whole
 from support.witness import recipes_run
 
 # diffusers' "sage" refuses the masks of HunyuanVideo and LTX, and never reaches CogVideoX.
@@ -98,10 +99,9 @@ def run(model, inputs, route, fault=no_fault, compiled=False):
     device, forward = model.device.type, model
     with torch.no_grad(), recording(model, route, fault) as calls:
         if compiled:
-            torch.compiler.reset()
             # For the CPU, inductor would spend minutes in the C++ compiler.
             backend = "inductor" if device == "cuda" else "aot_eager"
-            forward = torch.compile(model, backend=backend, fullgraph=True)
+            forward = compile_whole(model, backend=backend)
             forward(**inputs)
             calls.clear()
         with recipes_run(device) as recipes:
@@ -116,10 +116,13 @@ def video_calls(result, name, device):
     return calls
 
 
-def assert_matches_sdpa(result, expected, name, device, recipe="fast"):
+def assert_matches_sdpa(diffusers, name, device, route, recipe="fast", compiled=False):
     def is_quantized(call):
         return sageattn.explain(call.q, call.k, call.v, attn_mask=call.mask).precision == "fast"
 
+    model, inputs = build(diffusers, name, device)
+    expected = model(**inputs).sample
+    result = run(model, inputs, route, compiled=compiled)
     assert all(map(is_quantized, video_calls(result, name, device)))
     assert set(result.recipes) == {recipe}
     # More only on the CPU, where each sequence of a packed batch is a call of the reference.
@@ -138,22 +141,16 @@ def reference_on_the_cpu(device, request):
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 @pytest.mark.parametrize(("name", "route"), ROUTES)
 def test_transformer(diffusers, device, name, route, compiled):
-    model, inputs = build(diffusers, name, device)
-    expected = model(**inputs).sample
-    assert_matches_sdpa(run(model, inputs, route, compiled=compiled), expected, name, device)
+    assert_matches_sdpa(diffusers, name, device, route, compiled=compiled)
 
 
 @pytest.mark.parametrize(("backend", "recipe"), OTHER_BACKENDS.items())
 def test_other_backends(diffusers, device, backend, recipe):
-    model, inputs = build(diffusers, "flux", device)
-    expected = model(**inputs).sample
-    assert_matches_sdpa(run(model, inputs, backend), expected, "flux", device, recipe)
+    assert_matches_sdpa(diffusers, "flux", device, backend, recipe)
 
 
 def test_sage_varlen_with_padded_prompts(diffusers, device):
-    model, inputs = build(diffusers, "hunyuan_video", device)
-    expected = model(**inputs).sample
-    assert_matches_sdpa(run(model, inputs, "sage_varlen"), expected, "hunyuan_video", device)
+    assert_matches_sdpa(diffusers, "hunyuan_video", device, "sage_varlen")
 
 
 @pytest.mark.parametrize("name", ["hunyuan_video", "ltx"])

@@ -10,6 +10,7 @@ from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from sageattn import patch_sdpa, scaled_dot_product_attention
 from support.cases import gaussian, random_mask, relative_l1
 from support.oracle import exact
+from support.tracing import compile_whole
 
 TORCH_SDPA = F.scaled_dot_product_attention
 
@@ -142,9 +143,8 @@ def test_the_patch_compiles_whole(device, name):
         arguments, keywords = CALLS[name](*tensors)
         return F.scaled_dot_product_attention(*arguments, **keywords)
 
-    torch.compiler.reset()
     tensors = *gaussian(device, 40, 80, 64, batch=2, heads=4), random_mask(device, 40, 80)
-    compiled = torch.compile(call, backend="aot_eager", fullgraph=True, dynamic=True)
+    compiled = compile_whole(call, dynamic=True)
     with patch_sdpa(precision="accurate"):
         torch.testing.assert_close(compiled(*tensors), call(*tensors), equal_nan=True)
 

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 from sageattn import explain, patch_sdpa
 from support.cases import assert_same_bits
+from support.tracing import compile_whole
 
 KINDS = 60  # cuDNN builds a plan for each, which takes far longer than a case
 
@@ -104,8 +105,6 @@ def test_a_compiled_call_has_torch_s_bits_too(device, is_bool):
     kind = Kind(torch.bfloat16, shape, 4, 50, True, (40, 50), is_bool, {"scale": -0.1}, False)
     tensors = tensors_of(kind, device, random.Random(5))
     (expected,) = results_of(attention, kind, *tensors)
-    torch.compiler.reset()
     with patch_sdpa():
-        compiled = torch.compile(attention, backend="aot_eager", fullgraph=True)
-        (out,) = results_of(compiled, kind, *tensors)
+        (out,) = results_of(compile_whole(attention), kind, *tensors)
     assert_same_bits([out], [expected], allows_nan=True)

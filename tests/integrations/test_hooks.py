@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from sageattn import patch_sdpa, sageattn
 from support.cases import gaussian
+from support.tracing import compile_whole
 from support.witness import recipes_run
 
 BEFORE = F.scaled_dot_product_attention
@@ -66,11 +67,6 @@ def attention(q, k, v):
     return F.scaled_dot_product_attention(q, k, v)
 
 
-def compiled(function, backend="aot_eager"):
-    torch.compiler.reset()
-    return torch.compile(function, backend=backend, fullgraph=True)
-
-
 @pytest.mark.usefixtures("auto_quantizes")
 @pytest.mark.parametrize("how", ["eager", "compiled around", "compiled inside"])
 @pytest.mark.parametrize("lookup", LOOKUPS)
@@ -83,8 +79,9 @@ def test_a_mode_acts_once_and_what_it_passes_on_is_quantized(device, lookup, how
 
     with patch_sdpa():
         mode = doubling_mode(LOOKUPS[lookup]())
-        inner = compiled(attention) if how == "compiled inside" else attention
-        out = (compiled(under_the_mode) if how == "compiled around" else under_the_mode)(*tensors)
+        inner = compile_whole(attention) if how == "compiled inside" else attention
+        outer = compile_whole(under_the_mode) if how == "compiled around" else under_the_mode
+        out = outer(*tensors)
     assert torch.equal(out, 2 * sageattn(*tensors, precision="fast"))
 
 
@@ -101,7 +98,7 @@ def test_modes_keep_their_order(early, is_compiled):
     expected = 2 * (2 * attention(*tensors) + 1) + 5
     assert torch.equal(nested(*tensors), expected)
     with patch_sdpa():
-        assert torch.equal((compiled(nested) if is_compiled else nested)(*tensors), expected)
+        assert torch.equal((compile_whole(nested) if is_compiled else nested)(*tensors), expected)
 
 
 def test_a_mode_that_logs_gets_the_unpatched_call_and_nothing_else(auto_quantizes):
@@ -238,7 +235,7 @@ def test_a_subclass_acts_once(device, lookup, is_compiled):
                 return 2 * out if is_sdpa(func) else out
 
         # torch's other backends fail on such a subclass without the patch too.
-        function = compiled(attention, "eager") if is_compiled else attention
+        function = compile_whole(attention, "eager") if is_compiled else attention
         return function(q, k.as_subclass(Doubling), v).as_subclass(torch.Tensor)
 
     with patch_sdpa():

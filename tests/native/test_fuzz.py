@@ -13,7 +13,6 @@ from torch import Tensor
 
 from rdna import machine
 from rdna.marks import needs_llvm
-from sageattn._backends.native import library
 from support import ROOT, every_call
 from support.cases import assert_same_bits
 from support.every_call import FEW_KEYS, Case
@@ -123,10 +122,6 @@ def test_the_sanitized_cases_launch_every_kernel_on_rdna():
                 case.run("cpu")
             launched[max(64, 1 << (case.dim - 1).bit_length())] |= set(kernels)
 
-    def kernels_of(unit):
-        code = (library.NATIVE / f"gfx1201_{unit}.co").read_bytes()
-        return {name.decode() for name in re.findall(rb"sageattn_(\w+)\.kd", code)}
-
     for dim, kernels in launched.items():
-        assert kernels_of(f"d{dim}") <= kernels
-    assert kernels_of("decode") <= set().union(*launched.values())
+        assert machine.kernels_in("gfx1201", f"d{dim}") <= kernels
+    assert machine.kernels_in("gfx1201", "decode") <= set().union(*launched.values())

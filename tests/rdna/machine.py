@@ -1,5 +1,6 @@
 """Runs the public calls on an emulated GPU, with the library and kernels that the package ships."""
 
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
@@ -52,9 +53,16 @@ def emulating(target: str, with_self_check: bool = True) -> Iterator[None]:
             stack.enter_context(torch_bridge.serving_cpu_tensors(op, target))
         dispatch._route.cache_clear()
         stack.callback(dispatch._route.cache_clear)
+        kernels_run()  # forget earlier ones
         yield
 
 
 def kernels_run() -> set[str]:
     """The kernels that have executed instructions since the last call, without their prefix."""
     return {each.kernel.removeprefix("sageattn_") for each in runtime.take_profile()}
+
+
+def kernels_in(target: str, unit: str) -> set[str]:
+    """Those of a code object, such as "d64" or "decode"."""
+    code = (library.NATIVE / f"{target}_{unit}.co").read_bytes()
+    return {name.decode() for name in re.findall(rb"sageattn_(\w+)\.kd", code)}

@@ -58,7 +58,6 @@ def sdpa_without_memory(monkeypatch):
 )
 def test_each_of_our_kernels_has_a_row(bench, target, shape, quantized, of_sparse):
     with machine.emulating(target, with_self_check=False):
-        machine.kernels_run()
         rows = bench("--json", shape)
     assert list(rows) == ["sdpa", "auto", *quantized, "exact", "sparse"]
     assert "attend_exact_bfloat16" in machine.kernels_run()

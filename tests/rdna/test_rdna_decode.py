@@ -1,7 +1,5 @@
 """Decoding, pages and merging on every emulated target, and the self-check of their kernels."""
 
-import re
-
 import pytest
 import torch
 
@@ -9,13 +7,11 @@ from rdna import machine, runtime
 from rdna.marks import needs_llvm
 from sageattn import merge_attention_states as merge
 from sageattn import reference
-from sageattn._backends import decode_check, self_check
+from sageattn._backends import decode_check
 from sageattn._backends.native import kvcache as native_kvcache
-from sageattn._backends.native import library
 from sageattn._cli import check as check_command
 from sageattn._cli import check_decoding
 from sageattn._cli.shapes import Shape
-from sageattn._ops import dispatch
 from support.cache_cases import assert_close, check, expected, filled
 from support.cases import assert_same_bits, merge_parts
 
@@ -31,38 +27,22 @@ def target(request):
     return request.param
 
 
-@pytest.fixture(autouse=True)
-def as_in_a_new_process(monkeypatch):
-    monkeypatch.setattr(self_check, "_verdicts", {})
-    dispatch.notice.cache_clear()
-
-
 @pytest.mark.parametrize("each", runtime.TARGETS)
 def test_each_target_decodes_and_merges(each):
     with machine.emulating(each, with_self_check=False):
         check(filled("cpu", [70, 9], 2, page=16), 2, causal=True)
 
 
-def decode_kernels_of(target):
-    code = (library.NATIVE / f"{target}_decode.co").read_bytes()
-    return {x.decode() for x in re.findall(rb"sageattn_(\w+)\.kd", code)}
-
-
-def test_the_self_check_runs_every_kernel_and_passes_easily(target, monkeypatch):
-    for limit in ("_MOST_RELATIVE_L1", "_MOST_LSE_ERROR", "_MOST_LOCAL_L1"):
-        monkeypatch.setattr(self_check, limit, getattr(self_check, limit) / 5)
+def test_the_self_check_runs_every_kernel_and_passes_easily(target, stricter_self_check):
     with machine.emulating(target):
         hardware = machine.hardware_of(target)
-        machine.kernels_run()
         assert decode_check.of_merge(hardware, CPU) is None
         assert decode_check.of_mending(hardware, CPU) is None
         for dim in CODE_OF_DIMS:
             for dtype in (torch.float16, torch.bfloat16):
-                assert (
-                    decode_check.of_cache(hardware, torch.empty(1, 1, 1, dim, dtype=dtype), False)
-                    is None
-                )
-        assert machine.kernels_run() == decode_kernels_of(target)
+                q = torch.empty(1, 1, 1, dim, dtype=dtype)
+                assert decode_check.of_cache(hardware, q, False) is None
+        assert machine.kernels_run() == machine.kernels_in(target, "decode")
         assert decode_check.of_cache(hardware, torch.empty(1, 9, 1, 64).half(), True) is None
         assert "attend_exact_float16" in machine.kernels_run()
 
@@ -71,7 +51,6 @@ def test_each_self_check_runs_both_merge_kernels(target):
     """A process may make only one of the two calls."""
     with machine.emulating(target):
         hardware = machine.hardware_of(target)
-        machine.kernels_run()
         assert decode_check.of_merge(hardware, CPU) is None
         assert machine.kernels_run() == {"merge", "merge_splits"}
         assert decode_check.of_cache(hardware, torch.empty(1, 1, 1, 64).half(), False) is None
@@ -125,10 +104,9 @@ def report(monkeypatch, capsys):
 
 def test_the_check_command_runs_every_kernel(report):
     with machine.emulating("gfx1201", with_self_check=False):
-        machine.kernels_run()
         assert report(0) == {("ok", call, "gfx1201") for call in ("cache", "merge", "mend")}
     prefill = {"attend_exact_float16", "attend_exact_bfloat16"}
-    assert machine.kernels_run() >= decode_kernels_of("gfx1201") | prefill
+    assert machine.kernels_run() >= machine.kernels_in("gfx1201", "decode") | prefill
 
 
 @pytest.mark.parametrize("with_self_check", [False, True], ids=["as on NVIDIA", "self-checked"])

@@ -1,7 +1,6 @@
 """Every shipped RDNA kernel, emulated from the public call down, and the guards around them."""
 
 import ctypes
-import re
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -26,7 +25,7 @@ from sageattn._core.types import Options, Plan, Problem
 from sageattn._ops import dispatch
 from support import sparse_cases
 from support.bounds import COSINE
-from support.cases import assert_same_bits, check, cosine, gaussian, relative_l1
+from support.cases import assert_same_bits, check, cosine, gaussian, packed_alone, relative_l1
 from support.oracle import exact
 
 pytestmark = needs_llvm
@@ -34,16 +33,9 @@ pytestmark = needs_llvm
 CPU, GPU_1 = torch.device("cpu"), torch.device("cuda", 1)
 
 
-@pytest.fixture(autouse=True)
-def as_in_a_new_process(monkeypatch):
-    monkeypatch.setattr(self_check, "_verdicts", {})
-    dispatch.notice.cache_clear()
-
-
 @pytest.fixture
 def rdna4():
     with machine.emulating("gfx1201"):
-        machine.kernels_run()
         yield
 
 
@@ -67,20 +59,15 @@ def broken(request, monkeypatch, rdna4):
 
 @pytest.mark.parametrize("dim", [64, 128, 256])
 @pytest.mark.parametrize("target", runtime.GENERATIONS)
-def test_the_self_check_runs_every_kernel_and_passes_easily(target, dim, monkeypatch):
-    monkeypatch.setattr(self_check, "_MOST_RELATIVE_L1", self_check._MOST_RELATIVE_L1 / 5)
-    monkeypatch.setattr(self_check, "_MOST_LSE_ERROR", self_check._MOST_LSE_ERROR / 5)
-    monkeypatch.setattr(self_check, "_MOST_LOCAL_L1", self_check._MOST_LOCAL_L1 / 5)
+def test_the_self_check_runs_every_kernel_and_passes_easily(target, dim, stricter_self_check):
     hardware = machine.hardware_of(target)
     dtypes = {"fp8": torch.float16, "fast_int8": torch.float16 if dim == 64 else torch.bfloat16}
     kernels = [(name, dtypes.get(name, torch.bfloat16)) for name in (*hardware.recipes, "exact")]
     with machine.emulating(target):
-        machine.kernels_run()
         for recipe, dtype in (*kernels, ("exact", torch.float16)):
             plan = Plan(RECIPES[recipe], target)
             assert self_check.of_plan(plan, hardware, CPU, dtype, dim) is None
-    code = (library.NATIVE / f"{target}_d{dim}.co").read_bytes()
-    assert machine.kernels_run() == {x.decode() for x in re.findall(rb"sageattn_(\w+)\.kd", code)}
+    assert machine.kernels_run() == machine.kernels_in(target, f"d{dim}")
 
 
 @pytest.mark.parametrize("dim", [64, 128, 256])
@@ -213,12 +200,6 @@ def test_after_a_mismatch_a_quantized_precision_raises(broken):
             sageattn.sageattn(*gaussian("cpu", 5, 5, 64), precision="accurate")
 
 
-def packed_call(q, k, v, **options):
-    tokens = (x[0].transpose(0, 1) for x in (q, k, v))
-    offsets = (torch.tensor([0, x.shape[2]]) for x in (q, k))
-    return sageattn.sageattn_varlen(*tokens, *offsets, 1, 1, **options).transpose(0, 1)[None]
-
-
 def two_calls(q, k, v, **options):
     return sageattn.attend(sageattn.quantize(q, k, v, **options))
 
@@ -228,7 +209,7 @@ def two_calls(q, k, v, **options):
     [
         (partial(sageattn.sageattn, window_size=(9, 9)), {"window_size": (9, 9)}),
         (partial(two_calls, window_size=(9, 9)), {"window_size": (9, 9)}),
-        (packed_call, {}),
+        (packed_alone, {}),
         (
             partial(sageattn.sparse_sageattn, block_mask=torch.tensor([[True, False]])),
             {"attn_mask": torch.arange(128) < 64},
@@ -286,7 +267,6 @@ def test_explain_claims_no_speed_on_rdna4():
 def test_auto_runs_long_sparse_calls_sparse(target, recipe):
     q, k, v = sparse_cases.clustered("cpu", 2048, 4096, 64, heads=1, in_runs=True)
     with machine.emulating(target, with_self_check=False):
-        machine.kernels_run()
         out, density = sageattn.sparse_sageattn(q, k, v, topk=0.0625, return_density=True)
         assert density == 0.0625 and f"attend_{recipe}" in machine.kernels_run()
         assert torch.equal(out, sageattn.sparse_sageattn(q, k, v, topk=0.0625, precision=recipe))
@@ -297,7 +277,6 @@ def test_a_long_order_equals_the_reference(target):
     q, k, v = sparse_cases.clustered("cpu", 300, 9001, 64, heads=1)
     k[:, :, ::5, 2] = -torch.inf
     with machine.emulating(target, with_self_check=False):
-        machine.kernels_run()
         order = sparse_cases.attend(q, k, v, "fast", regroup=True, topk=0).order
         rows = sparse_cases.block_queries(q, "fast")
     assert "split" in machine.kernels_run()
@@ -307,7 +286,6 @@ def test_a_long_order_equals_the_reference(target):
 def test_what_stays_dense_on_rdna3(monkeypatch):
     q, k, v = gaussian("cpu", 2048, 4096, 64, heads=1)
     with machine.emulating("gfx1100", with_self_check=False):
-        machine.kernels_run()
         sageattn.sparse_sageattn(q[:, :, :8], k, v, topk=0.1)
         sageattn.sparse_sageattn(q, k, v, topk=0.1, precision="exact")
         monkeypatch.setenv("SAGEATTN_PRECISION", "exact")

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from sageattn import explain, reference, sageattn
+from sageattn import explain, reference, sageattn, sageattn_varlen
 from sageattn._backends.native import attention as native
 from sageattn._backends.native import library
 from sageattn._core.recipes import RECIPES
@@ -75,6 +75,13 @@ def attend(q, k, v, recipe, **options):
     assert (plan.precision, plan.qk_dtype) == (options["precision"], options["qk_dtype"])
     assert plan.backend == (architecture_of(q).name if architecture_of(q) else "reference")
     return sageattn(q, k, v, return_lse=True, **options)
+
+
+def packed_alone(q, k, v, **options):
+    """`sageattn_varlen` on HND tensors of one sample."""
+    offsets = [torch.tensor([0, x.shape[2]], dtype=torch.int32, device=q.device) for x in (q, k)]
+    tokens = (x[0].transpose(0, 1) for x in (q, k, v))
+    return sageattn_varlen(*tokens, *offsets, None, None, **options).transpose(0, 1)[None]
 
 
 def exact_kernel(q, k, v, is_causal=False, sm_scale=None, attn_mask=None, window_size=(-1, -1)):

@@ -1,5 +1,6 @@
 """Fixtures for tests that act as a host."""
 
+import contextlib
 import importlib
 import importlib.metadata
 import shutil
@@ -91,8 +92,21 @@ def auto_quantizes():
     dispatch._route.cache_clear()
 
 
+@contextlib.contextmanager
 def pretend_to_be_hopper(monkeypatch, least_keys, **ops):
-    """CPU tensors reach `ops`, as on a GPU that quantizes from so many keys on."""
+    """CPU tensors reach `ops`, as on a GPU that quantizes from so many keys on.
+
+    An op may be given as the names of its arguments. Its calls then join the list that this gives.
+    """
+    noted = []
+
+    def noting(op, names):
+        def note(*values):
+            noted.append(SimpleNamespace(op=op, **dict(zip(names.split(), values, strict=False))))
+
+        return SimpleNamespace(default=note)
+
+    ops = {op: noting(op, x) if isinstance(x, str) else x for op, x in ops.items()}
     target = targets.TARGETS["sm90"]
     pays = cost.Model(lambda work, _: work.mean_keys >= least_keys, "a test says so")
     monkeypatch.setitem(cost.MODELS, "hopper", pays)
@@ -103,4 +117,6 @@ def pretend_to_be_hopper(monkeypatch, least_keys, **ops):
     monkeypatch.setattr(native, "_scratch_bytes", lambda *_: 16)
     for variable in ("SAGEATTN_PRECISION", "SAGEATTN_SPARSE"):
         monkeypatch.delenv(variable, raising=False)
+    dispatch._route.cache_clear()
+    yield noted
     dispatch._route.cache_clear()

@@ -14,6 +14,7 @@ from support.cases import (
     gaussian,
     keywords_of,
 )
+from support.tracing import captured
 
 pytestmark = [pytest.mark.thinned_on_cpu, pytest.mark.emulated]
 
@@ -109,8 +110,7 @@ def test_a_graph_replays_on_new_offsets(precision):
         return sageattn_varlen(q, k, v, offsets, offsets, 500, 500, precision=precision)
 
     before = call()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        out = call()
+    graph, out = captured(call)
     offsets[1] = 333
     graph.replay()
     assert torch.equal(out, call()) and not torch.equal(out, before)
