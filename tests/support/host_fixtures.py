@@ -72,13 +72,17 @@ def diffusers(sageattention):
 
 def make_auto_quantize(monkeypatch):
     """Makes `auto` expect a gain at any size, and on the CPU take the reference for a kernel."""
-    hardware_of = library.hardware_of
+    hardware_of, mend_target = library.hardware_of, dispatch._mend_target
 
     def always_paying(device):
         hardware = hardware_of(device)
         target = hardware.target or targets.TARGETS["sm90"]._replace(name="reference")
         return hardware._replace(target=target._replace(cost_model="always"))
 
+    def where_a_kernel_mends(*call):
+        return None if (target := mend_target(*call)) == "reference" else target
+
+    monkeypatch.setattr(dispatch, "_mend_target", where_a_kernel_mends)
     monkeypatch.setitem(cost.MODELS, "always", cost.Model(lambda *_: True, "a test says so"))
     monkeypatch.setattr(library, "hardware_of", always_paying)
     dispatch._route.cache_clear()
