@@ -9,7 +9,7 @@ from .._core.types import NO_WINDOW, Shape
 _MARGIN = 1.04  # covers the model's usual error, and leaves a tie to the exact result
 _MASKED_SDPA = 1.4  # times as long, under the cheapest of masks
 _MASK_SCAN = 10  # microseconds
-_KEY_BIAS = 1.2  # microseconds more for each wave and tile
+_KEY_BIAS = 1.2  # microseconds more for each wave and tile; estimated, not fitted
 _HOST = 40  # microseconds: about the host time of our call, which bounds it from below
 
 
