@@ -169,6 +169,8 @@ def test_a_wheel_serves_every_python_and_holds_nothing_stale(project):
         shutil.copy(ROOT / name, project)
     write(project / "README.md", "")
     write(project / "sageattn/__init__.py", '__version__ = "1.2.3"\n')
+    table = "sageattn/_core/targets.py"  # the build reads it
+    write(project / table, (ROOT / table).read_text())
     write(project / "sageattn/_native/sm1_d64.cubin", "left by an in-place build")
     write(project / "sageattn/deleted.py", "")
     build_wheel = "from setuptools.build_meta import build_wheel; build_wheel('dist')"
