@@ -7,9 +7,8 @@ from .._core.recipes import TILE
 from .._core.types import NO_WINDOW, Shape
 
 _MARGIN = 1.04  # covers the model's usual error, and leaves a tie to the exact result
-_MASKED_SDPA = 1.4  # times as long, under the cheapest of masks
+_MASKED_SDPA, _BIASED_SDPA = 1.4, 1.6  # times as long, under the cheapest mask of each kind
 _MASK_SCAN = 10  # microseconds
-_KEY_BIAS = 1.2  # microseconds more for each wave and tile; estimated, not fitted
 _HOST = 40  # microseconds: about the host time of our call, which bounds it from below
 
 
@@ -44,15 +43,16 @@ class _Kernel(NamedTuple):
     per_wave: float
     per_wave_and_tile: float
     per_packed_tile: float = 0
+    per_wave_and_biased_tile: float = 0  # more, under a bias for each key
 
 
 # The largest head dim of a row, then our kernels and cuDNN's.
 _KERNELS = (
-    (64, _Kernel(192, 18, 3.3, 0.79, 0.032), _Kernel(128, 1, 1.0, 1.26)),
-    (128, _Kernel(128, 19, 4.6, 0.74, 0.066), _Kernel(128, 11, 1.15, 1.67)),
-    (256, _Kernel(128, 47, 7.1, 1.4, 0.184), _Kernel(128, 14, 2.9, 2.92)),
+    (64, _Kernel(192, 18, 3.3, 0.79, 0.032, 2.3), _Kernel(128, 1, 1.0, 1.26)),
+    (128, _Kernel(128, 19, 4.6, 0.74, 0.066, 1.73), _Kernel(128, 11, 1.15, 1.67)),
+    (256, _Kernel(128, 47, 7.1, 1.4, 0.184, 2.4), _Kernel(128, 14, 2.9, 2.92)),
 )
-_FEW_KEYS_KERNEL = _Kernel(192, 29, 4.8, 1.13, 0.059)
+_FEW_KEYS_KERNEL = _Kernel(192, 29, 4.8, 1.13, 0.059, 2.4)
 _FEW_KEYS = 1024
 
 
@@ -78,9 +78,9 @@ def pays_on_hopper(work: Workload, multiprocessors: int) -> bool:
     if work.is_biased and work.has_mask_rows:  # our loop reads each score's bias from global memory
         return False
 
-    def microseconds(kernel: _Kernel, per_tile_more: float = 0) -> float:
+    def microseconds(kernel: _Kernel) -> float:
         waves = _ceil_div(batch * heads * _ceil_div(queries, kernel.block_queries), multiprocessors)
-        per_tile = kernel.per_wave_and_tile + per_tile_more
+        per_tile = kernel.per_wave_and_tile + work.is_biased * kernel.per_wave_and_biased_tile
         wave = kernel.per_wave + _ceil_div(work.mean_keys, TILE) * per_tile
         packing = batch * kv_heads * _ceil_div(keys, TILE) * kernel.per_packed_tile
         return kernel.per_call + packing + waves * wave
@@ -88,9 +88,10 @@ def pays_on_hopper(work: Workload, multiprocessors: int) -> bool:
     ours, sdpa = next(kernels for widest, *kernels in _KERNELS if head_dim <= widest)
     if 64 < head_dim <= 128 and not work.has_mask_rows:
         ours = _FEW_KEYS_KERNEL if suits_few_keys(work.q, work.k, None, multiprocessors) else ours
-    our_time, sdpa_time = microseconds(ours, work.is_biased * _KEY_BIAS), microseconds(sdpa)
+    our_time, sdpa_time = microseconds(ours), microseconds(sdpa)
     if work.is_masked:
-        our_time, sdpa_time = our_time + _MASK_SCAN, sdpa_time * _MASKED_SDPA
+        our_time += _MASK_SCAN
+        sdpa_time *= _BIASED_SDPA if work.is_biased else _MASKED_SDPA
     return max(our_time, _HOST) * _MARGIN < sdpa_time
 
 
