@@ -73,20 +73,6 @@ def print_topk(clip: QKV) -> None:
         print_row(topk, *errors, *milliseconds(calls | {"dense": partial(dense, *long)}))
 
 
-def print_pv_skip(clip: QKV) -> None:
-    print_header("The same, with every block in a block_mask", "pv_threshold", "Error", "Time")
-    expected, long = exact(clip), tiled(clip, LONG)
-
-    def call(qkv: QKV, threshold: float | None) -> Any:
-        blocks = qkv[0].new_ones((qkv[0].shape[2] // 128,) * 2, dtype=torch.bool)
-        return partial(sparse, *qkv, block_mask=blocks, pv_threshold=threshold)
-
-    thresholds = None, 40, 8, 4
-    times = milliseconds({str(each): call(long, each) for each in thresholds})
-    for threshold, time in zip(thresholds, times, strict=True):
-        print_row(threshold, percent(call(clip, threshold)(), expected), time)
-
-
 def print_default_times(clip: QKV) -> None:
     print_header(f"The default rule at {LONG}", "Input", "Density", "ms", "Dense ms", "Speed-up")
     for name, qkv in (("Tiled clip", tiled(clip, LONG)), ("Gaussians", gaussians(LONG, "cuda"))):
@@ -144,7 +130,6 @@ def main() -> None:
         print_default_errors({name: x for name, x in cases.items() if x[0].shape[2] < 4096})
         return
     print_topk(cases[CLIP])
-    print_pv_skip(cases[CLIP])
     print_default_times(cases[CLIP])
     print_default_errors(cases | {"Gaussians": gaussians((1, 2, 16384, 128), device)})
     print_huge(cases[CLIP])

@@ -122,10 +122,9 @@ struct Params {
 
   // With `keys` above 0, where an exact packed batch has its keys. Offsets then give only lengths.
   Pages pages;
-  const float* faint_depths;  // [head], in log2 units, for faint.h; or null
 };
 
-static_assert(sizeof(Tensor) == 56 && sizeof(Mask) == 88 && sizeof(Params) == 704,
+static_assert(sizeof(Tensor) == 56 && sizeof(Mask) == 88 && sizeof(Params) == 696,
               "host and device must agree");
 
 }  // namespace sageattn

@@ -1,6 +1,5 @@
 """`sparse_sageattn`, and the errors of the arguments that only it has."""
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -34,7 +33,6 @@ def sparse_sageattn(
     exact_keys: Ranges | None = None,
     block_mask: Tensor | None = None,
     block_size: int | tuple[int, int] | None = None,
-    pv_threshold: Share = None,
     tensor_layout: str = "HND",
     is_causal: bool = False,
     sm_scale: float | None = None,
@@ -62,8 +60,6 @@ def sparse_sageattn(
         block_mask: bool (batch, heads, query blocks, key blocks), in place of all the above. The
             result is that of attention under this mask, and nothing is estimated.
         block_size: (queries, keys) of its blocks, each 64 or 128. By default its shape tells.
-        pv_threshold: with `block_mask`, lets a quantized kernel also skip a block whose scores all
-            lie this many octaves below their queries' top ones so far. One for all heads, or each.
         return_density: also return the fraction of blocks computed, as float32 (batch, heads).
         return_order: also return the order of the tokens, as an opaque object.
 
@@ -96,19 +92,16 @@ def sparse_sageattn(
     if return_order and order is None and precision == "exact":
         raise ValueError('precision="exact" does not regroup, so it has no order to return')
     regroups = regroup._regroup if isinstance(regroup, TokenOrder) else regroup
-    rule, size, thresholds = None, (0, 0), None
+    rule, size = None, (0, 0)
     if block_mask is None:
-        if block_size is not None or pv_threshold is not None:
-            raise TypeError("block_size and pv_threshold go with a block_mask, and none was given")
+        if block_size is not None:
+            raise TypeError("block_size goes with a block_mask, and none was given")
         topk, cdf = _checked_per_head("topk", topk, q), _checked_per_head("cdf", cdf, q)
         rule = sparsity.rule_of(topk, cdf, q)
     elif any(x is not None for x in (topk, cdf, exact_queries, exact_keys)):
         raise TypeError("block_mask goes with none of topk, cdf, exact_queries and exact_keys")
     else:
         block_mask, size = checked_block_mask(block_mask, block_size, q, k)
-        if pv_threshold is not None:
-            checked = _checked_per_head("pv_threshold", pv_threshold, q, _octaves)
-            thresholds = sparsity.per_head(checked, q)
 
     pattern = sparse.Sparsity(
         rule,
@@ -120,7 +113,6 @@ def sparse_sageattn(
         _checked_ends("exact_keys", exact_keys, k.shape[2]),
         block_mask,
         *size,
-        thresholds,
         return_density,
         return_order and order is None,
     )
@@ -133,16 +125,7 @@ def sparse_sageattn(
     return results[0] if len(results) == 1 else tuple(results)
 
 
-def _octaves(name: str, value: object) -> float:
-    number = checks.finite_number(name, value)
-    if number < 0:
-        raise ValueError(f"{name} must not be negative; got {number}")
-    return number
-
-
-def _checked_per_head(
-    name: str, share: Any, q: Tensor, check: Callable[[str, Any], float] = checks.probability
-) -> Share:
+def _checked_per_head(name: str, share: Any, q: Tensor) -> Share:
     heads = q.shape[1]
     if isinstance(share, Tensor):
         checks.check_dense(name, share)
@@ -157,8 +140,8 @@ def _checked_per_head(
             raise ValueError(
                 f"{name} must have an entry for each of {heads} heads; got {len(share)}"
             )
-        return [check(name, each) for each in share]
-    return None if share is None else check(name, share)
+        return [checks.probability(name, each) for each in share]
+    return None if share is None else checks.probability(name, share)
 
 
 def _checked_order(regroup: Any, q: Tensor, k: Tensor) -> TokenOrder | None:

@@ -115,9 +115,7 @@ def _trials(plan: Plan, device: torch.device, dtype: torch.dtype, head_dim: int)
 
     blocks = torch.arange(-(-_QUERIES // STRIPE))[:, None] != torch.arange(-(-_KEYS // STRIPE))
     seen = blocks.repeat_interleave(STRIPE, 0).repeat_interleave(STRIPE, 1)[:_QUERIES, :_KEYS]
-    result = sparse.launch_blocks(
-        plan, q, k, v, blocks[None, None].to(device), STRIPE, None, _PLAIN
-    )
+    result = sparse.launch_blocks(plan, q, k, v, blocks[None, None].to(device), STRIPE, _PLAIN)
     yield "block-masked", result, expect(seen, _PLAIN)
 
     if plan.qk_dtype:

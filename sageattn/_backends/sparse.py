@@ -72,15 +72,13 @@ def run_block_mask(
     options: Options,
     blocks: Tensor,
     size: BlockSize,
-    pv_threshold: Tensor | None,
 ) -> Result:
     """`mask` is bool, and the same for every query."""
     entry = native.STRIPE, native.STRIPE if mask is None else 1
     blocks = _refined(blocks, size, entry, q, k)
     if mask is not None:
         blocks = blocks & without_repeats(mask)
-    threshold = pv_threshold if plan.qk_dtype else None
-    return native.launch_blocks(plan, q, k, v, blocks, entry[1], threshold, options)
+    return native.launch_blocks(plan, q, k, v, blocks, entry[1], options)
 
 
 def as_attn_mask(

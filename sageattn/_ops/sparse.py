@@ -28,7 +28,6 @@ class Sparsity(NamedTuple):
     block_mask: Tensor | None
     block_queries: int
     block_keys: int
-    pv_threshold: Tensor | None
     with_density: bool
     with_order: bool
 
@@ -36,8 +35,7 @@ class Sparsity(NamedTuple):
 _SCHEMA = (
     "Tensor q, Tensor k, Tensor v, Tensor? rule, bool is_default_rule, bool? regroup, "
     "Tensor? query_order, Tensor? key_order, SymInt[] exact_queries, SymInt[] exact_keys, "
-    "Tensor? block_mask, int block_queries, int block_keys, Tensor? pv_threshold, "
-    "bool with_density, bool with_order"
+    "Tensor? block_mask, int block_queries, int block_keys, bool with_density, bool with_order"
 )
 
 
@@ -68,7 +66,7 @@ def _sparsely(
     if sparsity.block_mask is None:
         return _results(q, k, sparsity, *sparse.run_selected(*call, _pattern(sparsity)))
     size = sparsity.block_queries, sparsity.block_keys
-    out, lse = sparse.run_block_mask(*call, sparsity.block_mask, size, sparsity.pv_threshold)
+    out, lse = sparse.run_block_mask(*call, sparsity.block_mask, size)
     return _results(q, k, sparsity, out, lse)
 
 

@@ -139,7 +139,7 @@ def test_compiled_whole_with_dynamic_shapes(device):
 def test_the_op_describes_its_results(device):
     q, k, v = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in clustered(device, 200, 300))
     rule = torch.full((2, 3), 0.5, device=device)
-    sparsity = rule, False, True, None, None, [0, 5], [], None, 0, 0, None, True, True
+    sparsity = rule, False, True, None, None, [0, 5], [], None, 0, 0, True, True
     op = torch.ops.sageattn._sparse_attention
     check_op(op, q, k, v, *sparsity, False, None, True, "fast")
 

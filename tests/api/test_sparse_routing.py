@@ -29,7 +29,7 @@ def calls(monkeypatch):
         _attend=f"q k v mask q_offsets k_offsets out lse scratch {SCALARS}",
         _regroup=f"{SIDES} scratch target recipe",
         _attend_selected=f"q k v mask {SELECTION} out lse chosen scratch to_select {SCALARS}",
-        _attend_blocks=f"q k v blocks block_keys depths out lse scratch {SCALARS}",
+        _attend_blocks=f"q k v blocks block_keys out lse scratch {SCALARS}",
         _block_queries=lambda *_: 192,
         _regroup_bytes=lambda *_: 16,
         _selection_bytes=lambda *_: 16,
@@ -142,16 +142,6 @@ def test_a_block_mask_arrives_in_stripes(calls, length, recipe, size, has_paddin
     assert (call.recipe, call.block_keys) == (recipe, 1 if has_padding else 64)
     expected = blocks[None, :, tokens[::64, None] // size[0], tokens[:: call.block_keys] // size[1]]
     assert torch.equal(call.blocks, expected & mask if has_padding else expected)
-
-
-@pytest.mark.parametrize(
-    "threshold", [8, [8] * 4, torch.tensor(8.0), torch.full((4, 2), 8.0)[:, 0]]
-)
-def test_a_pv_threshold_arrives_contiguous(calls, threshold):
-    x = half(1024)
-    sparse_sageattn(x, x, x, block_mask=torch.ones(8, 8).bool(), pv_threshold=threshold)
-    (call,) = calls
-    assert call.depths.tolist() == [8] * 4 and call.depths.is_contiguous()
 
 
 @pytest.mark.parametrize("is_compiled", [False, True])

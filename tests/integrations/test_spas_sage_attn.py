@@ -13,7 +13,7 @@ from sageattn import sparse_sageattn
 from support import cases
 from support.bounds import RELATIVE_L1
 from support.oracle import exact
-from support.sparse_cases import LATE_AND_DEEP, clustered, error, stepped
+from support.sparse_cases import clustered, error
 from support.witness import recipes_run
 
 BY_RULE = [f"spas_sage{two}_attn_meansim{by}_cuda" for two in ("", "2") for by in ("", "_topk")]
@@ -74,18 +74,6 @@ def test_each_name_has_its_recipe_and_can_keep_everything(spas_sage_attn, device
         out = getattr(spas_sage_attn, name)(q, k, v, simthreshd1=-1, cdfthreshd=1, pvthreshd=20)
     assert recipes == ["fast" if "sage2" in name else "accurate"] and out.dtype == torch.float16
     assert error(out, q, k, v) < RELATIVE_L1[recipes[0]]
-
-
-@pytest.mark.usefixtures("auto_quantizes")
-def test_pvthreshd_reaches_the_kernel(spas_sage_attn, gpu):
-    q, k, v = stepped(gpu, 64)
-    module = spas_sage_attn.autotune.SparseAttentionMeansim()
-    module.simthreshd1, module.cdfthreshd = torch.full((2,), -1.0), torch.ones(2)
-    module.pvthreshd = torch.tensor([3.0, 50.0])
-    by_module = module(q, k, v)[..., LATE_AND_DEEP]
-    assert not by_module[:, 0].any() and by_module[:, 1].all()
-    out = spas_sage_attn.spas_sage2_attn_meansim_topk_cuda(q, k, v, topk=1, pvthreshd=3)
-    assert not out[..., LATE_AND_DEEP].any()
 
 
 def test_a_mask_and_a_sink_are_honoured(spas_sage_attn, device):

@@ -63,7 +63,7 @@ def sparse(q, k, v, recipe):
 
 def block_mask(q, k, v, recipe):
     blocks = q[..., ::64, :1] < k[..., None, ::64, 0] + 1
-    pattern = {"block_mask": blocks, "block_size": 64, "pv_threshold": 0}
+    pattern = {"block_mask": blocks, "block_size": 64}
     return sageattn.sparse_sageattn(q, k, v, **pattern, **_keywords(recipe))
 
 

@@ -1,6 +1,5 @@
 """Inputs with sparsity to find, and the comparison of a sparse call with its reference."""
 
-import math
 from unittest import mock
 
 import torch
@@ -8,13 +7,9 @@ import torch
 from sageattn import explain, reference, sparse_sageattn
 from sageattn._backends import sparse as sparse_backend
 from sageattn._backends.native import sparse as native_sparse
-from sageattn._core.recipes import TILE
 from sageattn._core.sparsity import COMPUTED, HIDDEN
 from support import cases
 from support.oracle import exact
-
-DEPTHS = [5, 5, 0, 5, 1, 5, 5, 1, 0, 5]  # of each tile of keys, in octaves
-LATE_AND_DEEP = [3, 5, 6, 9]  # those that follow a tile at least 3 octaves higher
 
 
 def clustered(device, queries, keys, dim=128, clusters=6, in_runs=False, **shape):
@@ -26,17 +21,6 @@ def clustered(device, queries, keys, dim=128, clusters=6, in_runs=False, **shape
         labels = torch.randint(clusters, x.shape[2:3], generator=generator)
         x.mul_(0.5).add_(centres[labels.sort().values if in_runs else labels])
     return [x.to(device, shape.get("dtype") or torch.bfloat16) for x in (q, k, v)]
-
-
-def stepped(device, dim, depths=DEPTHS, keys=None):
-    """Each query scores a tile at minus its depth, and channel i of V counts the keys of tile i."""
-    q, k, _ = cases.gaussian(device, 384, len(depths) * TILE, dim)
-    tiles = torch.arange(k.shape[2], device=device) // TILE
-    q, k = q * 0.1, k * 0.1
-    q[..., 0] = math.log(2) * dim**0.5
-    k[..., 0] = -torch.tensor(depths, device=device)[tiles]
-    v = torch.nn.functional.one_hot(tiles, dim).to(q.dtype).expand_as(k)
-    return q, k[:, :, :keys], v[:, :, :keys].contiguous()
 
 
 def block_queries(q, recipe):

@@ -68,8 +68,7 @@ class KeyBlocks {
     const int64_t block = sparse_block_of(params, work, queries);
     chosen_ =
         params.selection.chosen ? params.selection.chosen + block * params.key_tiles : nullptr;
-    const bool skips = params.faint_depths && is_finite(params.faint_depths[work.head]);
-    common_flags_ = skips ? kMayBeFaint : 0, stripes_ = 0;
+    stripes_ = 0;
     if (params.mask.type == MaskType::kNone) return;
     flags_ = MaskPlane(params, work.batch, work.head).flags(first_query);
     stripes_ = count_stripes(params.mask.rows, params.mask.row_shift) - first_query / kMaskRows;
@@ -94,7 +93,7 @@ class KeyBlocks {
     }
     flags &= kSeen | kHides | kBiased;
     if (tile < first_whole_ || tile >= end_whole_) flags |= kEdge;
-    return flags & kSeen ? KeyBlock(tile, flags | common_flags_) : KeyBlock::none();
+    return flags & kSeen ? KeyBlock(tile, flags) : KeyBlock::none();
   }
 
   // For queries that see no key: a mainloop needs one block, though all of it is hidden.
@@ -104,7 +103,6 @@ class KeyBlocks {
   static constexpr int kMostStripes = 3;
 
   const uint8_t *flags_, *chosen_;
-  uint32_t common_flags_;
   int stripes_;  // of the mask's flags, that these queries span; 0 with no mask
   int first_, end_, first_whole_, end_whole_;
 };

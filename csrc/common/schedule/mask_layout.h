@@ -7,13 +7,11 @@ namespace sageattn {
 
 // What a block of scores needs. The first three come from the mask, and combine by OR.
 enum BlockFlags : uint32_t {
-  kSeen = 1,         // some entry is visible
-  kHides = 2,        // some entry inside the band is not
-  kBiased = 4,       // some visible entry's bias is not its row's peak
-  kEdge = 8,         // the band ends in it
-  kMayBeFaint = 16,  // its head has a finite faint depth
+  kSeen = 1,    // some entry is visible
+  kHides = 2,   // some entry inside the band is not
+  kBiased = 4,  // some visible entry's bias is not its row's peak
+  kEdge = 8,    // the band ends in it
   kNeedsMask = kHides | kBiased | kEdge,
-  kTakesSlowPath = kNeedsMask | kMayBeFaint,
 };
 
 // The keys from `first` to `end` - 1, among keys 0 to 31.

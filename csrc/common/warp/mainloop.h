@@ -7,7 +7,6 @@
 
 #include "common/quantize/queries.h"
 #include "common/softmax/epilogue.h"
-#include "common/softmax/faint.h"
 #include "common/softmax/mask.h"
 #include "common/warp/pv_float16.h"
 #include "common/warp/pv_int8.h"
@@ -39,6 +38,7 @@ class WarpAttention {
     load_keys(copier, step);
 
     if (thread_index() == 0) shared.blocks = blocks, fill(shared.initial.of, Sums::Encoding::kZero);
+    if (thread_index() == 0) shared.first_tile = first_tile;
     const int first_slab = from_first_lane(thread_index() / kWarpLanes) * kSlabs;
     NO_UNROLL for (int i = 0; i < kSlabs; ++i) prepare(shared, params, work, first_slab + i);
     const Slab* slabs = shared.slabs + first_slab;
@@ -49,7 +49,7 @@ class WarpAttention {
     sync_block();
     Sums sums[kSlabs];
     NO_UNROLL do {
-      const float k_scale = params.k_scales[first_tile + step.block.tile()];
+      const float k_scale = params.k_scales[shared.first_tile + step.block.tile()];
       const Operands operands = operands_of(step, copies, tiles);
       NegScores neg_scores[kSlabs];
       multiply(neg_scores, queries, operands.keys, shared.initial, copier, step);
@@ -58,16 +58,9 @@ class WarpAttention {
         const int slab = i / kLaneRows, row = i % kLaneRows;
         maps[slab].scale[row] = slabs[slab].queries.scales.q_scale[lane_row(row)] * k_scale;
       }
-      if (any_lane(step.block.has(kTakesSlowPath))) {
+      if (any_lane(step.block.has(kNeedsMask))) {
         UNROLL for (int i = 0; i < kSlabs; ++i) {
           slabs[i].masker.apply(neg_scores[i], maps[i], params.mask, step.block, step.first_key());
-        }
-        if (!kIsExact<Recipe> && any_lane(step.block.has(kMayBeFaint)) &&
-            find_faint(params, shared, first_slab, neg_scores, maps)) {
-          advance(step, walk, params, shared.blocks);
-          await_operand(copier);
-          load_keys(copier, step);
-          continue;
         }
       }
       Sums::exponentiate(sums, neg_scores, maps, operands.v_row_scales);
@@ -105,7 +98,6 @@ class WarpAttention {
     QuerySlab<kDim, Recipe> queries;
     Work work;
     Masking masker;
-    RunningRowMax row_max;
   };
   struct Shared {
     uint8_t keys[kCopies ? kKeyBytes : 1], values[kCopies ? kValueBytes : 1];
@@ -113,7 +105,7 @@ class WarpAttention {
     ValueRowScales v_scales;  // of int8 V
     InitialSums initial;
     KeyBlocks blocks;
-    bool is_faint[kWarps];
+    int first_tile;  // in a register, it makes fast spill at head dim 128
   };
   static_assert(sizeof(Shared) <= Tiling::kSharedBytes);
 
@@ -153,7 +145,6 @@ class WarpAttention {
     Slab& slab = shared.slabs[index];
     const Queries<kDim, Recipe> queries(params, work);
     if (lane_index() == 0) slab.work = work, slab.masker = {params, work};
-    if (!kIsExact<Recipe>) slab.row_max.reset();
     queries.store(params, work, slab.queries.operand, slab.queries.scales);
   }
 
@@ -187,22 +178,6 @@ class WarpAttention {
                              const KeyBlocks& blocks) {
     step.part = (step.part + 1) % (kTileKeys / kStepKeys);
     if (step.part == 0) step.block = walk.next(params, blocks);
-  }
-
-  // The warps wait for each other at every step, so a skip saves time only if all of them make it.
-  static DEVICE bool find_faint(const Params& params, Shared& shared, int first_slab,
-                                const NegScores (&neg_scores)[kSlabs],
-                                const ScoreMap (&maps)[kSlabs]) {
-    const float depth = params.faint_depths[shared.slabs->work.head];
-    bool is_faint = true;
-    UNROLL for (int i = 0; i < kSlabs; ++i) {
-      RunningRowMax& row_max = shared.slabs[first_slab + i].row_max;
-      is_faint &= row_max.find_faint<typename Sums::Encoding>(neg_scores[i], maps[i], depth);
-    }
-    if (!kCopies) sync_block();  // no other barrier follows the last read of the votes
-    if (lane_index() == 0) shared.is_faint[first_slab / kSlabs] = is_faint;
-    sync_block();
-    return !any_lane(!shared.is_faint[lane_index() % kWarps]);
   }
 
   // After this one operand is whole, and no warp reads the other.

@@ -73,15 +73,6 @@ struct NamedBarrier {
   DEVICE void arrive() const {
     asm volatile("barrier.arrive %0, %1;" ::"r"(number), "n"(kWarps * kWarpLanes) : "memory");
   }
-  DEVICE bool all(bool condition) const {
-    int all;
-    asm volatile(
-        "{.reg .pred p; setp.ne.u32 p, %3, 0; bar.red.and.pred p, %1, %2, p; selp.u32 %0, 1, 0, p;}"
-        : "=r"(all)
-        : "r"(number), "n"(kWarps * kWarpLanes), "r"(int(condition))
-        : "memory");
-    return all;
-  }
 
   int number;
 };

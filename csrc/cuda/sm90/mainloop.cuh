@@ -35,13 +35,12 @@ struct Steps {
   // Leaves the cursor at the item's last stage.
   static DEVICE void run(const Params& params, Ring& ring, typename Ring::Cursor& cursor,
                          Operand<kDim> queries, const typename Ring::Item& item,
-                         typename Ring::WarpState& state, Sums& sums) {
-    const float* q_scales = state.scales.q_scale + lane_row(0);
+                         const QueryScales& scales, Sums& sums) {
+    const float* q_scales = scales.q_scale + lane_row(0);
     NegScores neg_scores;
     typename Ring::StageInfo info;
     ScoreMap map;
-    Steps steps = {params, ring,     cursor,     queries, item, state,
-                   sums,   q_scales, neg_scores, info,    map};
+    Steps steps = {params, ring, cursor, queries, item, sums, q_scales, neg_scores, info, map};
     if constexpr (Sums::kIsPipelined) {
       steps.run_pipelined();
     } else {
@@ -53,16 +52,10 @@ struct Steps {
     start_scores(), await_scores<0>();
     NO_UNROLL for (;;) {
       sums.rescale_if_needed();
-      if (tile_has(kTakesSlowPath)) {
+      if (tile_has(kNeedsMask)) {
         await_products<0>(), sums.add_product();  // masking needs the registers of PV(j-1)
         mask_scores();
         sums.clear_product();
-        if (tile_has(kMayBeFaint) && find_faint()) {
-          ring.release(cursor), ring.await_filled(cursor);
-          if (tile_has(Ring::kIsLast)) return;
-          start_scores(), await_scores<0>();
-          continue;
-        }
       }
       bool is_plain;
       NO_UNROLL do {
@@ -80,7 +73,7 @@ struct Steps {
         start_scores();               // QK(j+1)
         sums.add_product();           // add(j-1)
         sums.start_values(values());  // PV(j)
-        is_plain = !any_lane(info.block.has(kTakesSlowPath) | sums.needs_rescale());
+        is_plain = !any_lane(info.block.has(kNeedsMask) | sums.needs_rescale());
         await_scores<1>();
       }
       while (is_plain);
@@ -90,15 +83,7 @@ struct Steps {
   DEVICE void run_serial() {
     start_scores(), await_scores<0>(), ring.release(cursor);
     NO_UNROLL for (;;) {
-      if (tile_has(kTakesSlowPath)) {
-        mask_scores();
-        if (tile_has(kMayBeFaint) && find_faint()) {
-          ring.await_filled(cursor);
-          if (tile_has(Ring::kIsLast)) return;
-          start_scores(), await_scores<0>(), ring.release(cursor);
-          continue;
-        }
-      }
+      if (tile_has(kNeedsMask)) mask_scores();
       ring.await_filled(cursor);
       bool is_plain;
       NO_UNROLL do {
@@ -107,7 +92,7 @@ struct Steps {
         await_products<0>();
         start_scores();      // QK(j+1)
         sums.add_product();  // add(j)
-        is_plain = !tile_has(kTakesSlowPath);
+        is_plain = !tile_has(kNeedsMask);
         ring.await_filled(cursor.next());
         await_scores<0>(), ring.release(cursor);
       }
@@ -140,20 +125,11 @@ struct Steps {
     item.masker.apply(neg_scores, map, params.mask, info.block, info.block.tile() * kTileKeys);
   }
 
-  // A warpgroup's products are joint, so its warps must agree.
-  DEVICE bool find_faint() {
-    const float depth = params.faint_depths[item.work.head];
-    const bool is_faint =
-        state.row_max.template find_faint<typename Sums::Encoding>(neg_scores, map, depth);
-    return any_lane(Ring::within(thread_index() / kGroupThreads).all(is_faint));
-  }
-
   const Params& params;
   Ring& ring;
   typename Ring::Cursor& cursor;
   Operand<kDim> queries;
   const typename Ring::Item& item;
-  typename Ring::WarpState& state;
   Sums& sums;
   const float* q_scales;
   // Of the current tile. They are run()'s locals: as members they change ptxas's schedule.
@@ -200,7 +176,7 @@ class HopperAttention : StartsEarly {
   static DEVICE void consume(const Params& params, Shared& ring, int warp) {
     const int group = warp / kGroupWarps;
     const Operand<kDim> queries(ring.queries + group * kGroupRows * kDim);
-    auto& state = ring.warp_states[warp];
+    QueryScales& scales = ring.query_scales[warp];
     typename RowSlices<kDim>::Raw rows;  // results on their way out, and then queries
     fill(rows, Chunk{});
     typename Shared::Cursor cursor;
@@ -215,17 +191,15 @@ class HopperAttention : StartsEarly {
       ring.release(cursor, 1);
       if (any_lane(work.batch == Shared::kNoWork)) return;
 
-      state.row_max.reset();
-      OwnQueries::store(params, work, rows, gains, ring.queries + warp * kWarpRows * kDim,
-                        state.scales);
+      OwnQueries::store(params, work, rows, gains, ring.queries + warp * kWarpRows * kDim, scales);
       ring.await_filled(cursor);
       publish_to_async_units();
       Shared::within(group).wait();
 
       Sums sums;
-      Steps<kDim, Recipe, Shared>::run(params, ring, cursor, queries, item, state, sums);
+      Steps<kDim, Recipe, Shared>::run(params, ring, cursor, queries, item, scales, sums);
       const auto* v_channel_scales = reinterpret_cast<const float*>(ring.stages[cursor.stage].keys);
-      find_results<Recipe>(params, item.work_of(warp), sums, Sums::kLog2Gain, state.scales,
+      find_results<Recipe>(params, item.work_of(warp), sums, Sums::kLog2Gain, scales,
                            v_channel_scales, rows);
       ring.release(cursor);
     }

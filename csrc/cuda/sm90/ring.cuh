@@ -7,7 +7,6 @@
 #pragma once
 #include <algorithm>
 
-#include "common/softmax/faint.h"
 #include "common/softmax/mask.h"
 #include "cuda/sm90/pv_e4m3.cuh"
 #include "cuda/sm90/pv_float16.cuh"
@@ -46,11 +45,6 @@ struct Ring {
       return {work.batch, work.head, work.kv_head, work.first_query + warp * kWarpRows};
     }
   };
-  // What a consumer warp keeps here, because its loop has no registers to spare.
-  struct WarpState {
-    QueryScales scales;
-    RunningRowMax row_max;
-  };
 
   struct Cursor {
     uint32_t stage = 0, parity = 0;
@@ -62,7 +56,7 @@ struct Ring {
   Stage stages[kStages];
   uint8_t queries[kQueries * kDim];
   uint8_t ones[kIsWide ? 1024 : 16];
-  WarpState warp_states[kConsumers * kGroupWarps];
+  QueryScales query_scales[kConsumers * kGroupWarps];  // a consumer has no registers for them
   Barrier filled[kStages], emptied[kStages];
   StageInfo infos[kStages];
   Item items[4];     // the last, this one and the next are in use

@@ -86,11 +86,6 @@ class Call {
     params_.items_claimed = tensors_.flat<int32_t>(zero, ScalarType::Int, 1);
   }
 
-  void skip_faint_keys(const TorchTensor& depths) {
-    require_quantized();
-    params_.faint_depths = tensors_.flat<float>(depths, ScalarType::Float, sizes_.heads);
-  }
-
   void read_orders(const MaybeTensor& of_queries, const MaybeTensor& of_keys) {
     params_.query_order =
         by_head<int32_t>(of_queries, ScalarType::Int, sizes_.heads, sizes_.queries);

@@ -96,15 +96,14 @@ void attend_selected(TorchTensor q, TorchTensor k, TorchTensor v, MaybeTensor ma
 }
 
 void attend_blocks(TorchTensor q, TorchTensor k, TorchTensor v, TorchTensor blocks,
-                   int64_t block_keys, MaybeTensor faint_depths, TorchTensor out, MaybeTensor lse,
-                   TorchTensor scratch, int64_t target, int64_t recipe, bool is_causal,
-                   int64_t left, int64_t right, double scale) {
+                   int64_t block_keys, TorchTensor out, MaybeTensor lse, TorchTensor scratch,
+                   int64_t target, int64_t recipe, bool is_causal, int64_t left, int64_t right,
+                   double scale) {
   require(block_keys == 1 || block_keys == 64, "a column stands for 1 key or 64");
   const int key_shift = std::ilogb(block_keys);
   Call call(q, k, blocks, checked_variant(target, recipe), 0, false, key_shift);
   call.read_queries(q);
   call.read_keys(k, v);
-  if (faint_depths) call.skip_faint_keys(*faint_depths);
   call.write_results(out, lse);
   call.launch(kPackKeys | kAttend, scratch, is_causal, left, right, scale);
 }
@@ -166,8 +165,7 @@ STABLE_TORCH_LIBRARY(sageattn, library) {
       "Tensor(e!) to_select, " OPTIONS ") -> ()");
   library.def(
       "_attend_blocks(Tensor q, Tensor k, Tensor v, Tensor blocks, int block_keys, "
-      "Tensor? faint_depths, Tensor(a!) out, Tensor(b!)? lse, Tensor(c!) scratch, " OPTIONS
-      ") -> ()");
+      "Tensor(a!) out, Tensor(b!)? lse, Tensor(c!) scratch, " OPTIONS ") -> ()");
   library.def(
       "_attend_pages(Tensor q, Tensor k, Tensor v, Tensor? table, Tensor query_offsets, "
       "Tensor key_offsets, int keys, Tensor(a!) out, Tensor(b!)? lse, Tensor(c!) scratch, " OPTIONS

@@ -58,16 +58,15 @@ def launch_blocks(
     v: Tensor,
     blocks: Tensor,
     block_keys: int,
-    pv_threshold: Tensor | None,
     options: Options,
 ) -> Result:
     """Attention under bool `blocks`: (batch or 1, heads or 1, ceil(queries / STRIPE), columns).
 
-    A column stands for `block_keys` keys, STRIPE or 1. `pv_threshold` is float32 (heads,).
+    A column stands for `block_keys` keys, STRIPE or 1.
     """
     variant, (out, lse) = variant_of(plan, q.dtype), memory_order.empty_results(q, options.with_lse)
     scratch, numbers = scratch_for(variant, q, k, blocks), (*variant, *scalars(q, options))
     ops._attend_blocks.default(
-        q, k, v, blocks.contiguous(), block_keys, pv_threshold, out, lse, scratch, *numbers
+        q, k, v, blocks.contiguous(), block_keys, out, lse, scratch, *numbers
     )
     return out, lse

@@ -19,7 +19,6 @@ def attend(
     k: Tensor,
     v: Tensor,
     pattern: _blocks.Rule | Tensor | None,
-    pvthreshd: _blocks.PerHead,
     *,
     has_fp16_values: bool,
     output_dtype: torch.dtype | None,
@@ -33,9 +32,6 @@ def attend(
         options["precision"] = "accurate"
     if options.get("attn_mask") is not None or 0 in (q.numel(), k.numel()):
         pattern = None  # block means know nothing of a mask, and could keep only hidden blocks
-
-    if pattern is not None:
-        options["pv_threshold"] = _blocks.pv_threshold(pvthreshd, q.device)
 
     if pattern is None:
         # Not regrouped, the default rule is dense. `sageattn` would obey SAGEATTN_SPARSE.

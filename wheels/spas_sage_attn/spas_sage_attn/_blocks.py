@@ -13,7 +13,6 @@ PerHead = float | Tensor
 
 BLOCK_SIZE = _QUERIES, _KEYS = 128, 64
 _ENTRIES_AT_ONCE = 2**25
-_DEFAULT_PVTHRESHD = 50
 
 
 class Rule(NamedTuple):
@@ -45,15 +44,6 @@ def choose(q: Tensor, k: Tensor, is_causal: bool, scale: float, rule: Rule) -> T
         kept[..., 0].fill_(True)
     # Without its diagonal, a block's first queries could be left with no key.
     return kept if reached is None or crossed is None else (kept | crossed) & reached
-
-
-def pv_threshold(pvthreshd: PerHead, device: torch.device) -> PerHead | None:
-    """The default is too deep to skip anything that counts, so it spares the kernel the search."""
-    if isinstance(pvthreshd, Tensor):
-        depths = pvthreshd.detach().to(device, torch.float32)
-        return depths.where(depths < _DEFAULT_PVTHRESHD, math.inf)
-    depth = compat.finite_number("pvthreshd", pvthreshd)
-    return depth if depth < _DEFAULT_PVTHRESHD else None
 
 
 def causal_blocks(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:

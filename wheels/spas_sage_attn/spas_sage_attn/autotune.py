@@ -29,13 +29,12 @@ _BISECTIONS = 10
 class SparseAttentionMeansim(nn.Module):
     """SpargeAttn's rule with tuned or loaded thresholds; until it has some, sageattn's default.
 
-    `sim_rule` names the limit that tuning keeps to: `l1`, `cos_sim` or `rmse`. Tuning does not fit
-    the PV skip, so the other arguments have no effect. A loaded `pvthreshd` is obeyed.
+    `sim_rule` names the limit that tuning keeps to: `l1`, `cos_sim` or `rmse`. There is no PV skip,
+    so the other arguments have no effect, and `pvthreshd` is only loaded and saved.
     """
 
     cdfthreshd: Tensor | None
     simthreshd1: Tensor | None
-    pvthreshd: Tensor | None
 
     def __init__(
         self,
@@ -76,15 +75,8 @@ class SparseAttentionMeansim(nn.Module):
             "scale": scale,
             "tensor_layout": tensor_layout,
         }
-        pvthreshd = _THRESHOLDS["pvthreshd"] if self.pvthreshd is None else self.pvthreshd
         by_rule = functools.partial(
-            spas_sage2_attn_meansim_cuda,
-            q,
-            k,
-            v,
-            pvthreshd=pvthreshd,
-            attention_sink=True,
-            **options,
+            spas_sage2_attn_meansim_cuda, q, k, v, attention_sink=True, **options
         )
         if tune_mode or os.environ.get("TUNE_MODE"):
             exact: Any = sageattn(q, k, v, precision="exact", **options)
