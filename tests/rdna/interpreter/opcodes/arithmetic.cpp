@@ -1,6 +1,6 @@
 // From the syntax of an arithmetic instruction to one or two computations.
+#include "../decoders.h"
 #include "computation.h"
-#include "decoders.h"
 
 namespace rdna {
 namespace {

@@ -8,8 +8,8 @@
 #include <utility>
 #include <vector>
 
+#include "../lanes.h"
 #include "formats.h"
-#include "lanes.h"
 
 namespace rdna {
 

@@ -1,5 +1,5 @@
 // Instructions that move data between lanes.
-#include "decoders.h"
+#include "../decoders.h"
 
 namespace rdna {
 namespace {

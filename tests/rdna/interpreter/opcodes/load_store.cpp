@@ -1,5 +1,5 @@
 // Loads, stores and atomics: scalar, global, flat, scratch and LDS.
-#include "decoders.h"
+#include "../decoders.h"
 
 namespace rdna {
 namespace {
@@ -181,6 +181,7 @@ Step decode_atomic(Statement& statement, const std::string& name) {
   using Combine = uint32_t (*)(uint32_t, uint32_t);
   static const std::map<std::string, Combine> kAtomics = {
       {"add_u32", [](uint32_t old, uint32_t x) { return old + x; }},
+      {"max_u32", [](uint32_t old, uint32_t x) { return old > x ? old : x; }},
       {"or_b32", [](uint32_t old, uint32_t x) { return old | x; }}};
   if (!kAtomics.contains(name)) return {};
   take_cache_policy(statement);

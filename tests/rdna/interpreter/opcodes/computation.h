@@ -1,7 +1,7 @@
 // An operation bound to its operands, and how a wave executes one.
 #pragma once
+#include "../wave.h"
 #include "operation.h"
-#include "wave.h"
 
 namespace rdna {
 

@@ -2,7 +2,7 @@
 //
 // Lane l holds row l % 16 of A and column l % 16 of B and D. On gfx11 it has all of that row, and
 // its register r has row 2 * r + l / 16 of D. On gfx12 it has half, and row r + 8 * (l / 16) of D.
-#include "decoders.h"
+#include "../decoders.h"
 #include "formats.h"
 
 namespace rdna {

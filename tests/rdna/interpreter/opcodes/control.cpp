@@ -1,7 +1,7 @@
 // Branches, waits and barriers.
 #include <set>
 
-#include "decoders.h"
+#include "../decoders.h"
 
 namespace rdna {
 namespace {
