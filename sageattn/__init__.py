@@ -10,6 +10,7 @@ from ._api.merge import merge_attention_states
 from ._api.sparse import sparse_sageattn
 from ._api.two_calls import attend, quantize
 from ._api.varlen import sageattn_varlen
+from ._core.watch import watch_guard
 from ._integrations.sdpa_patch import patch_sdpa, scaled_dot_product_attention
 
 __all__ = [
@@ -24,5 +25,6 @@ __all__ = [
     "sageattn_varlen",
     "scaled_dot_product_attention",
     "sparse_sageattn",
+    "watch_guard",
 ]
 __version__ = "0.1.0"

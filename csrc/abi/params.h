@@ -86,6 +86,15 @@ struct Pages {
   int32_t keys;  // of a page: a multiple of 16 if there are several columns
 };
 
+// Where a quantized kernel reports the queries that it cannot serve. See quantize/guard.h.
+struct Guard {
+  uint8_t* blocks;  // [batch, head, block of queries], or null if no exact kernel follows
+  int32_t* any_block;
+  uint8_t* heads;  // [batch, head], or null if the caller did not ask
+  int32_t block_queries;
+  int32_t is_redoing;  // this launch is the exact one, and computes only the marked blocks
+};
+
 struct Params {
   Tensor q, k, v, out;
   Mask mask;
@@ -104,6 +113,7 @@ struct Params {
 
   // Scratch memory, laid out in tiles.h. A "KV head" index runs over batch and heads together.
   int32_t* items_claimed;
+  Guard guard;
   void* statistics;  // [KV head]
   float* k_scales;   // [KV head, tile]
   uint8_t* tiles;    // [KV head, tile]
@@ -120,11 +130,22 @@ struct Params {
   float scale;        // the caller's
   float score_scale;  // |scale| * log2(e), over the gain of the two rotations
 
-  // With `keys` above 0, where an exact packed batch has its keys. Offsets then give only lengths.
+  // An exact call on a cache has these. Each sample's keys number at most k.rows.
+  const int32_t* key_counts;  // [batch]
   Pages pages;
 };
 
-static_assert(sizeof(Tensor) == 56 && sizeof(Mask) == 88 && sizeof(Params) == 696,
+// The argument of Hopper's exact kernels, whose tensor memory accelerator (TMA) reads k and v. A
+// map describes a tensor in boxes of `box_keys` rows by 64 channels.
+struct MappedParams : Params {
+  struct alignas(64) Map {
+    uint8_t bytes[128];
+  } k_map, v_map;
+  int32_t box_keys;  // 0 if the tensors' strides allow no maps
+};
+
+static_assert(sizeof(Tensor) == 56 && sizeof(Mask) == 88 && sizeof(Params) == 736 &&
+                  sizeof(MappedParams) == 1088,
               "host and device must agree");
 
 }  // namespace sageattn

@@ -14,8 +14,29 @@ constexpr float kLargestPlainPeak = 0x1p16f;  // a larger one rounds away part o
 constexpr int kTileKeys = 128;  // that share one scale of K
 constexpr int kStepKeys = 64;   // that the warp-level loop takes at a time
 
+constexpr float kConstantChannel = 0.8f;  // a mean of this much of the peak is taken out of int8 V
+
+// The guard's limits, which docs/recipes.md explains. Noise is the rounding error of a score.
+constexpr float kMostRowNoise = 0.112f;  // of one query
+constexpr float kMostNoise = 0.066f;     // as the root mean square over kNoiseGroup queries
+constexpr int kNoiseGroup = 64;
+constexpr int kEnoughChannels = 64;    // of K; with fewer, the noise counts for more
+constexpr float kE4m3Noise = 0.0265f;  // the relative error of rounding to E4M3
+// Where V varies in few channels, an output needs a share of one channel's variation.
+constexpr float kFewChannels = 9, kLeastNarrowOutput = 0.9f;
+constexpr float kFewestChannels = 3.4f;  // with fewer still, no output is served
+// Any output needs a share of what equal weights would leave of V's variation.
+constexpr float kLeastOutput = 0.65f;
+constexpr int kFewestKeys = 64;  // that a window counts as having, for those weights
+
 enum class Number { kInt8, kE4m3, kFloat16, kBfloat16 };
 constexpr int bytes_of(Number type) { return type < Number::kFloat16 ? 1 : 2; }
+
+// For the guard, each quantized recipe also has these:
+// - kDroppedSteps is the step to which a product of Q and K is cut, or 0.
+// - A row of V needs entries of kLeastValue in V's rounded units, on average.
+// - It also needs kLeastValueShare of the size of all of its tile's rows together. If it takes most
+//   of the weight, P's format can lose the other rows, which are then 7% of it at most.
 
 // int8 Q and K, E4M3 P and V.
 struct Fast {
@@ -24,6 +45,7 @@ struct Fast {
   static constexpr float kValueLimit = 448;
   // Rounding adds at most 8 to an int8 row's norm, so every score lies within +-2^18.
   static constexpr float kNormLimit = 503.5f;
+  static constexpr float kDroppedSteps = 256, kLeastValue = 0x1p-5f, kLeastValueShare = 2.5e-4f;
 };
 
 // int8 Q and K, float16 P and V.
@@ -32,6 +54,7 @@ struct Accurate {
   static constexpr int kValueKeys = kTileKeys;
   static constexpr float kValueLimit = 0x1p15f;  // for the power of two under a channel's peak
   static constexpr float kNormLimit = 0x1p15f;   // above the norm of any row
+  static constexpr float kDroppedSteps = 0, kLeastValue = 2, kLeastValueShare = 0;
 };
 
 // E4M3 Q and K, float16 P and V.
@@ -52,15 +75,20 @@ struct WarpFast : WarpAccurate {
   static constexpr Number kValueType = Number::kInt8;
   static constexpr float kValueLimit = 1;  // for a channel's typical size; row scales do the rest
   static constexpr float kLeastLog2Size = -2;  // of a channel, relative to the mean channel
+  static constexpr float kLeastValue = 8;
 };
 
 // The caller's own numbers, with no statistics and no scales.
 template <Number kType>
 struct Exact {
   static constexpr Number kKeyType = kType, kValueType = kType;
-  static constexpr int kValueKeys = kStepKeys;
+  static constexpr int kValueKeys = kTileKeys;
 };
 template <class Recipe>
 constexpr bool kIsExact = bytes_of(Recipe::kKeyType) == 2;
+
+// 16-bit operands take twice the shared memory, so above head dim 64 their steps are half as long.
+template <int kDim, class Recipe>
+constexpr int kStepKeysOf = kIsExact<Recipe> && kDim > 64 ? kStepKeys / 2 : kStepKeys;
 
 }  // namespace sageattn

@@ -26,8 +26,12 @@ constexpr int count_blocks(const Params& params, int rows, int block_rows) {
 constexpr int count_work(const Params& params, int queries) {
   return tensor_batch(params) * params.query_heads * count_blocks(params, params.q.rows, queries);
 }
-// Thread blocks per KV head: one each to sample K, Q and V, and the parts of K's and V's scans.
-constexpr int statistics_jobs(const Params& params) { return 3 + 2 * params.scan_parts; }
+constexpr int count_guard_blocks(const Params& params) {
+  return count_work(params, params.guard.block_queries);
+}
+// Thread blocks per KV head: those that sample K, Q and V, and the parts of K's and V's scans.
+constexpr int kSampleJobs = 4;
+constexpr int statistics_jobs(const Params& params) { return kSampleJobs + 2 * params.scan_parts; }
 constexpr int live_heads(int mask_heads, int kv_heads) { return mask_heads == 1 ? 1 : kv_heads; }
 constexpr int count_live_tiles(const Params& params) {
   return params.mask.batch * live_heads(params.mask.heads, params.kv_heads) * params.key_tiles;
@@ -45,6 +49,27 @@ template <int kDim>
 struct alignas(16) Profile {
   float share[kDim];
   float size;
+  int live_channels;  // whose magnitude is not 0
+};
+
+// What the guard knows of a KV head. The statistics kernel starts these, and each tile raises them.
+struct alignas(16) KeyLimits {
+  // The largest of any tile. A norm that is not finite fails every query, as it must where K or V
+  // is not finite, or V varies in too few channels.
+  float scale, norm;
+  float variance_factor;  // above 1 if few of K's channels vary
+};
+// An output row that is smaller than these, as a sum of magnitudes, may be mostly rounding error.
+struct alignas(16) OutputLimits {
+  float of_range;  // 0 unless a row of V is too small for its scales, or few channels dominate
+  float of_cancellation;
+};
+
+// What turns a row's weighted mean of packed V into its output.
+template <int kDim>
+struct ValueScales {
+  float channel_scale[kDim];  // packed V times this is V
+  OutputLimits least;
 };
 
 template <int kDim>
@@ -52,13 +77,20 @@ struct HeadStatistics {
   // From the first kernel, for the second.
   float centre[kDim];  // subtracted from K
   Profile<kDim> queries, keys;
-  float value_size[kDim];  // for int8 V only
+  float value_mean[kDim], value_size[kDim];  // the sizes are for int8 V only
   float key_peak[kMaxScanParts][kDim], value_peak[kMaxScanParts][kDim];
 
   // From the second, for the mainloop.
   float query_gain[kDim];
-  float gained_centre[kDim];    // centre / query_gain
-  float v_channel_scale[kDim];  // packed V times this is V
+  float gained_centre[kDim];  // centre / query_gain
+  float value_centre[kDim];   // subtracted from int8 V
+  KeyLimits key_limits;
+  ValueScales<kDim> values;
+};
+
+// Scratch memory starts with these. Each of a call's two attention kernels has its own counter.
+struct Counters {
+  int32_t items_claimed[2], any_block_tripped;
 };
 
 template <int kDim>

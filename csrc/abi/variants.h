@@ -16,15 +16,17 @@
   X(1, accurate, WarpAccurate, WarpLoop) \
   SAGEATTN_IF_E4M3(X(2, fp8, WarpFp8, WarpLoop))
 
-// Every family has these too.
-#define SAGEATTN_EXACT_VARIANTS(X)                         \
-  X(3, exact_float16,  Exact<Number::kFloat16>,  WarpLoop) \
-  X(4, exact_bfloat16, Exact<Number::kBfloat16>, WarpLoop)
+// Every family has these too. They also redo the blocks that trip a quantized recipe's guard.
+#define SAGEATTN_EXACT_VARIANTS(X, Loop)               \
+  X(3, exact_float16,  Exact<Number::kFloat16>,  Loop) \
+  X(4, exact_bfloat16, Exact<Number::kBfloat16>, Loop)
+#define SAGEATTN_EXACT_RECIPE(is_bfloat16) (3 + (is_bfloat16))
 
-// A row is X(first target, last target, starts early, variants), and the first match counts. A
-// family starts early if its await_earlier_kernels() waits, so that launches may overlap.
-#define SAGEATTN_FAMILIES(X)                      \
-  X(90,   90,   true,  SAGEATTN_HOPPER_VARIANTS)  \
-  X(0,    999,  false, SAGEATTN_WARP_VARIANTS)    \
-  X(1000, 9999, false, SAGEATTN_WARP_VARIANTS)
+// A row is X(first target, last target, starts early, variants, loop of the exact ones), and the
+// first match counts. A family starts early if its await_earlier_kernels() waits, so that launches
+// may overlap.
+#define SAGEATTN_FAMILIES(X)                                 \
+  X(90,   90,   true,  SAGEATTN_HOPPER_VARIANTS, HopperLoop) \
+  X(0,    999,  false, SAGEATTN_WARP_VARIANTS,   WarpLoop)   \
+  X(1000, 9999, false, SAGEATTN_WARP_VARIANTS,   WarpLoop)
 // clang-format on

@@ -16,13 +16,14 @@
 #define SAGEATTN_QUANTIZER(name, ...) \
   SAGEATTN_KERNEL(name, kQuantizerThreads, kDim > 128 ? 1 : 2, __VA_ARGS__)
 
-// These two take a row of variants.h. A quantized recipe also keeps queries, and chooses blocks.
-#define SAGEATTN_ATTENTION(number, name, Recipe, Loop)                \
-  SAGEATTN_QUANTIZER(pack_##name, Packer<kDim, Recipe>)               \
-  SAGEATTN_KERNEL(attend_##name, (Attention<Loop, Recipe>::kThreads), \
-                  (Attention<Loop, Recipe>::kResidentBlocks), Attention<Loop, Recipe>)
+// These two take a row of variants.h. A quantized recipe also packs, and chooses blocks.
+#define SAGEATTN_ATTENTION(number, name, Recipe, Loop)                            \
+  using attend_##name = Attention<LoopAt<kDim, Recipe, Loop>, Recipe>;            \
+  SAGEATTN_ENTRY(attend_##name, attend_##name::Argument, attend_##name::kThreads, \
+                 attend_##name::kResidentBlocks, attend_##name)
 #define SAGEATTN_QUANTIZED_ATTENTION(number, name, Recipe, Loop) \
   SAGEATTN_ATTENTION(number, name, Recipe, Loop)                 \
+  SAGEATTN_QUANTIZER(pack_##name, Packer<kDim, Recipe>)          \
   SAGEATTN_QUANTIZER(queries_##name, Queries<kDim, Recipe>)      \
   SAGEATTN_KERNEL(score_##name, kScorerThreads, 2, Scorer<kDim, Recipe, Mma>)
 
@@ -38,10 +39,9 @@ struct Attention<WarpLoop, Recipe> : WarpAttention<kDim, Recipe, Mma> {};
 
 // What every target has.
 SAGEATTN_KERNEL(find_sequences, kWarpLanes, 1, SequenceFinder)
-SAGEATTN_KERNEL(clear_live_keys, kQuantizerThreads, 1, LiveKeyClearer)
+SAGEATTN_KERNEL(clear, kQuantizerThreads, 1, Clearer)
 SAGEATTN_KERNEL(find_mask_peaks, kQuantizerThreads, 4, PeakFinder)
 SAGEATTN_KERNEL(classify_mask, kQuantizerThreads, 2, MaskClassifier)
-SAGEATTN_EXACT_VARIANTS(SAGEATTN_ATTENTION)
 SAGEATTN_QUANTIZER(statistics, Statistics<kDim>)
 SAGEATTN_QUANTIZER(sketch, Sketcher<kDim>)
 SAGEATTN_QUANTIZER(split, Splitter<kDim>)

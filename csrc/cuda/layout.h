@@ -22,6 +22,18 @@ DEVICE int first_column() { return 2 * lane_in_row(); }
 constexpr int value_row(int channel) {
   return channel / 32 * 32 + channel % 8 / 2 * 8 + channel % 32 / 8 * 2 + channel % 2;
 }
+// In the channels' own order, a lane has a pair from each of four runs of 8. This gives each lane
+// of the row one whole run instead, and the same trade turns it back.
+DEVICE void trade_channel_pairs(uint32_t (&pair)[4]) {
+  UNROLL for (int bit = 1; bit < kRowLanes; bit *= 2) {
+    const bool is_upper = lane_index() & bit;
+    UNROLL for (int i = 0; i < 4; ++i) {
+      if (i & bit) continue;
+      const uint32_t got = shuffle_xor(is_upper ? pair[i] : pair[i | bit], bit);
+      pair[i] = is_upper ? got : pair[i], pair[i | bit] = is_upper ? pair[i | bit] : got;
+    }
+  }
+}
 // 8-bit P holds four keys a register: those of the lane's columns of scores, with no shuffle.
 constexpr int key_in_byte_column(int column) {
   return column / 16 * 16 + column % 2 * 8 + column % 16 / 2;

@@ -2,6 +2,7 @@
 #pragma once
 #include "abi/tiling.h"
 #include "common/base/fragment.h"
+#include "cuda/copy.cuh"
 
 namespace sageattn {
 
@@ -69,6 +70,8 @@ struct Mma {
     static constexpr int kRows = kIsA ? 16 : 8;
 
    public:
+    static constexpr int kBytesOfRow = kRowBytes;
+
     DEVICE explicit Reader(const uint8_t* operand)
         : address_(held(shared_address(operand) + operand_offset(kRowBytes, lane_index() % kRows,
                                                                  lane_index() / kRows * 16))) {}
@@ -105,7 +108,7 @@ struct Mma {
       }
     }
 
-    DEVICE void finish() const { asm volatile("cp.async.wait_all;" ::: "memory"); }
+    DEVICE void finish() const { finish_copies(); }
     DEVICE void abandon() const { finish(); }  // a copy must not outlive its thread block
 
    private:
@@ -125,6 +128,41 @@ struct Mma {
 
     uint32_t to_;
     const uint8_t* from_;
+  };
+
+  // A thread's share of copies of kKeys of the caller's rows: a chunk of kCount rows, from `own`
+  // on. K and V both keep a row for each key, and the reader transposes V.
+  template <int kDim, int kKeys, int kCount>
+  struct RowCopier {
+    template <class Locate>
+    DEVICE void start(const Rows& rows, uint8_t* operand, Position own, Locate position_of) const {
+      start_copies<kCount>(rows, position_of, [&](int i) {
+        return operand + operand_offset(2 * kDim, own.row + i, 2 * own.channel);
+      });
+    }
+    DEVICE void finish_keys(uint8_t*, Position) const { finish_copies(); }
+    DEVICE void finish_values(uint8_t*, Position) const { finish_copies(); }
+    DEVICE void abandon() const { finish_copies(); }
+
+    // As a Reader of B with a row for each channel. Each lane gives the address of one of 32 keys.
+    class ValueReader {
+     public:
+      static constexpr int kBytesOfRow = 2 * kKeys;
+
+      DEVICE explicit ValueReader(const uint8_t* operand)
+          : address_(held(shared_address(operand) + operand_offset(2 * kDim, lane_index(), 0))) {}
+
+      DEVICE void load(uint32_t* x, int offset, int byte) const {
+        const int in_row = offset / kKeys, key = byte / 2;
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+                     : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+                     : "r"((address_ ^ in_row % 128) + key * 2 * kDim + in_row / 128 * 1024)
+                     : "memory");
+      }
+
+     private:
+      uint32_t address_;
+    };
   };
 };
 

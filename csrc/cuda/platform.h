@@ -66,6 +66,10 @@ DEVICE T shuffle_xor(T x, int lanes) {
 DEVICE int from_first_lane(int x) { return __shfl_sync(~0u, x, 0); }
 DEVICE void atomic_increment(int* count) { atomicAdd(count, 1); }
 DEVICE void atomic_or(uint32_t* word, uint32_t bits) { atomicOr(word, bits); }
+// Of floats whose sign bits are 0. They order as their bits do, and NaN is the largest.
+DEVICE void atomic_maximum(float* largest, float x) {
+  atomicMax(reinterpret_cast<uint32_t*>(largest), __float_as_uint(x));
+}
 // 16 bytes, which the caches then give up first.
 template <class Run>
 DEVICE void load_once_if(bool condition, Run& run, const void* address) {
@@ -160,6 +164,10 @@ DEVICE float float16_to_float(uint16_t bits) {
   return x;
 }
 
+DEVICE uint32_t add_float16x2(uint32_t a, uint32_t b) {
+  asm("add.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
 DEVICE uint32_t multiply_float16x2(uint32_t a, uint32_t b) {
   asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;

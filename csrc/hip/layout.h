@@ -20,6 +20,7 @@ DEVICE int first_column() { return Wmma::first_result(); }
 
 // A lane's output columns are 8 adjacent channels as they are.
 constexpr int value_row(int channel) { return channel; }
+DEVICE void trade_channel_pairs(uint32_t (&)[4]) {}
 // A register of 8-bit P holds its four keys in the order 0, 2, 1, 3. On gfx12 a lane also reads
 // 16 adjacent bytes of V for two products, so the middle runs of each 32 keys trade places.
 constexpr int key_in_byte_column(int column) {

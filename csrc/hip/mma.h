@@ -2,6 +2,7 @@
 #pragma once
 #include "abi/tiling.h"
 #include "common/base/fragment.h"
+#include "common/base/rows.h"
 
 namespace sageattn {
 
@@ -71,6 +72,8 @@ struct Mma {
   template <int kRowBytes, bool kIsA>
   class Reader {
    public:
+    static constexpr int kBytesOfRow = kRowBytes;
+
     DEVICE explicit Reader(const uint8_t* operand)
         : own_(operand + operand_offset(kRowBytes, kIsA ? Wmma::b_row() : Wmma::a_row(), 0)) {}
 
@@ -132,6 +135,39 @@ struct Mma {
     const uint8_t* from_;
     Piece large_[kMostTurns], small_;
     int large_to_ = 0, turns_ = 0, small_to_ = -1;
+  };
+
+  // A thread's share of copies of kKeys of the caller's rows: a chunk of kCount rows, from `own`
+  // on. No load transposes, so V is transposed on its way out of the registers.
+  template <int kDim, int kKeys, int kCount>
+  class RowCopier {
+   public:
+    using ValueReader = Reader<2 * kKeys, false>;
+
+    template <class Locate>
+    DEVICE void start(const Rows& rows, uint8_t*, Position, Locate position_of) {
+      rows.load(chunks_, position_of);
+    }
+    DEVICE void finish_keys(uint8_t* operand, Position own) const {
+      UNROLL for (int i = 0; i < kCount; ++i) {
+        const uint32_t offset = operand_offset(2 * kDim, own.row + i, 2 * own.channel);
+        *reinterpret_cast<Chunk*>(operand + offset) = chunks_[i];
+      }
+    }
+    DEVICE void finish_values(uint8_t* operand, Position own) const {
+      UNROLL for (int c = 0; c < kChunkChannels; ++c) {
+        Vector<uint32_t, kCount / 2> keys;
+        UNROLL for (int i = 0; i < kCount / 2; ++i) {
+          keys[i] = pack_halves(c % 2, chunks_[2 * i].pair[c / 2], chunks_[2 * i + 1].pair[c / 2]);
+        }
+        const uint32_t offset = operand_offset(2 * kKeys, own.channel + c, 2 * own.row);
+        *reinterpret_cast<decltype(keys)*>(operand + offset) = keys;
+      }
+    }
+    DEVICE void abandon() const {}
+
+   private:
+    Chunk chunks_[kCount];
   };
 
  private:

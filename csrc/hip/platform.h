@@ -84,6 +84,11 @@ DEVICE void atomic_increment(int* count) {
 DEVICE void atomic_or(uint32_t* word, uint32_t bits) {
   __scoped_atomic_fetch_or(word, bits, __ATOMIC_RELAXED, __MEMORY_SCOPE_DEVICE);
 }
+// Of floats whose sign bits are 0. They order as their bits do, and NaN is the largest.
+DEVICE void atomic_maximum(float* largest, float x) {
+  __scoped_atomic_fetch_max(reinterpret_cast<uint32_t*>(largest), __builtin_bit_cast(uint32_t, x),
+                            __ATOMIC_RELAXED, __MEMORY_SCOPE_DEVICE);
+}
 template <class Run>
 DEVICE void load_once_if(bool condition, Run& run, const void* address) {
   if (condition) run = *static_cast<const Run*>(address);
@@ -185,6 +190,10 @@ DEVICE float binary_logarithm(float x) { return __builtin_amdgcn_logf(x); }
 
 DEVICE float float16_to_float(uint16_t bits) { return __builtin_bit_cast(_Float16, bits); }
 
+DEVICE uint32_t add_float16x2(uint32_t a, uint32_t b) {
+  using Pair = Vector<_Float16, 2>;
+  return __builtin_bit_cast(uint32_t, __builtin_bit_cast(Pair, a) + __builtin_bit_cast(Pair, b));
+}
 DEVICE uint32_t multiply_float16x2(uint32_t a, uint32_t b) {
   using Pair = Vector<_Float16, 2>;
   return __builtin_bit_cast(uint32_t, __builtin_bit_cast(Pair, a) * __builtin_bit_cast(Pair, b));

@@ -1,5 +1,6 @@
 """Trying kernels on a tiny input before trusting them, on GPUs where they have never been run."""
 
+import contextvars
 import functools
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
@@ -66,7 +67,9 @@ def verdict(
         if tracing.is_recording(device):
             postponed.add(device)
             return None
-        _verdicts[key] = _first_fault(trials(kernels, device, *more))
+        _verdicts[key] = contextvars.Context().run(  # in which no caller watches the guard
+            _first_fault, trials(kernels, device, *more)
+        )
     return _verdicts[key]
 
 
@@ -107,7 +110,7 @@ def _trials(plan: Plan, device: torch.device, dtype: torch.dtype, head_dim: int)
     yield "packed causal", result, expect(None, _CAUSAL)
 
     if plan.qk_dtype:  # which can also run in two calls
-        packed, out = attention.quantize(plan, q, k, v, mask, _PLAIN, True), torch.empty_like(q)
+        packed, out = attention.quantize(plan, q, k, v, mask, _PLAIN, True)[0], torch.empty_like(q)
         result = attention.launch_quantized(plan, packed, None, out, k.shape, mask, _PLAIN)
     else:
         result = attention.launch(plan, q, k, v, mask, _PLAIN)
@@ -119,6 +122,13 @@ def _trials(plan: Plan, device: torch.device, dtype: torch.dtype, head_dim: int)
     yield "block-masked", result, expect(seen, _PLAIN)
 
     if plan.qk_dtype:
+        noisy = q_on_cpu * torch.tensor([[[1]], [[64]]], dtype=dtype)  # in its second head
+        result = attention.launch(plan, noisy.to(device), k, v, None, _PLAIN)
+        yield (
+            "guarded",
+            result,
+            reference.run_recipe(plan.recipe.name, noisy, k.cpu(), v.cpu(), None, _PLAIN),
+        )
         keys_and_values = torch.randn(2, 1, 1, _SPARSE_KEYS, head_dim, generator=generator)
         yield _sparse_trial(plan, device, q_on_cpu, *keys_and_values.to(dtype))
 

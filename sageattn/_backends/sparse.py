@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._core import grouping
+from .._core import grouping, watch
 from .._core.grouping import Order, Ranges
 from .._core.masks import without_repeats
 from .._core.recipes import TILE
@@ -57,7 +57,9 @@ def run_selected(
     selection, mask = grouping.arranged(q, k, mask, rule, order, exact_queries, exact_keys, rows)
     if is_native:
         return Selected(*native.launch_selected(plan, q, k, v, mask, options, selection), order)
-    out, lse, blocks = _selection.run(plan.recipe.name, q, k, v, mask, options, selection, rows)
+    out, lse, blocks = _selection.run(
+        plan.recipe.name, q, k, v, mask, options, selection, rows, None, watch.new_entry(q)
+    )
     return Selected(
         torch.empty_like(q).copy_(out), lse if options.with_lse else None, blocks, order
     )

@@ -35,7 +35,7 @@ def groupings(
 ) -> tuple[Grouping, Grouping]:
     """The starting orders, and the sketch that weighs each channel by its effect on the scores."""
     *q_places, q_sample = _start(q, exact_queries, None)
-    *k_places, k_sample = _start(k, exact_keys, None if mask is None else _hidden_keys(mask, k))
+    *k_places, k_sample = _start(k, exact_keys, None if mask is None else hidden_keys(mask, k))
     heads = q.shape[1], k.shape[1]
     sample = torch.cat([q_sample, k_sample], 1).float().nan_to_num_(0, 0, 0)
     centre = sample.mean(2, keepdim=True)
@@ -114,7 +114,7 @@ def _kinds(pinned: Ranges, length: int, device: torch.device) -> Tensor:
     return kinds
 
 
-def _hidden_keys(mask: Tensor, k: Tensor) -> Tensor:
+def hidden_keys(mask: Tensor, k: Tensor) -> Tensor:
     """(batch or 1, KV heads or 1, keys): whether no query of the group sees a key."""
     mask = _key_mask(mask, k)
     if mask.dtype == torch.bool:

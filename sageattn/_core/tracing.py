@@ -80,10 +80,12 @@ def is_recording(device: torch.device) -> bool:
         or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
         or torch_private.count_dispatch_modes()
         or torch_private.are_functorch_transforms_active()
-        or (device.type == "cuda" and _is_capturing(device))
+        or is_capturing(device)
     )
 
 
-def _is_capturing(device: torch.device) -> bool:
+def is_capturing(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
     with torch.cuda.device(device):
         return torch.cuda.is_current_stream_capturing()

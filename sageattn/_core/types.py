@@ -108,11 +108,6 @@ class Cache(NamedTuple):
     def capacity(self) -> int:
         return self.k.shape[1] * (1 if self.table is None else self.table.shape[1])
 
-    def of_samples(self, samples: slice) -> "Cache":
-        if self.table is None:
-            return Cache(self.k[samples], self.v[samples], self.lengths[samples], None)
-        return Cache(self.k, self.v, self.lengths[samples], self.table[samples])
-
     def up_to(self, keys: int) -> "Cache":
         """The same, with little capacity beyond so many keys."""
         if self.table is None:

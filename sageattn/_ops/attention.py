@@ -8,7 +8,7 @@ from torch import Tensor
 from .. import reference
 from .._backends import sdpa, sparse
 from .._backends.native import attention as native
-from .._core import checks, masks, memory_order, shapes, sparsity, tracing
+from .._core import checks, masks, memory_order, shapes, sparsity, tracing, watch
 from .._core.types import Options, Plan, Result, scale_of
 from . import define, dispatch
 from .dispatch import Route
@@ -76,7 +76,9 @@ def run_reference(
     options: Options,
     sample: Tensor | None = None,
 ) -> Result:
-    out, lse = reference.run_recipe(plan.recipe.name, q, k, v, mask, options, sample)
+    out, lse = reference.run_recipe(
+        plan.recipe.name, q, k, v, mask, options, sample, watch.new_entry(q)
+    )
     return torch.empty_like(q).copy_(out), lse if options.with_lse else None
 
 

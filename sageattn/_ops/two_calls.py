@@ -1,5 +1,6 @@
 """Running the two halves of a call. Tensors are checked, 4-D and HND."""
 
+import sys
 from dataclasses import dataclass
 from typing import NamedTuple, NoReturn
 
@@ -8,10 +9,14 @@ from torch import Tensor
 
 from .._backends.native import attention as native
 from .._backends.native import library
-from .._core import checks, masks, memory_order, torch_private, tracing
-from .._core.types import Options, Plan, Problem, Result
+from .._core import checks, grouping, masks, memory_order, shapes, torch_private, tracing, watch
+from .._core.recipes import EXACT
+from .._core.types import Options, Plan, Problem, Result, scale_of
 from .._plan import attention as planner
+from ..reference import _guard, _rounding
 from . import attention, dispatch
+
+_MARGIN = 1.25  # later queries may be this much larger than their sample
 
 
 class _Copies(NamedTuple):
@@ -20,6 +25,19 @@ class _Copies(NamedTuple):
     q: Tensor  # or the sample
     k: Tensor
     v: Tensor
+
+
+class _Kept(NamedTuple):
+    """The KV heads of one sample that stay in 16 bits."""
+
+    sample: int
+    heads: Tensor  # their numbers
+    copies: _Copies
+
+
+class _Packed(NamedTuple):
+    data: Tensor
+    kept: list[_Kept]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -34,7 +52,7 @@ class Quantized:
     _has_queries: bool
     _mask: Tensor | None
     _mask_writes: int | None
-    _content: Tensor | _Copies
+    _content: _Packed | _Copies
 
     def __repr__(self) -> str:
         return f"<sageattn: quantized {'q, ' * self._has_queries}k and v; {self.plan}>"
@@ -69,16 +87,64 @@ def quantize(
     plan = dispatch.plan(options, q.device, problem)
     mask = None if mask is None else _kept(mask)
 
-    content: Tensor | _Copies
-    is_empty = k.numel() == 0 or (has_queries and q.numel() == 0)
-    if plan.precision == "exact" or plan.backend == "reference" or is_empty:
-        content = _Copies(q.clone(), k.clone(), v.clone())
-    else:
-        content = native.quantize(plan, q, k, v, mask, options, has_queries)
+    is_empty = k.numel() == 0 or q.shape[1] == 0 or (has_queries and q.numel() == 0)
+    can_pack = plan.precision != "exact" and plan.backend != "reference" and not is_empty
+    can_pack = can_pack and not tracing.is_capturing(q.device)
+    packed = _packed(plan, q, k, v, mask, options, has_queries) if can_pack else None
+    content = packed or _Copies(q.clone(), k.clone(), v.clone())
     writes = None if mask is None else torch_private.write_count(mask)
     return Quantized(
         plan, options, problem, tensor_layout, tensors, has_queries, mask, writes, content
     )
+
+
+def _packed(
+    plan: Plan,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    options: Options,
+    has_queries: bool,
+) -> _Packed | None:
+    """It waits for the GPU, to learn which heads to keep as they are. None if all of them."""
+    is_live, live_v = torch.ones_like(k[..., 0], dtype=torch.bool), v
+    if mask is not None and not masks.has_rows(mask.shape, mask.stride()):
+        is_live = ~grouping.hidden_keys(mask, k).expand_as(is_live)
+        live_v = v.where(is_live[..., None], 0)
+    cancels = _guard.may_cancel(live_v, is_live)
+    del live_v
+    if not has_queries:
+        q = q if q.shape[2] else _queries_like(_rounding.sample_keys(k, is_live), q)
+        options = Options(scale=min(abs(scale_of(q, options.scale)) * _MARGIN, sys.float_info.max))
+    data, tripped = native.quantize(plan, q, k, v, mask, options, has_queries)
+    is_kept = (tripped.unflatten(1, (k.shape[1], -1)).any(2) | cancels).cpu()
+    if is_kept.all():
+        return None
+
+    q, kept = q if has_queries else q[:, :, :0], []
+    for sample in is_kept.any(1).nonzero().flatten().tolist():
+        heads = is_kept[sample].nonzero().flatten().to(k.device)
+        copies = (_of_heads(x, sample, heads, k.shape[1]) for x in (q, k, v))
+        kept.append(_Kept(sample, heads, _Copies(*copies)))
+    return _Packed(data, kept)
+
+
+def _queries_like(keys: Tensor, no_queries: Tensor) -> Tensor:
+    """With no sample: one query for each head, of a typical key's size, and with equal channels."""
+    size = keys.abs().mean(3, keepdim=True).sort(2).values[:, :, keys.shape[2] // 2, None]
+    return shapes.repeat_heads(size.expand(-1, -1, -1, keys.shape[3]), no_queries)
+
+
+def _of_heads(x: Tensor, sample: int, heads: Tensor, kv_heads: int) -> Tensor:
+    """The part of a 4-D tensor that goes with these KV heads. A mask may have one for all."""
+    x = x[min(sample, len(x) - 1)]
+    is_shared = len(x) < kv_heads
+    return (x if is_shared else _by_kv_head(x, kv_heads)[heads].flatten(0, 1))[None]
+
+
+def _by_kv_head(of_sample: Tensor, kv_heads: int) -> Tensor:
+    return torch.unflatten(of_sample, 0, (kv_heads, -1))
 
 
 def run(held: Quantized, q: Tensor | None, with_lse: bool) -> Result:
@@ -88,10 +154,12 @@ def run(held: Quantized, q: Tensor | None, with_lse: bool) -> Result:
         raise RuntimeError("attn_mask was changed after quantize, which keeps no copy of it")
 
     if isinstance(content, _Copies):
-        sample, (k, v) = None if q is None else content.q, content[1:]
+        query_sample, (k, v) = None if q is None else content.q, content[1:]
         q = content.q if q is None else q
         if plan.backend == "reference":
-            return attention.run_reference(plan, q, k, v, mask, options, sample)
+            return attention.run_reference(plan, q, k, v, mask, options, query_sample)
+        if plan.qk_dtype and q.numel() and k.numel():
+            return native.launch(_for_queries(held, q, options), q, k, v, mask, options)
         # The plan stands, whatever SAGEATTN_PRECISION and autocast have become.
         options = options._replace(precision="auto", auto_precision="exact")
         with torch.autocast("cuda" if q.is_cuda else "cpu", enabled=False):
@@ -100,11 +168,49 @@ def run(held: Quantized, q: Tensor | None, with_lse: bool) -> Result:
     if q is None:
         q_strides = checks.fields(held._tensors)[1][0]
         strides = memory_order.output_strides(problem.q, q_strides, problem.q[3])
-        out = content.new_empty_strided(problem.q, strides, dtype=problem.dtype)
+        out = content.data.new_empty_strided(problem.q, strides, dtype=problem.dtype)
+        unserved = None
     else:
-        out, hardware = torch.empty_like(q), library.hardware_of(q.device)
-        plan = planner.with_kernel(plan, options, hardware, problem._replace(q=q.shape))
-    return native.launch_quantized(plan, content, q, out, problem.k, mask, options)
+        out, plan = torch.empty_like(q), _for_queries(held, q, options)
+        unserved = q.new_zeros(q.shape[:2], dtype=torch.bool)
+    _, lse = native.launch_quantized(plan, content.data, q, out, problem.k, mask, options, unserved)
+
+    report, kv_heads = watch.new_entry(out), problem.k[1]
+    mask = None if mask is None else masks.without_repeats(mask[(None,) * (4 - mask.dim())])
+    for sample, heads, copies in content.kept:
+        own_q, own_mask = (
+            None if x is None else _of_heads(x, sample, heads, kv_heads) for x in (q, mask)
+        )
+        inputs = copies.q if own_q is None else own_q, copies.k, copies.v, own_mask
+        results = native.launch(Plan(EXACT, plan.backend), *inputs, options)
+        for whole, part in zip((out, lse), results, strict=True):
+            if whole is not None and part is not None:
+                _by_kv_head(whole[sample], kv_heads)[heads] = _by_kv_head(part[0], len(heads))
+        for marks, mark in ((unserved, False), (report, True)):
+            if marks is not None:
+                _by_kv_head(marks[sample], kv_heads).index_fill_(0, heads, mark)
+    if unserved is not None:
+        _refuse(unserved, out, lse)
+    return out, lse
+
+
+def _for_queries(held: Quantized, q: Tensor, options: Options) -> Plan:
+    hardware = library.hardware_of(q.device)
+    return planner.with_kernel(held.plan, options, hardware, held._problem._replace(q=q.shape))
+
+
+def _refuse(unserved: Tensor, out: Tensor, lse: Tensor | None) -> None:
+    """The heads whose queries need more of K or V than was kept. A graph cannot raise an error."""
+    if tracing.is_capturing(out.device):
+        out.masked_fill_(unserved[..., None, None], torch.nan)
+        if lse is not None:
+            lse.masked_fill_(unserved[..., None], torch.nan)
+    elif heads := unserved.cpu().nonzero().tolist():
+        raise RuntimeError(
+            f"8-bit keys and values cannot serve these queries in {len(heads)} heads, such as "
+            f"head {heads[0][1]} of sample {heads[0][0]}; give such queries to quantize as "
+            "query_sample, or pass precision='exact'"
+        )
 
 
 def _kept(mask: Tensor) -> Tensor:

@@ -3,6 +3,8 @@
 The functions take tensors shaped (batch, heads, length, head_dim), check nothing, and return the
 output in q's dtype with the float32 log-sum-exp of each row. docs/recipes.md explains the steps.
 `query_sample` stands for keys that were quantized before q was known, and may have no rows.
+
+The quantized recipes include the guard: a block of 128 queries in which one fails it is exact.
 """
 
 import math
@@ -16,10 +18,10 @@ from .._core.masks import Visibility
 from .._core.recipes import TILE
 from .._core.shapes import repeat_heads
 from .._core.types import NO_WINDOW, Options, scale_of
-from . import _exp_log, _regrouping, _selection
+from . import _exp_log, _guard, _regrouping, _selection
 from ._operands import ROUNDINGS, Operands, by_query_chunks
 
-__all__ = ["accurate", "exact", "fast", "fast_int8", "merge", "regroup", "sparse"]
+__all__ = ["accurate", "exact", "fast", "fast_int8", "guard", "merge", "regroup", "sparse"]
 
 
 def exact(
@@ -95,6 +97,25 @@ def fast_int8(
     """int8 Q and K, unsigned 8-bit P and int8 V: precision="fast" on every other GPU."""
     options = Options(is_causal, window_size, sm_scale)
     return run_recipe("fast_int8", q, k, v, attn_mask, options, query_sample)
+
+
+def guard(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    is_causal: bool = False,
+    sm_scale: float | None = None,
+    *,
+    attn_mask: Tensor | None = None,
+    window_size: tuple[int, int] = NO_WINDOW,
+    recipe: str = "fast",
+) -> Tensor:
+    """Which queries a quantized recipe cannot serve: bool (batch, heads, queries).
+
+    `recipe` is "fast", "fast_int8", "accurate" or "fp8".
+    """
+    operands = _operands_of(recipe, q, k, v, attn_mask, Options(is_causal, window_size, sm_scale))
+    return _guard.failures(operands, *by_query_chunks(q, k, operands.attend))
 
 
 def regroup(
@@ -174,11 +195,24 @@ def run_recipe(
     mask: Tensor | None,
     options: Options,
     sample: Tensor | None = None,
+    tripped: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """For the package itself, which has a recipe's name and a call's options."""
+    """For the package itself. It marks the heads that trip the guard in `tripped`."""
     is_causal, window, scale = options[:3]
     if name == "exact" or q.numel() == 0 or k.numel() == 0:
         return exact(q, k, v, is_causal, scale, attn_mask=mask, window_size=window)
-    visibility = Visibility(q.shape[2], k.shape[2], is_causal, window, mask)
-    operands = Operands(ROUNDINGS[name], q, k, v, scale_of(q, scale), visibility, sample)
-    return by_query_chunks(q, k, operands.attend)
+    operands = _operands_of(name, q, k, v, mask, options, sample)
+    return _guard.applied(operands, *by_query_chunks(q, k, operands.attend), TILE, tripped)
+
+
+def _operands_of(
+    name: str,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    options: Options,
+    sample: Tensor | None = None,
+) -> Operands:
+    visibility = Visibility(q.shape[2], k.shape[2], options.is_causal, options.window, mask)
+    return Operands(ROUNDINGS[name], q, k, v, scale_of(q, options.scale), visibility, sample)

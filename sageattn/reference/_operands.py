@@ -14,7 +14,7 @@ from .._core.recipes import TILE
 from .._core.shapes import repeat_heads
 from . import _rounding
 
-_HUGE = 2.0**100  # a row's score step saturates here; its softmax is one-hot long before
+HUGE = 2.0**100  # a row's score step saturates here; its softmax is one-hot long before
 _BIASED_STEP = 2.0**-14  # in log2 units, of the integers that a biased tile's scores become
 _LARGEST_PLAIN_PEAK = 2.0**16  # a larger bias would round away part of the score that it joins
 _SCORES_AT_ONCE = 2**24
@@ -24,21 +24,31 @@ class Rounding(NamedTuple):
     scores: Callable[[Tensor, tuple[int, ...]], tuple[Tensor, Tensor]]  # rounds Q or K
     values: Callable[[Tensor, Tensor], _rounding.Values]  # from V and its live keys
     probabilities: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+    # For the guard. See csrc/abi/recipe.h.
+    least_value: float = 0
+    least_value_share: float = 0
+    dropped_steps: float = 0
 
 
 _ACCURATE = Rounding(
     _rounding.to_int8,
     lambda v, _: _rounding.float_values(v, torch.float16, 2.0**15),
     _rounding.float16_exponentials,
+    least_value=2,
 )
 _FAST = Rounding(
     partial(_rounding.to_int8, norm_limit=503.5),
     lambda v, _: _rounding.float_values(v, torch.float8_e4m3fn, 448),
     _rounding.e4m3_bytes,
+    least_value=2**-5,
+    least_value_share=2.5e-4,
+    dropped_steps=256,
 )
 ROUNDINGS = {  # by the name of their recipe
     "fast": _FAST,
-    "fast_int8": Rounding(_rounding.to_int8, _rounding.int8_values, _rounding.exponentials),
+    "fast_int8": Rounding(
+        _rounding.to_int8, _rounding.int8_values, _rounding.exponentials, least_value=8
+    ),
     "accurate": _ACCURATE,
     "fp8": _ACCURATE._replace(scores=_rounding.to_e4m3),
     "exact": Rounding(
@@ -76,33 +86,34 @@ class Operands:
         # Strides, and padding at the end, would change the order of a sum.
         self._used = max(1, int((live * torch.arange(1, keys + 1, device=q.device)).max()))
         k, v = (x.float().where(live[..., None], 0).contiguous() for x in (k, v))
-        self.q, self.v, self.visibility = q.contiguous(), v, visibility
-        self._rounding_of, self._scale = rounding, scale
+        self.q, self.k, self.v, self.live, self.visibility = q.contiguous(), k, v, live, visibility
+        self.rounding, self.scale = rounding, scale
 
         queries = _rounding.sample_queries(self.q if sample is None else sample, k.shape[1])
         centre, balance = _rounding.centre_and_balance(queries, _rounding.sample_keys(k, live), k)
         centred = _rounding.rotate((k - centre).where(live[..., None], 0) * balance.reciprocal())
         by_tile = tiles(centred.mT).movedim(2, 4).contiguous()
-        self._k, self._k_scale = (repeat_heads(x, q) for x in rounding.scores(by_tile, (3, 4)))
+        self._k, self.k_scale = (repeat_heads(x, q) for x in rounding.scores(by_tile, (3, 4)))
+        self.k_norm = repeat_heads(centred.double().norm(dim=3).amax(2)[..., None, None], q)[..., 0]
         self._balance = repeat_heads(balance, q)
         # Centring K lowered each row's scores by a constant, which its log-sum-exp gets back.
         self._shift = (self.q.float() * repeat_heads(centre, q)).sum(-1, keepdim=True) * scale
 
-        values = rounding.values(v, live)
-        self._v = repeat_heads(values.rounded[:, :, : self._used].contiguous(), q)
-        self._v_channel_scale, self._v_row_scale = (
-            repeat_heads(values.channel_scale, q),
-            values.row_scale,
-        )
+        self.values = rounding.values(v, live)
+        self._v = repeat_heads(self.values.rounded[:, :, : self._used].contiguous(), q)
+
+    def rounded_queries(self, q: Tensor) -> tuple[Tensor, Tensor]:
+        """With the scale that turns their product with K into log2 units."""
+        rotated = _rounding.rotate(q.float() * self._balance * math.copysign(1, self.scale))
+        rounded, step = self.rounding.scores(rotated, (3,))
+        score_scale = min(abs(self.scale) * math.log2(math.e) / rounded.shape[-1], HUGE)
+        return rounded, (step * score_scale).clamp_max(HUGE)
 
     def scores(self, q: Tensor) -> tuple[Tensor, Tensor]:
         """(batch, heads, rows, tiles, TILE) for these rows, and the log2 units of each."""
-        rotated = _rounding.rotate(q.float() * self._balance * math.copysign(1, self._scale))
-        rounded, step = self._rounding_of.scores(rotated, (3,))
-        score_scale = min(abs(self._scale) * math.log2(math.e) / rounded.shape[-1], _HUGE)
-        step = (step * score_scale).clamp_max(_HUGE)
+        rounded, step = self.rounded_queries(q)
         scores = (rounded @ self._k.flatten(2, 3).mT).unflatten(-1, (-1, TILE))
-        return scores, step[..., None] * self._k_scale.transpose(2, 3)
+        return scores, step[..., None] * self.k_scale.transpose(2, 3)
 
     def attend(self, rows: slice, tail: Tail | None = None) -> tuple[Tensor, Tensor]:
         """These rows' output and log-sum-exp. `tail` holds only these rows."""
@@ -114,7 +125,7 @@ class Operands:
         scores, base = scores.masked_fill(hidden, -math.inf), torch.zeros(())
         if mask is not None and mask.is_floating_point():
             scores, step, base = _with_bias(scores, step, bias, peak[..., None])
-        p, top = self._rounding_of.probabilities(scores, step)
+        p, top = self.rounding.probabilities(scores, step)
         top = (top + base).masked_fill(hidden.all(-1, keepdim=True), -math.inf)
         row_top = top.amax(-2)
         if tail is not None:
@@ -129,10 +140,14 @@ class Operands:
             estimated = torch.exp2(tail.log2_mass - row_top).where(~tail.log2_mass.isneginf(), 0)
             total = total + estimated
         lse = (row_top + total.log2()) * math.log(2) + self._shift[..., rows, :] + peak
-        lse, total = lse.masked_fill(total == 0, -math.inf), total.where(total != 0, 1)
-        if self._v_row_scale is not None:
-            p = _rounding.unsigned_bytes(p * repeat_heads(self._v_row_scale[..., :used], self.q))
-        out = p @ self._v / total * self._v_channel_scale
+        is_empty, own = total == 0, p.sum(-1, keepdim=True)
+        lse, total = lse.masked_fill(is_empty, -math.inf), total.masked_fill(is_empty, 1)
+        _, channel_scale, row_scale, centre = self.values
+        if row_scale is not None:
+            p = _rounding.unsigned_bytes(p * repeat_heads(row_scale[..., :used], self.q))
+        out = p @ self._v / total * repeat_heads(channel_scale, self.q)
+        if centre is not None:
+            out = out + own / total * repeat_heads(centre, self.q)
         return out if tail is None else out + estimated / total * tail.value, lse[..., 0]
 
 

@@ -77,11 +77,12 @@ def to_e4m3(x: Tensor, dims: tuple[int, ...]) -> tuple[Tensor, Tensor]:
 
 
 class Values(NamedTuple):
-    """V is rounded * channel_scale * row_scale, and only int8 V has a scale for each row."""
+    """V is rounded * channel_scale * row_scale + centre. Only int8 V has the last two."""
 
     rounded: Tensor
     channel_scale: Tensor
     row_scale: Tensor | None = None
+    centre: Tensor | None = None
 
 
 def float_values(v: Tensor, dtype: torch.dtype, limit: float) -> Values:
@@ -93,23 +94,33 @@ def float_values(v: Tensor, dtype: torch.dtype, limit: float) -> Values:
 
 
 def int8_values(v: Tensor, live: Tensor) -> Values:
-    """A channel's size is a geometric mean, which an outlier row cannot tilt."""
-    sample = sample_keys(v, live).abs()
+    """A channel's size is a geometric mean, which an outlier row cannot tilt.
+
+    The weight that rounding takes from P would scale a constant channel, so that one is centred.
+    """
+    sample = sample_keys(v, live)
+    mean, sample = (sample / SAMPLE).sum(2, keepdim=True), sample.abs()
     octaves = sample.log2().where(sample > TINY, math.nan)
     least = (octaves.nanmean((2, 3), keepdim=True) - 2).nan_to_num(128)
     size = torch.fmax(octaves.nanmean(2, keepdim=True), least).exp2()
     peak = v.abs().amax(2, keepdim=True).clamp_min(TINY)
     size = torch.minimum(size, peak) + 0 * peak  # NaN unless V is finite
-    v = (v * size.reciprocal()).nan_to_num(0)
+    centre = mean.where(mean.abs() >= 0.8 * peak, 0)
+    v = (v * size.reciprocal() - centre * size.reciprocal()).nan_to_num(0)
     key_peak = v.abs().amax(3, keepdim=True).clamp_min(2.0**-40)
-    return Values((v * (127 / key_peak)).round(), size, key_peak.mT / 127)
+    return Values((v * (127 / key_peak)).round(), size, key_peak.mT / 127, centre)
 
 
 def unsigned_bytes(p: Tensor) -> Tensor:
-    """Round each run of 64 keys to 255ths of its largest entry, by way of float16."""
+    """Round each run of 64 keys to 255ths of its largest entry, by way of float16.
+
+    The dither keeps equal weights, such as those of padding, from all rounding the same way.
+    """
+    key = torch.arange(64, device=p.device)
+    dither = (key // 16 * 2 + 1) * (1 - key % 2 * 2) / (16 * 255)
     runs = torch.unflatten(pad(p, (0, -p.shape[-1] % 64)), -1, (-1, 64))
     largest = runs.amax(-1, keepdim=True).clamp_min(TINY)
-    rounded = ((runs / largest).half().float() * 255).round()
+    rounded = (((runs / largest).half() + dither.half()).float() * 255).round()
     return (rounded * (largest / 255)).flatten(-2)[..., : p.shape[-1]]
 
 

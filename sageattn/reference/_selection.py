@@ -11,7 +11,7 @@ from .._core.recipes import TILE
 from .._core.shapes import repeat_heads
 from .._core.sparsity import COMPUTED, ESTIMATED, Selection
 from .._core.types import Options, scale_of
-from . import _operands
+from . import _guard, _operands
 from ._operands import ROUNDINGS, Operands, Tail, tiles
 
 
@@ -25,6 +25,7 @@ def run(
     selection: Selection,
     block_queries: int,
     blocks: Tensor | None = None,
+    tripped: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """As the native `launch_selected`. `blocks`, if given, replaces the choice."""
     query_order = selection.query_order
@@ -46,6 +47,9 @@ def run(
         return operands.attend(rows, Tail(*(x[:, :, block_of[rows]] for x in tail)))
 
     out, lse = _operands.by_query_chunks(q, k, attend_rows)
+    if recipe != "exact":
+        is_estimated = tail.left_out.any(3)[:, :, block_of]
+        out, lse = _guard.applied(operands, out, lse, block_queries, tripped, is_estimated)
     if query_order is not None:
         place_of = query_order.argsort(-1)
         out, lse = _gathered(out, place_of), lse.gather(2, place_of)

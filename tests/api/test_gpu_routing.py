@@ -19,7 +19,7 @@ NO_LIMIT = 2**30
 @pytest.fixture
 def calls(monkeypatch):
     """Pretends to be a GPU that quantizes from 100 keys on. Lists each native call's arguments."""
-    scalars = "target recipe is_causal left right scale has_few_keys"
+    scalars = "target recipe is_causal left right scale tripped has_few_keys"
     with pretend_to_be_hopper(
         monkeypatch,
         100,
@@ -126,7 +126,7 @@ def test_two_calls_without_queries(calls):
     k, mask = SHORT[:, :2], torch.ones(2, 4, 1, 20, dtype=torch.bool)
     out = attend(quantize(None, k, k, attn_mask=mask, window_size=(50, 0)), LONG)
     first, second = calls
-    assert not first.keeps_queries and first.q.shape == (2, 4, 0, 64)
+    assert not first.keeps_queries and first.q.shape == (2, 4, 1, 64)  # a stand-in
     assert first.mask.shape == second.mask.shape == mask.shape
     assert second.q is LONG and (second.left, second.right) == (50, 0) and out.shape == LONG.shape
 

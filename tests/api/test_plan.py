@@ -234,8 +234,7 @@ def test_the_kernels_that_run(precision, length, recipe):
     with kernels_run("cuda", prefix="") as ran:
         sageattn(q, k, v, precision=precision)
     if recipe:
-        assert ran == [
-            f"sageattn_{x}" for x in ("statistics", f"pack_{recipe}", f"attend_{recipe}")
-        ]
+        kernels = "statistics", f"pack_{recipe}", f"attend_{recipe}", "attend_exact_bfloat16"
+        assert ran == [f"sageattn_{x}" for x in kernels]
     else:
         assert ran and not any("sageattn" in name for name in ran)

@@ -142,6 +142,8 @@ int cuFuncSetAttribute(Function* function, int attribute, int value) {
   return attribute == 8 && value <= kSharedBytes ? kSuccess : kInvalidValue;
 }
 
+int cuTensorMapEncodeTiled() { return context_stack.empty() ? kInvalidContext : kSuccess; }
+
 int cuLaunchKernelEx(const Launch* launch, Function* function, void** arguments, void** extra) {
   const auto [grid_x, grid_y, grid_z, block_x, block_y, block_z, shared_bytes, stream, attributes,
               attribute_count] = *launch;

@@ -42,14 +42,11 @@ def decode_call(case):
 
 
 def pages_call(case):
-    q, k, v = (x.transpose(1, 2) for x in (case.q.flatten(0, 1)[None], case.k, case.v))
-    variant, keys = variant_of(case), sum(LENGTHS)
+    (q, k, v), variant = (x.transpose(1, 2) for x in case[:3]), variant_of(case)
     return {
-        **{"q": q, "k": k, "v": v, "table": case.table, "keys": keys},
-        "query_offsets": case.lengths.new_tensor([0, QUERIES, 2 * QUERIES]),
-        "key_offsets": case.lengths.new_tensor([0, LENGTHS[0], keys]),
+        **{"q": q, "k": k, "v": v, "table": case.table, "lengths": case.lengths},
         **results_for(q),
-        "scratch": native.scratch_for(variant, q, k[:1, :, :1].expand(-1, -1, keys, -1), None, 3),
+        "scratch": native.scratch_for(variant, q, k, None),
         **{"is_causal": False, "scale": DIM**-0.5, **NO_WINDOW, **variant._asdict()},
     }
 
@@ -95,7 +92,7 @@ OF_ANY_CACHE = [
     changed("q", lambda x: x[0], "four dimensions"),
     changed("q", lambda x: x[:, :3], "multiple of k's"),
     changed("q", lambda x: x.bfloat16(), "dtype"),
-    changed("k", lambda x: x[0], "four dimensions"),
+    changed("k", lambda x: x[0], "(four dimensions|misshapen)"),
     changed("k", lambda x: x[:, :0], "multiple of k's"),
     changed("k", lambda x: x[:, :, :0], "or none"),
     changed("k", lambda x: x[:, :, :8], "multiple of 16"),
@@ -148,14 +145,10 @@ def test_decode_refuses_a_bad_call_before_launching(case, name, change, message)
     ("name", "change", "message"),
     [
         *OF_ANY_CACHE,
-        changed("q", lambda x: x.repeat(2, 1, 1, 1), "packed batch"),
+        changed("q", lambda x: x.repeat(2, 1, 1, 1), "each sample"),
         changed("q", lambda x: x.repeat(1, 1, 1, 8), "head dim"),
-        changed("query_offsets", lambda x: x[:0], "at least one offset"),
-        changed("query_offsets", lambda x: x[:2], "each sample"),
-        changed("query_offsets", lambda x: x.long(), "dtype"),
-        changed("key_offsets", lambda x: x[:2], "too small"),
-        changed("keys", to(-1), "too many"),
-        changed("keys", to(2**20), "too small"),
+        changed("lengths", lambda x: x.long(), "dtype"),
+        changed("lengths", lambda x: x[:1], "too small"),
         changed("lse", lambda x: x[:, :1], "too small"),
         changed("scratch", lambda x: x.repeat(2)[1:], "misaligned"),
         changed("recipe", to(0), "exact recipes"),
@@ -211,8 +204,7 @@ def test_the_unchanged_calls_are_served(case):
         ops._attend_pages(**pages)
         ops._merge(**merge)
     assert set(names) >= {"decode_float16_d64", "attend_exact_float16", "merge"}
-    packed = (pages[x][0].unflatten(1, (2, QUERIES)).transpose(0, 1) for x in ("out", "lse"))
-    for out, lse in ((decode["out"], decode["lse"]), packed):
+    for out, lse in ((decode["out"], decode["lse"]), (pages["out"], pages["lse"])):
         assert_close((out.transpose(1, 2).contiguous(), lse.contiguous()), expected(case))
     merged = merge["merged_out"], merge["merged_lse"]
     assert_same_bits(merged, reference.merge(*merge_parts("cpu", 3)))

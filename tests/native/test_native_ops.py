@@ -121,7 +121,7 @@ def test_tails_write_only_their_own_memory_and_ignore_what_it_held(precision, di
 def test_tails_of_corrupt_packed_bytes_harm_nothing(precision, dtype):
     q, k, v = gaussian("cuda", 333, 1000)
     plan, mask = plan_of(q, precision), torch.ones(333, 1000, dtype=dtype, device="cuda")
-    packed = native.quantize(plan, q, k, v, mask, Options(), True).random_()
+    packed = native.quantize(plan, q, k, v, mask, Options(), True)[0].random_()
     frame = torch.nn.functional.pad(q, [8] * 4, value=7)
     out = frame[:, :, 8:-8, 8:-8]
     native.launch_quantized(plan, packed, None, out, k.shape, mask, Options())

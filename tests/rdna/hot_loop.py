@@ -54,7 +54,7 @@ def _executed(plan: Plan, dtype: torch.dtype, head_dim: int, steps: int) -> Coun
     native.launch(plan, q, k, v, None, Options())
     opcodes: Counter[str] = Counter()
     for kernel, times, text in runtime.take_profile():
-        if kernel.startswith("sageattn_attend_"):
+        if kernel.startswith(f"sageattn_attend_{plan.recipe.label}"):
             opcodes[text.split()[0]] += times
     return opcodes
 

@@ -177,7 +177,12 @@ def test_the_check_waits_until_its_own_gpus_capture_is_over(rdna4, capturing):
     capturing.add(1)
     for _ in range(2):
         captured = sageattn.sageattn(*tensors, precision="accurate")
-        assert machine.kernels_run() == {"statistics", "pack_accurate", "attend_accurate"}
+        assert machine.kernels_run() == {
+            "statistics",
+            "pack_accurate",
+            "attend_accurate",
+            "attend_exact_bfloat16",
+        }
     capturing.symmetric_difference_update({0, 1})
     assert torch.equal(sageattn.sageattn(*tensors, precision="accurate"), captured)
     assert "classify_mask" in machine.kernels_run()

@@ -124,12 +124,23 @@ def lse_error(lse, expected):
 
 
 def assert_matches_reference(result, q, k, v, recipe, **options):
-    """Where no kernel ran, the result is the reference's own, and only its form is checked."""
+    """Where no kernel ran, the result is the reference's own, and only its form is checked.
+
+    Kernels differ in the blocks that they redo, so heads that trip the guard have a loose bound.
+    """
     out, lse = result
     assert out.shape == q.shape and out.dtype == q.dtype
     assert lse.shape == q.shape[:-1] and lse.dtype == torch.float32
-    if architecture_of(q):
-        assert_near_reference(result, reference_of(q, recipe)(q, k, v, **options), recipe)
+    if not architecture_of(q):
+        return
+    tripped = q.new_zeros(q.shape[:2], dtype=torch.bool)
+    name = "fast_int8" if uses_int8_values(q, recipe) else recipe
+    band = Options(options.get("is_causal", False), options.get("window_size", (-1, -1)))
+    call = options.get("attn_mask"), band._replace(scale=options.get("sm_scale"))
+    expected = reference.run_recipe(name, q, k, v, *call, tripped=tripped)
+    assert relative_l1(out[tripped], expected[0][tripped]) <= RELATIVE_L1[recipe]
+    if not tripped.all():
+        assert_near_reference(*([x[~tripped] for x in each] for each in (result, expected)), recipe)
 
 
 def assert_near_reference(result, of_reference, recipe):

@@ -38,9 +38,9 @@ def kernels_run(device, prefix="sageattn_"):
     else:
         run, ran = reference.run_recipe, []
 
-        def record(recipe, *arguments):
+        def record(recipe, *arguments, **keywords):
             ran.append(RECIPES[recipe].label)
-            return run(recipe, *arguments)
+            return run(recipe, *arguments, **keywords)
 
         with mock.patch.object(reference, "run_recipe", record):
             yield names
@@ -49,8 +49,13 @@ def kernels_run(device, prefix="sageattn_"):
 
 @contextlib.contextmanager
 def recipes_run(device):
-    """Only the attention kernels, each by the word after "attend_", such as "fast"."""
+    """Only the attention kernels, each by the word after "attend_", such as "fast".
+
+    It leaves out the exact kernel that follows each quantized one, for the guard.
+    """
     recipes = []
     with kernels_run(device) as names:
         yield recipes
     recipes += (name.split("_")[1] for name in names if name.startswith("attend_"))
+    for _ in range(min(recipes.count("exact"), len(recipes) - recipes.count("exact"))):
+        recipes.remove("exact")

@@ -7,6 +7,8 @@
 
 namespace sageattn {
 
+constexpr float kLn2 = 0.693147181f, kLog2E = 1.44269504f;
+
 constexpr int kProductResults = kProductColumns * kLaneRows / kRowLanes;  // of a lane
 
 // In the caller's tensors, the lanes of a row take turns with runs of 8 channels.

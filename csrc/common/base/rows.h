@@ -60,6 +60,9 @@ class Rows {
         count_(rows.count) {}
 
   DEVICE int count() const { return count_; }
+  DEVICE bool is_chunked() const { return tensor_.is_chunked; }
+  // In a chunked tensor.
+  DEVICE const uint16_t* address(Position first) const { return row(first) + first.channel; }
 
   // Takes all of a thread's chunks at once, so that their loads are in flight together.
   template <int kCount, class Locate>
@@ -86,7 +89,7 @@ class Rows {
   // From a chunked tensor.
   DEVICE Chunk at(Position first) const {
     Chunk chunk = {};
-    if (holds(first)) chunk = *reinterpret_cast<const Chunk*>(row(first) + first.channel);
+    if (holds(first)) chunk = *reinterpret_cast<const Chunk*>(address(first));
     return chunk;
   }
   // From a chunked tensor, in a stream that would flush the caches.

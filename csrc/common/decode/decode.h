@@ -167,7 +167,7 @@ class Decoder {
     }
   }
 
-  static DEVICE void exponentiate(uint32_t (&p)[kScores / 2], const NegScores& neg_scores,
+  static DEVICE void exponentiate(uint32_t (&p)[kScores / 2], NegScores& neg_scores,
                                   float score_scale, Sums& sums) {
     ScoreMap map;
     fill(map.scale, score_scale);

@@ -26,6 +26,15 @@ DEVICE float value_range(const HeadStatistics<kDim>& statistics, int parts, int 
   return nan_unless_finite(minimum(statistics.value_size[channel], peak), peak);
 }
 
+// int8 V is weighed by a rounded P, and divided by the sum of the unrounded one. That would scale a
+// constant channel by the weight that rounding loses, so such a channel is packed without its mean.
+template <int kDim>
+DEVICE float value_centre(const HeadStatistics<kDim>& statistics, int parts, int channel) {
+  const float mean = statistics.value_mean[channel];
+  const float peak = joined_peak(statistics.value_peak, parts, channel);
+  return absolute(mean) >= kConstantChannel * peak ? mean : 0;
+}
+
 // Fixed pseudo-random signs, so that no regular pattern of channels rotates into a single one.
 DEVICE float rotation_sign(int channel) {
   const uint32_t mixed = (channel + 1) * 0x9E3779B1u;

@@ -2,9 +2,8 @@
 #pragma once
 #include "common/base/entry.h"
 #include "common/quantize/gains.h"
-#include "common/quantize/quantize.h"
+#include "common/quantize/guard.h"
 #include "common/schedule/live_keys.h"
-#include "common/schedule/pages.h"
 
 namespace sageattn {
 
@@ -12,18 +11,15 @@ template <int kDim, class Recipe>
 class Packer : StartsEarly {
  public:
   static DEVICE void run(const Params& params) {
-    // A quantized recipe always follows the statistics kernel. Once that has started, all before it
-    // have ended, and only the gains depend on it.
-    if (kIsExact<Recipe>) await_earlier_kernels();
-    if (block_index() == 0 && thread_index() == 0) *params.items_claimed = 0;
+    // All kernels before the statistics have ended by now, and only the gains depend on that one.
+    if (block_index() == 0 && thread_index() < 2) params.items_claimed[thread_index()] = 0;
+    clear_guard(params);
     const int index = block_index() / params.key_tiles, head = index % params.kv_heads;
     const BlockStart start = locate_block<kTileKeys>(
         params, &Sequence::keys, index / params.kv_heads, block_index() % params.key_tiles);
-    if (kIsExact<Recipe> && is_never_read(params, start)) return;
     const int first_key = start.row + warp_first_row();
-    const Rows keys = rows_around(params, params.k, start.batch, head, first_key);
-    const Rows values =
-        rows_around(params, params.v, start.batch, head, start.row + square_at(0).column);
+    const Rows keys = key_rows(params, params.k, start.batch, head);
+    const Rows values = key_rows(params, params.v, start.batch, head);
     const LiveKeys live(params, start.batch, head);
     uint8_t* tile = params.tiles + int64_t(block_index()) * Layout::kBytes;
 
@@ -45,25 +41,28 @@ class Packer : StartsEarly {
     Slices::load(raw_keys, keys, [&](int row) { return live.row(first_key + row); });
 
     SHARED Gains gains;
-    if constexpr (!kIsExact<Recipe>) {
-      await_earlier_kernels();
-      auto& statistics = statistics_of<kDim>(params, start.batch * params.kv_heads + head);
-      derive_gains(gains, statistics, params.scan_parts, start.row == 0);
-    }
+    SHARED ValueRowSizes row_sizes;
+    await_earlier_kernels();
+    auto& statistics = statistics_of<kDim>(params, start.batch * params.kv_heads + head);
+    derive_gains(gains, statistics, params.scan_parts, start.row == 0);
     for_each_square([&](int i, Square square) {
-      pack_values(values, raw_values[i], square, gains.value, tile + Layout::kKeyBytes);
+      float x[8][kChunkChannels];
+      values.unpack(raw_values[i], &x[0][0]);
+      pack_values(x, square, gains, row_sizes, tile + Layout::kKeyBytes);
     });
     end_scheduling_window();  // V takes all the registers that K leaves
-    uint8_t* operand = tile + warp_first_row() * Layout::kKeyRowBytes;
-    float k_scale = 1;
-    if constexpr (kIsExact<Recipe>) {
-      Slices::store_raw(raw_keys, 0, operand);
-    } else {
-      bool is_live[kLaneRows];
-      UNROLL for (int i = 0; i < kLaneRows; ++i) is_live[i] = live.has(first_key + lane_row(i));
-      k_scale = pack_keys(Slices(raw_keys, params.k), is_live, gains, operand);
-    }
-    if (thread_index() == 0) params.k_scales[block_index()] = k_scale;
+    bool is_live[kLaneRows];
+    UNROLL for (int i = 0; i < kLaneRows; ++i) is_live[i] = live.has(first_key + lane_row(i));
+    const Extent extent = pack_keys(Slices(raw_keys, params.k), is_live, gains,
+                                    tile + warp_first_row() * Layout::kKeyRowBytes);
+    if (thread_index() >= kWarpLanes) return;
+    row_sizes.raise<Recipe>(statistics.values.least,
+                            [&](int key) { return live.has(start.row + key); });
+    if (thread_index() != 0) return;
+    const float k_scale = extent.peak * reciprocal(extent.rounded_peak<Recipe>());
+    params.k_scales[block_index()] = k_scale;
+    atomic_maximum(&statistics.key_limits.scale, absolute(k_scale));
+    atomic_maximum(&statistics.key_limits.norm, absolute(extent.norm));
   }
 
  private:
@@ -76,22 +75,12 @@ class Packer : StartsEarly {
     return Layout::kElementBytes == 1 ? key_in_byte_column(column) : column;
   }
 
-  // Most of a cache may be unfilled. A mainloop reads the first tile even of a sample with no keys.
-  static DEVICE bool is_never_read(const Params& params, BlockStart start) {
-    return start.row > 0 && start.row >= sequence_of(params, start.batch).keys.count;
-  }
-
-  // Rows that hold the aligned 16 keys around `key`, which are all that a thread loads.
-  static DEVICE Rows rows_around(const Params& params, const Tensor& tensor, int batch, int head,
-                                 int key) {
-    if (!kIsExact<Recipe> || params.pages.keys == 0) return key_rows(params, tensor, batch, head);
-    const int end = sequence_of(params, batch).keys.count;
-    const int page = page_of(params.pages, batch - 1, key, end);  // see SequenceFinder
-    return page_rows(params.pages, tensor, page, head, key, end);
-  }
+  static constexpr bool kHasInt8Values = Recipe::kValueType == Number::kInt8;
 
   struct alignas(16) Gains {
     float centre[kDim], key[kDim], value[kDim];
+    float value_offset[kDim];              // of int8 V, after its gain
+    float value_units[kDim / kWarpLanes];  // these add up to the scales of all of V's channels
   };
 
   // Every tile derives the same gains, which costs less than one more launch.
@@ -101,7 +90,17 @@ class Packer : StartsEarly {
     if (const int channel = thread_index(); channel < kDim) {
       const float range = value_range<Recipe>(statistics, parts, channel);
       gains.value[channel] = Recipe::kValueLimit / range;
-      if (is_first_tile) statistics.v_channel_scale[channel] = range / Recipe::kValueLimit;
+      const float scale = range / Recipe::kValueLimit, units = across_warp(scale, Add());
+      if (lane_index() == 0) gains.value_units[channel / kWarpLanes] = units;
+      if (is_first_tile) statistics.values.channel_scale[channel] = scale;
+      if (is_first_tile && !is_finite(range)) {
+        atomic_maximum(&statistics.key_limits.norm, absolute(range));
+      }
+      if constexpr (kHasInt8Values) {
+        const float centre = value_centre(statistics, parts, channel);
+        gains.value_offset[channel] = -centre * gains.value[channel];
+        if (is_first_tile) statistics.value_centre[channel] = centre;
+      }
     }
     if (const int channel = thread_index() - (kQuantizerThreads - kDim); channel >= 0) {
       const float centre = statistics.centre[channel], gain = balance(statistics, parts, channel);
@@ -115,16 +114,16 @@ class Packer : StartsEarly {
     sync_block();
   }
 
-  // Returns the tile's scale of K.
-  static DEVICE float pack_keys(Slices slices, const bool (&is_live)[kLaneRows], const Gains& gains,
-                                uint8_t* operand) {
+  // Returns the extent of the whole tile, after a barrier.
+  static DEVICE Extent pack_keys(Slices slices, const bool (&is_live)[kLaneRows],
+                                 const Gains& gains, uint8_t* operand) {
     slices.for_each(LaneConstants<kDim>(gains.centre), [&](int row, float& x, float centre) {
       if (is_live[row]) x -= centre;
     });
     slices.multiply(LaneConstants<kDim>(gains.key));
     slices.rotate();
     Extent of_rows[kLaneRows];
-    slices.template measure<Recipe>(of_rows);
+    slices.measure(of_rows);
     Extent extent = of_rows[0];
     UNROLL for (int row = 1; row < kLaneRows; ++row) extent = extent.joined(of_rows[row]);
     extent = across_tile(extent);
@@ -132,7 +131,7 @@ class Packer : StartsEarly {
     UNROLL for (int row = 0; row < kLaneRows; ++row) {
       slices.template store<Recipe::kKeyType>(row, rounded_peak * reciprocal(extent.peak), operand);
     }
-    return extent.peak * reciprocal(rounded_peak);
+    return extent;
   }
 
   static DEVICE Extent across_tile(Extent extent) {
@@ -152,6 +151,8 @@ class Packer : StartsEarly {
   using ValueSquare = Chunk[8];
   struct Square {
     int column, channel;
+    // The lanes that share the square's keys each look after one of them.
+    DEVICE int own() const { return channel / kChunkChannels % 8; }
   };
   static constexpr int kSquares = ceil_div(2 * kDim, kQuantizerThreads);
   static constexpr int kRowChunks = kDim / kChunkChannels;
@@ -166,26 +167,45 @@ class Packer : StartsEarly {
     UNROLL for (int i = 0; i < kSquares; ++i) visit(i, square_at(i));
   }
 
-  static DEVICE void pack_values(const Rows& values, const ValueSquare& raw, Square square,
-                                 const float* gains, uint8_t* parts) {
+  // Over the lanes that hold the channels of a key.
+  template <class Combine>
+  static DEVICE float across_key(float x, Combine combine) {
+    return across_warp<2 / kSquares, kRowChunks * 2 / kSquares>(x, combine);
+  }
+
+  static DEVICE void pack_values(float (&x)[8][kChunkChannels], Square square, const Gains& gains,
+                                 ValueRowSizes& row_sizes, uint8_t* parts) {
     uint8_t* part = parts + square.column / Recipe::kValueKeys * Layout::kValuePartBytes;
     const int column = square.column % Recipe::kValueKeys;
-    float x[8][kChunkChannels];
-    values.unpack(raw, &x[0][0]);
-    if constexpr (!kIsExact<Recipe>) {
-      const ChannelConstants gain = constants_at(gains, square.channel);
-      UNROLL for (int i = 0; i < 8 * kChunkChannels; ++i) x[i / 8][i % 8] *= gain.of[i % 8];
+    float sizes[8] = {};
+    UNROLL for (int i = 0; i < 8 * kChunkChannels; ++i) sizes[i / 8] += absolute(x[i / 8][i % 8]);
+    float size = 0, least = 0;
+    UNROLL for (int key = 0; key < 8; ++key) {
+      const float whole = across_key(sizes[key], Add());
+      if (key == square.own()) size = whole;
     }
-    if constexpr (Recipe::kValueType == Number::kInt8) {
+    const int own_key = key_in_value_column(square.column + square.own());
+    row_sizes.size[own_key] = size;
+    UNROLL for (float some : gains.value_units) least += Recipe::kLeastValue * some;
+    const ChannelConstants gain = constants_at(gains.value, square.channel);
+    UNROLL for (int i = 0; i < 8 * kChunkChannels; ++i) x[i / 8][i % 8] *= gain.of[i % 8];
+    if constexpr (kHasInt8Values) {
+      pin(x), end_scheduling_window();  // the offsets need the registers of the gains
+      const ChannelConstants offset = constants_at(gains.value_offset, square.channel);
+      UNROLL for (int i = 0; i < 8 * kChunkChannels; ++i) x[i / 8][i % 8] += offset.of[i % 8];
+      pin(x), end_scheduling_window();
       auto& scales = *reinterpret_cast<ValueRowScales*>(part + kDim * Layout::kValueRowBytes);
+      float own = 0;
       UNROLL for (int key = 0; key < 8; ++key) {
         const float multiplier = scale_key(x[key]);
-        if (square.channel != 0) continue;
-        const int at = row_scale_position(key_in_value_column(column + key));
-        scales.log2_scale[at] = ValueRowScales::kOffset - binary_logarithm(multiplier);
-        scales.inverse[at] = multiplier;
+        if (key == square.own()) own = multiplier;
       }
+      const int at = row_scale_position(own_key % kStepKeys);
+      scales.log2_scale[at] = ValueRowScales::kOffset - binary_logarithm(own);
+      scales.inverse[at] = own;
+      least *= reciprocal(own);
     }
+    row_sizes.least[own_key] = least;
     UNROLL for (int c = 0; c < kChunkChannels; ++c) {
       float of_channel[8];
       UNROLL for (int key = 0; key < 8; ++key) of_channel[key] = x[key][c];
@@ -195,14 +215,11 @@ class Packer : StartsEarly {
     }
   }
 
-  // Brings a key's peak to 127, over the lanes that hold its channels. Returns the multiplier.
+  // Brings a key's peak to 127. Returns the multiplier.
   static DEVICE float scale_key(float (&x)[kChunkChannels]) {
     float peak = 0x1p-40f;
     UNROLL for (int c = 0; c < kChunkChannels; ++c) peak = maximum(peak, absolute(x[c]));
-    UNROLL for (int bit = 1; bit < kRowChunks; bit *= 2) {
-      peak = maximum(peak, shuffle_xor(peak, bit * 2 / kSquares));
-    }
-    const float multiplier = 127 * reciprocal(peak);
+    const float multiplier = 127 * reciprocal(across_key(peak, Maximum()));
     UNROLL for (int c = 0; c < kChunkChannels; ++c) x[c] *= multiplier;
     return multiplier;
   }

@@ -16,7 +16,7 @@ struct Extent {
   // The number that the peak becomes. Needing no rounding, it keeps a one-hot row exact.
   template <class Recipe>
   DEVICE float rounded_peak() const {
-    if (Recipe::kKeyType == Number::kE4m3) return norm == norm ? 128 : norm;
+    if (Recipe::kKeyType == Number::kE4m3) return nan_unless_finite(128, norm);
     const float most = round_down(Recipe::kNormLimit * (peak * reciprocal(norm)));
     return most > 127 ? 127 : most;
   }
@@ -124,10 +124,7 @@ class RowSlices {
     }
   }
 
-  // After rotate(), which spreads a NaN or an infinity over the whole row.
-  template <class Recipe>
   DEVICE void measure(Extent (&extents)[kLaneRows]) const {
-    constexpr bool kIsLimited = Recipe::kNormLimit < 127 * 16;  // the largest norm of 256 channels
     // A factor that keeps the squares in range.
     const auto unit_for = [](float peak) {
       return peak < 0x1p-40f ? 0x1p80f : peak > 0x1p40f ? 0x1p-80f : 1;
@@ -137,12 +134,10 @@ class RowSlices {
       float peak = kTiny;
       UNROLL for (float x : x_[row]) peak = maximum(peak, absolute(x));
       peak = row_maximum(peak);
-      // With no limit, the norm only reports a value that is not finite. maximum() skips a NaN.
-      const float marked_peak = nan_unless_finite(nan_unless_finite(peak, peak), x_[row][0]);
-      extents[row] = {peak, kIsLimited ? norm(row, 1) : marked_peak};
+      extents[row] = {peak, norm(row, 1)};
       needs_units |= unit_for(peak) != 1;
     }
-    if (kIsLimited && any_lane(needs_units)) {
+    if (any_lane(needs_units)) {
       UNROLL for (int row = 0; row < kLaneRows; ++row) {
         const float unit = unit_for(extents[row].peak);
         extents[row].norm = norm(row, unit) * reciprocal(unit);

@@ -1,10 +1,12 @@
 // Making a warp's 16 queries into an operand: in a mainloop's prologue, or in a kernel of its own
 // for a caller who wants to free Q first.
 #pragma once
-#include "common/quantize/quantize.h"
-#include "common/schedule/blocks.h"
+#include "common/quantize/guard.h"
 
 namespace sageattn {
+
+// The bits to flip in 16-bit queries, so that their products with K are negated scores.
+DEVICE uint32_t negation_of(const Params& params) { return params.scale < 0 ? 0 : kPairSignBits; }
 
 template <int kDim, class Recipe>
 class Queries {
@@ -12,19 +14,25 @@ class Queries {
   // Starts the loads, which whatever comes before store() hides. `work.first_query` is the warp's.
   DEVICE Queries(const Params& params, const Work& work) : Queries(params, work, !params.slabs) {}
 
-  DEVICE void store(const Params& params, const Work& work, uint8_t* operand,
-                    QueryScales& scales) const {
-    params.slabs ? copy_slab(params, work, operand, scales)
-                 : convert(params, work, operand, scales, params.lse);
+  DEVICE void store_exact(const Params& params, uint8_t* operand) const {
+    Slices::store_raw(raw_, negation_of(params), operand);
+  }
+
+  // Returns their excess noise, or 0 if they were quantized and tested ahead.
+  DEVICE float store(const Params& params, const Work& work, uint8_t* operand,
+                     QueryScales& scales) const {
+    return store(params, work, raw_, gains_of(params, work), operand, scales);
   }
 
   // The same for rows and gains that the caller has loaded.
-  static DEVICE void store(const Params& params, const Work& work,
-                           const typename RowSlices<kDim>::Raw& raw,
-                           const LaneConstants<kDim>& gains, uint8_t* operand,
-                           QueryScales& scales) {
-    params.slabs ? copy_slab(params, work, operand, scales)
-                 : quantize(params, work, raw, gains, operand, scales, params.lse);
+  static DEVICE float store(const Params& params, const Work& work,
+                            const typename RowSlices<kDim>::Raw& raw,
+                            const LaneConstants<kDim>& gains, uint8_t* operand,
+                            QueryScales& scales) {
+    if (!params.slabs)
+      return quantize(params, work, raw, gains, true, operand, &scales, params.lse);
+    copy_slab(params, work, operand, scales);
+    return 0;
   }
   static DEVICE LaneConstants<kDim> gains_of(const Params& params, const Work& work) {
     return LaneConstants<kDim>(statistics_of<kDim>(params, work.kv_head).query_gain);
@@ -37,13 +45,25 @@ class Queries {
     copy<sizeof(slab.scales)>(&scales, &slab.scales);
   }
 
-  // The kernel.
+  // The kernel. With no slabs to write, as for a sample of queries, it only tests them. Nothing can
+  // be redone once the inputs are gone, so a head also trips if an output may fail for V's range.
   static DEVICE void run(const Params& params) {
     Work work = work_at<kQuantizerWarps * kWarpRows>(params, block_index());
-    work.first_query += thread_index() / kWarpLanes * kWarpRows;
-    if (is_idle(params, work)) return;
-    Slab& slab = slab_of(params, work);
-    Queries(params, work, true).convert(params, work, slab.operand, slab.scales, true);
+    const int warp = thread_index() / kWarpLanes;
+    work.first_query += warp * kWarpRows;
+    const Queries queries(params, work, true);
+    const bool stores = params.slabs && !is_idle(params, work);
+    Slab* slab = stores ? &slab_of(params, work) : nullptr;
+    const float own =
+        quantize(params, work, queries.raw_, gains_of(params, work), stores,
+                 stores ? slab->operand : nullptr, stores ? &slab->scales : nullptr, stores);
+    SHARED float excess[kQuantizerWarps];
+    if (lane_index() == 0) excess[warp] = own;
+    sync_block();
+    test_noise(params, work, excess);
+    if (statistics_of<kDim>(params, work.kv_head).values.least.of_range > 0) {
+      trip_guard(params, work);
+    }
   }
 
  private:
@@ -75,27 +95,18 @@ class Queries {
     });
   }
 
-  DEVICE void convert(const Params& params, const Work& work, uint8_t* operand, QueryScales& scales,
-                      bool with_lse) const {
-    if constexpr (kIsExact<Recipe>) {
-      Slices::store_raw(raw_, params.scale < 0 ? 0 : kPairSignBits, operand);
-      if (lane_index() < kWarpRows) {
-        scales.q_scale[lane_index()] = params.score_scale, scales.lse_shift[lane_index()] = 0;
-      }
-    } else {
-      quantize(params, work, raw_, gains_of(params, work), operand, scales, with_lse);
-    }
-  }
-
-  static DEVICE void quantize(const Params& params, const Work& work,
-                              const typename Slices::Raw& raw, const LaneConstants<kDim>& gains,
-                              uint8_t* operand, QueryScales& scales, bool with_lse) {
+  static DEVICE float quantize(const Params& params, const Work& work,
+                               const typename Slices::Raw& raw, const LaneConstants<kDim>& gains,
+                               bool stores, uint8_t* operand, QueryScales* scales, bool with_lse) {
     Slices slices(raw, params.q);
     slices.multiply(gains);
-    const float* centre = statistics_of<kDim>(params, work.kv_head).gained_centre;
-    if (with_lse) find_shifts(slices, centre, params.scale, scales);
+    const auto& statistics = statistics_of<kDim>(params, work.kv_head);
+    if (with_lse) find_shifts(slices, statistics.gained_centre, params.scale, *scales);
     slices.rotate();
-    round(slices, params, operand, scales);
+    if (kDim > 128) end_scheduling_window();  // the rotation needs every register
+    NoiseMeter<kDim, Recipe> noise(statistics.key_limits);
+    round(slices, params, stores, operand, scales, noise);
+    return noise.excess();
   }
 
   static DEVICE void find_shifts(Slices& slices, const float* centre, float scale,
@@ -110,18 +121,20 @@ class Queries {
     }
   }
 
-  static DEVICE void round(const Slices& slices, const Params& params, uint8_t* operand,
-                           QueryScales& scales) {
+  static DEVICE void round(const Slices& slices, const Params& params, bool stores,
+                           uint8_t* operand, QueryScales* scales, NoiseMeter<kDim, Recipe>& noise) {
     Extent extents[kLaneRows];
-    slices.template measure<Recipe>(extents);
+    slices.measure(extents);
     UNROLL for (int row = 0; row < kLaneRows; ++row) {
       const Extent extent = extents[row];
       const float rounded_peak = extent.rounded_peak<Recipe>();
       const float multiplier =
           (params.scale < 0 ? rounded_peak : -rounded_peak) * reciprocal(extent.peak);
-      slices.template store<Recipe::kKeyType>(row, multiplier, operand);
+      if (stores) slices.template store<Recipe::kKeyType>(row, multiplier, operand);
       const float q_scale = extent.peak * reciprocal(rounded_peak) * params.score_scale;
-      if (lane_in_row() == 0) scales.q_scale[lane_row(row)] = q_scale > kHuge ? kHuge : q_scale;
+      if (stores && lane_in_row() == 0)
+        scales->q_scale[lane_row(row)] = q_scale > kHuge ? kHuge : q_scale;
+      noise.add(extent.norm * absolute(multiplier), q_scale);
     }
   }
 

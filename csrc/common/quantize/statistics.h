@@ -1,8 +1,9 @@
-// The kernel that finds each channel's typical size in Q and K, and its peak in K and V.
+// The kernel that finds each channel's typical size in Q, K and V, and its peak in K and V.
 //
 // Softmax is the same for any centre of K and any balance of Q against K, so a sample of rows
 // supplies the typical sizes. A sample can miss an outlier, so the peaks take every row.
 #pragma once
+#include "common/base/reduce.h"
 #include "common/schedule/live_keys.h"
 
 namespace sageattn {
@@ -14,9 +15,10 @@ class Statistics {
     // The samples take longest, so they start first. Then the last head goes first: packing starts
     // from the first head, and finds it still in L2.
     const uint32_t heads = params.batch * params.kv_heads, scans = 2 * params.scan_parts;
-    const int scan_index = block_index() - 3 * heads;
-    const int job = scan_index < 0 ? block_index() % 3 : 3 + scan_index % scans;
-    const int kv_head = scan_index < 0 ? block_index() / 3 : heads - 1 - scan_index / scans;
+    const int scan_index = block_index() - kSampleJobs * heads;
+    const int job = scan_index < 0 ? block_index() % kSampleJobs : kSampleJobs + scan_index % scans;
+    const int kv_head =
+        scan_index < 0 ? block_index() / kSampleJobs : heads - 1 - scan_index / scans;
     const int batch = kv_head / params.kv_heads, head = kv_head % params.kv_heads;
     auto& result = statistics_of<kDim>(params, kv_head);
     const LiveKeys live(params, batch, head);
@@ -26,11 +28,13 @@ class Statistics {
     } else if (job == 1) {
       sample_queries(params, batch, head, result.queries);
     } else if (job == 2) {
+      start_limits(params, sample_of(key_rows(params, params.v, batch, head), live), result);
+    } else if (job == 3) {
       if (params.has_int8_values) {
         sample_values(sample_of(key_rows(params, params.v, batch, head), live), result.value_size);
       }
     } else {
-      const int part = (job - 3) / 2;
+      const int part = (job - kSampleJobs) / 2;
       scan(key_rows(params, job % 2 ? params.v : params.k, batch, head), live, part,
            params.scan_parts, (job % 2 ? result.value_peak : result.key_peak)[part]);
     }
@@ -51,18 +55,26 @@ class Statistics {
     Rows tensor;
     const int* rows;
     uint32_t heads = 1;
+    int live_keys = 0;
   };
 
   static DEVICE Sample sample_of(const Rows& tensor, const LiveKeys& live) {
     SHARED int rows[kSampleRows];
-    live.sample(rows);
+    const int live_keys = live.sample(rows);
     tensor.prefetch<kDim>({rows[thread_index()], 0});
-    return {tensor, rows};
+    return {tensor, rows, 1, live_keys};
   }
 
   static DEVICE void sample_keys(const Sample& sample, int channels, HeadStatistics<kDim>& result) {
     average(sample, result.centre, [](float x, int) { return x; });
     profile(sample, constants_at(result.centre, held_channel()), channels, result.keys);
+    if (thread_index() != 0) return;
+    // Rotating a row whose other half is 0 gives each number twice, and both round the same way.
+    int copies = 1;
+    while (copies < kDim && 2 * copies * result.keys.live_channels <= kDim) copies *= 2;
+    // And the fewer channels there are, the further a head's error strays from its prediction.
+    const float fewness = kEnoughChannels * reciprocal(maximum(result.keys.live_channels, 1));
+    result.key_limits.variance_factor = maximum(float(copies), fewness);
   }
 
   // The query heads that share a KV head take turns in its sample.
@@ -76,6 +88,36 @@ class Statistics {
     queries.prefetch<kDim>({rows[thread_index()], 0, int(thread_index() % group)});
     sync_block();
     profile({queries, rows, uint32_t(group)}, {}, params.q.channels, result);
+  }
+
+  // The guard's limits that depend on how V varies from key to key.
+  static DEVICE void start_limits(const Params& params, const Sample& sample,
+                                  HeadStatistics<kDim>& result) {
+    SHARED alignas(16) float deviation[kDim];
+    average(sample, result.value_mean, [](float x, int) { return x; });
+    const ChannelConstants mean = constants_at(result.value_mean, held_channel());
+    average(sample, deviation, [&](float x, int c) { return absolute(x - mean.of[c]); });
+    if (thread_index() >= kWarpLanes) return;
+    const auto sum_of = [&](auto term) {
+      float sum = 0;
+      UNROLL for (int i = 0; i < kDim; i += kWarpLanes) sum += term(deviation[i + lane_index()]);
+      return across_warp(sum, Add());
+    };
+    const float total = sum_of([](float x) { return x; }), unit = reciprocal(total);
+    const auto square = [](float x) { return x * x; };
+    const float squares = sum_of([&](float x) { return square(x * unit); });
+    const float fourths = sum_of([&](float x) { return square(square(x * unit)); });
+    // As many equal channels would spread an error as evenly.
+    const float spread = total > kTiny ? square(squares) * reciprocal(fourths) : params.v.channels;
+    if (thread_index() != 0) return;
+    const int right = params.is_causal ? 0 : minimum(params.window_right, 1 << 29);  // sums fit
+    const int window = maximum(params.window_left + right + 1, kFewestKeys);
+    const int keys = minimum(sample.live_keys, window);
+    result.key_limits.scale = 0;
+    result.key_limits.norm = spread >= kFewestChannels ? 0 : -minus_infinity();
+    result.values.least = {
+        spread < kFewChannels ? kLeastNarrowOutput * total * reciprocal(spread) : 0,
+        kLeastOutput * total * reciprocal(square_root(maximum(keys, 1)))};
   }
 
   // A geometric mean of the entries that are not zero: an outlier row hardly changes it.
@@ -100,12 +142,15 @@ class Statistics {
     if (const int channel = thread_index(); channel < kDim) {
       const float weight = 1.0f / channels;
       float size = 0;
+      int live_channels = 0;
       NO_UNROLL for (int first = 0; first < kDim; first += kChunkChannels) {
-        UNROLL for (float each : constants_at(magnitude, first).of) size += each * weight;
+        UNROLL for (float each : constants_at(magnitude, first).of) {
+          size += each * weight, live_channels += each > 0;
+        }
       }
       const bool is_live = size > kTiny;
       result.share[channel] = is_live ? maximum(magnitude[channel] / size, kLeastShare) : 1;
-      if (channel == 0) result.size = is_live ? size : 1;
+      if (channel == 0) result.size = is_live ? size : 1, result.live_channels = live_channels;
     }
   }
 

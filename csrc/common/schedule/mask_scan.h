@@ -14,9 +14,11 @@ DEVICE Span band_of_row(const Params& params, int query) {
   return {first, band.end(params.mask.rows == 1 ? band.last_query() : last_query) - first};
 }
 
-struct LiveKeyClearer {
+// An exact call has no other kernel that could clear its work counter.
+struct Clearer {
   static DEVICE void run(const Params& params) {
     const int tile = block_index() * kQuantizerThreads + thread_index();
+    if (tile == 0) *params.items_claimed = 0;
     if (tile < count_live_tiles(params)) params.mask.live[tile] = {};
   }
 };

@@ -7,7 +7,8 @@ namespace sageattn {
 
 DEVICE Sequence sequence_of(const Params& params, int batch) {
   if (params.sequences) return params.sequences[batch];
-  return {{0, params.q.rows}, {0, params.k.rows}};
+  const int keys = params.key_counts ? maximum(params.key_counts[batch], 0) : params.k.rows;
+  return {{0, params.q.rows}, {0, minimum(keys, params.k.rows)}};
 }
 
 // `tensor` is q or out.
@@ -20,11 +21,10 @@ DEVICE Rows key_rows(const Params& params, const Tensor& tensor, int batch, int 
 }
 
 // An order is the caller's, so it may hold anything: a row out of range reads as zeros.
-DEVICE int row_at(const int32_t* order, int rows, int head, int place) {
-  return order && place < rows ? order[int64_t(head) * rows + place] & kNoRow : place;
-}
 DEVICE int query_row(const Params& params, int batch, int head, int place) {
-  return row_at(params.query_order, params.q.rows, batch * params.query_heads + head, place);
+  const int64_t first = int64_t(batch * params.query_heads + head) * params.q.rows;
+  const bool is_ordered = params.query_order && place < params.q.rows;
+  return is_ordered ? params.query_order[first + place] & kNoRow : place;
 }
 
 // A packed sample's blocks of rows start at this one of its tensor's. That leaves room for its

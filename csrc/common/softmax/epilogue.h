@@ -1,7 +1,6 @@
 // From a warp's finished sums to the caller's output and log-sum-exp.
 #pragma once
-#include "common/quantize/quantize.h"
-#include "common/schedule/blocks.h"
+#include "common/quantize/guard.h"
 #include "common/softmax/softmax.h"
 
 namespace sageattn {
@@ -25,23 +24,51 @@ DEVICE const Estimate<kDim>* estimate_of(const Params& params, const Work& work)
   return estimate->log2_weight > minus_infinity() ? estimate : nullptr;
 }
 
-// Stores the log-sum-exp, and leaves the output in `out`. `work.first_query` is the warp's own, and
-// P was scaled by 2^log2_gain to suit its format. A row that saw no key gets zeros and -inf.
+// The log-sum-exp of one of the lane's rows, in log2 units. P was scaled by 2^log2_gain.
+template <int kDim>
+DEVICE float log2_sum_of(const WeightedSums<kDim>& sums, int row, float log2_gain) {
+  return sums.lazy_row_max[row] + (binary_logarithm(sums.total(row)) - log2_gain);
+}
+
+// These two store the log-sum-exp, and leave the output in `out`. `work.first_query` is the warp's
+// own. A row that saw no key gets zeros and -inf.
+template <int kDim>
+DEVICE void find_exact_results(const Params& params, Work work, const WeightedSums<kDim>& sums,
+                               float log2_gain, typename RowSlices<kDim>::Raw& out) {
+  constexpr int kColumns = kDim / kRowLanes;
+  float results[kLaneRows][kColumns];
+  UNROLL for (int row = 0; row < kLaneRows; ++row) {
+    const bool is_empty = sums.total(row) == 0;
+    if (params.lse) {
+      store_lse(params, work, work.first_query + lane_row(row),
+                is_empty ? minus_infinity() : log2_sum_of(sums, row, log2_gain) * kLn2);
+    }
+    const float normaliser = is_empty ? 0 : reciprocal(sums.total(row));
+    // An infinite V must show as NaN: the store would make it finite.
+    UNROLL for (int n = 0; n < kColumns; ++n) {
+      results[row][n] = nan_if_infinite(sums.sum[element(row, n)] * normaliser);
+    }
+    pin_if_eager(results[row]);
+  }
+  pack(params.out, &results[0][0], out);
+  UNROLL for (Chunk& chunk : out) trade_channel_pairs(chunk.pair);
+}
+
 template <class Recipe, int kDim>
 DEVICE void find_results(const Params& params, Work work, const WeightedSums<kDim>& sums,
-                         float log2_gain, const QueryScales& scales, const float* v_channel_scales,
-                         typename RowSlices<kDim>::Raw& out) {
-  LaneConstants<kDim> v_channel_scale(v_channel_scales);
+                         float log2_gain, const QueryScales& scales,
+                         const ValueScales<kDim>& values, typename RowSlices<kDim>::Raw& out) {
+  LaneConstants<kDim> v_channel_scale(values.channel_scale);
   const Estimate<kDim>* estimate = estimate_of<kDim>(params, work);
-  float normaliser[kLaneRows], estimated[kLaneRows];
+  bool saw_keys[kLaneRows];
+  float normaliser[kLaneRows], estimated[kLaneRows] = {};
   UNROLL for (int row = 0; row < kLaneRows; ++row) {
-    const float total = sums.sum[sums.denominator(row)];
-    normaliser[row] = total == 0 ? 0 : reciprocal(total);
+    saw_keys[row] = sums.total(row) != 0;
+    normaliser[row] = saw_keys[row] ? reciprocal(sums.total(row)) : 0;
   }
   if (estimate || params.lse) {
     UNROLL for (int row = 0; row < kLaneRows; ++row) {
-      const float total = sums.sum[sums.denominator(row)];
-      float log2_sum = sums.lazy_row_max[row] + (binary_logarithm(total) - log2_gain);
+      float log2_sum = log2_sum_of(sums, row, log2_gain);
       if (estimate) {
         const float larger = maximum(log2_sum, estimate->log2_weight);
         const float own = power_of_two(log2_sum - larger);
@@ -53,7 +80,7 @@ DEVICE void find_results(const Params& params, Work work, const WeightedSums<kDi
       if (!params.lse) continue;
       const float lse = log2_sum * kLn2 + scales.lse_shift[lane_row(row)];
       store_lse(params, work, work.first_query + lane_row(row),
-                total == 0 ? minus_infinity() : lse);
+                saw_keys[row] ? lse : minus_infinity());
     }
   }
 
@@ -71,26 +98,35 @@ DEVICE void find_results(const Params& params, Work work, const WeightedSums<kDi
     });
   };
   for_each_result(v_channel_scale, [&](float& result, int row, int n, float scale) {
-    // An infinite V must show as NaN, as it does through `scale`: the store would make it finite.
-    const float mean = sums.sum[element(row, n)] * normaliser[row];
-    result = kIsExact<Recipe> ? nan_if_infinite(mean) : mean * scale;
+    result = sums.sum[element(row, n)] * normaliser[row] * scale;
   });
+  if constexpr (Recipe::kValueType == Number::kInt8) {
+    for_each_result(LaneConstants<kDim>(statistics_of<kDim>(params, work.kv_head).value_centre),
+                    [&](float& result, int row, int, float centre) {
+                      result = multiply_add(centre, saw_keys[row] - estimated[row], result);
+                    });
+  }
+  // An estimate is a mean, and so is smaller than what it stands for. Its blocks' outputs tell
+  // nothing of cancellation.
+  OutputLimits least = values.least;
   if (estimate) {
+    least.of_cancellation = 0;
     for_each_result(LaneConstants<kDim>(estimate->value),
                     [&](float& result, int row, int, float value) {
                       result = multiply_add(value, estimated[row], result);
                     });
   }
+  float sizes[kLaneRows] = {};
+  UNROLL for (int i = 0; i < kLaneRows * kChunks; ++i) {
+    UNROLL for (float result : results[i]) sizes[i / kChunks] += absolute(result);
+  }
   pack(params.out, &results[0][0], out);
+  test_outputs(params, work, least, sizes, saw_keys);
 }
 
-// The same, and stores the output too.
-template <class Recipe, int kDim>
-DEVICE void store_results(const Params& params, Work work, const WeightedSums<kDim>& sums,
-                          float log2_gain, const QueryScales& scales) {
-  typename RowSlices<kDim>::Raw out;
-  find_results<Recipe>(params, work, sums, log2_gain, scales,
-                       statistics_of<kDim>(params, work.kv_head).v_channel_scale, out);
+template <int kDim>
+DEVICE void store_results(const Params& params, Work work,
+                          const typename RowSlices<kDim>::Raw& out) {
   LanePattern pattern = {{}, lane_channel(0)};
   UNROLL for (int row = 0; row < kLaneRows; ++row) {
     pattern.rows[row] = query_row(params, work.batch, work.head, work.first_query + lane_row(row));

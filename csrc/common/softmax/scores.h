@@ -8,8 +8,6 @@
 
 namespace sageattn {
 
-constexpr float kLn2 = 0.693147181f, kLog2E = 1.44269504f;
-
 // A row's scores are base - neg_score * scale, in log2 units.
 struct ScoreMap {
   float scale[kLaneRows];

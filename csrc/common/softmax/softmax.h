@@ -20,6 +20,7 @@ struct WeightedSums {
   }
 
   static constexpr int denominator(int row) { return element(row, kDim / kRowLanes); }
+  DEVICE float total(int row) const { return sum[denominator(row)]; }
 
   // lazy_row_max may lie up to `headroom` below the true row max, which makes rescaling rare.
   DEVICE bool is_in_range(const float (&lane_max)[kLaneRows], float headroom) const {
@@ -53,8 +54,9 @@ constexpr float kLog2GainOf = kType == Number::kFloat16 ? kFloat16Gain : -kHeadr
 
 // 2^(score - lazy_row_max + log2_gain) for each of a lane's scores.
 //
-// Each lane measures depths from its own largest score: a float score minus a float row max would
-// keep a rounding error that overflows P when scores are huge. An integer becomes a float with no
+// A score minus a float row max keeps the rounding error of that maximum, which overflows P when
+// scores are huge. So each lane measures depths from its own largest score. Floats do that only if
+// they are huge, and in place. Integers always do, since it also turns them into floats with no
 // conversion: by the Encoding's kZero if it has one, or else by one addition.
 template <class Encoding, int kColumns>
 class Exponentials {
@@ -66,35 +68,26 @@ class Exponentials {
   static constexpr bool kIsNegative = !kIsFloat && Encoding::kZero == 0;
 
   template <int kDim>
-  DEVICE Exponentials(const NegScore (&neg_scores)[kLaneRows * kColumns], const ScoreMap& map,
+  DEVICE Exponentials(NegScore (&neg_scores)[kLaneRows * kColumns], const ScoreMap& map,
                       float log2_gain, WeightedSums<kDim>& sums)
       : neg_scores_(neg_scores) {
-    float lane_max[kLaneRows], at_max[kLaneRows];
+    NegScore lowest[kLaneRows];
+    float lane_max[kLaneRows];
     UNROLL for (int row = 0; row < kLaneRows; ++row) {
-      const NegScore lowest = lane_minimum(neg_scores, row);
-      const bool is_hidden = lowest == Encoding::hidden();
-      lane_max[row] = map.score<Encoding>(lowest, row);
-      if constexpr (kIsFloat) {
-        origin_[row] = is_hidden ? 0 : -lowest, at_max[row] = 0;
-      } else if constexpr (Encoding::kZero != 0) {
-        origin_[row] = 0, at_max[row] = is_hidden ? 1 : as_float(lowest);
-      } else {
-        origin_[row] = as_bits(-1.0f) - lowest, at_max[row] = 1;
-      }
+      lowest[row] = lane_minimum(neg_scores, row);
+      lane_max[row] = map.score<Encoding>(lowest[row], row);
     }
     sums.keep_in_range(lane_max, kHeadroom);
-    UNROLL for (int row = 0; row < kLaneRows; ++row) {
-      // The floors keep hidden keys out. The cap bounds the rounding error of the offset, and acts
-      // only where int8 has already an error of tens of log2 units in the scores.
-      slope_[row] = kIsFloat ? maximum(map.scale[row], 0x1p-126f)
-                             : minimum(maximum(map.scale[row], 0x1p-60f), 0.25f) * 0x1p23f;
-      offset_[row] = lane_max[row] - sums.lazy_row_max[row] + log2_gain;
-      if (!kIsFloat) offset_[row] = multiply_add(at_max[row], slope_[row], offset_[row]);
+    if constexpr (kIsFloat) {
+      map_floats(neg_scores, map, lowest, lane_max, log2_gain, sums.lazy_row_max);
+    } else {
+      map_integers(map, lowest, lane_max, log2_gain, sums.lazy_row_max);
     }
   }
 
   DEVICE float operator()(int row, int n) const {
-    const float depth = same_bits<float>(origin_[row] + neg_scores_[element(row, n)]);
+    const NegScore x = neg_scores_[element(row, n)];
+    const float depth = same_bits<float>(kIsNegative ? origin_[row] + x : x);
     return power_of_two(
         multiply_add(depth, kIsNegative ? slope_[row] : -slope_[row], offset_[row]));
   }
@@ -117,6 +110,41 @@ class Exponentials {
   }
 
  private:
+  static constexpr float kLargestPlainScore = 0x1p20f;
+  using OfRows = float[kLaneRows];
+
+  // The floors on the slopes keep hidden keys out.
+  DEVICE void map_floats(float (&neg_scores)[kLaneRows * kColumns], const ScoreMap& map,
+                         const OfRows& lowest, const OfRows& lane_max, float log2_gain,
+                         const OfRows& lazy_row_max) {
+    bool is_huge = false;
+    UNROLL for (int row = 0; row < kLaneRows; ++row) {
+      slope_[row] = maximum(map.scale[row], 0x1p-126f);
+      offset_[row] = map.base[row] - lazy_row_max[row] + log2_gain;
+      is_huge |= absolute(lane_max[row]) > kLargestPlainScore && lowest[row] != Encoding::hidden();
+    }
+    if (!any_lane(is_huge)) return;
+    UNROLL for (int row = 0; row < kLaneRows; ++row) {
+      const float origin = lowest[row] == Encoding::hidden() ? 0 : lowest[row];
+      UNROLL for (int n = 0; n < kColumns; ++n) neg_scores[element(row, n)] -= origin;
+      offset_[row] = lane_max[row] - lazy_row_max[row] + log2_gain;
+    }
+  }
+
+  DEVICE void map_integers(const ScoreMap& map, const int (&lowest)[kLaneRows],
+                           const OfRows& lane_max, float log2_gain, const OfRows& lazy_row_max) {
+    UNROLL for (int row = 0; row < kLaneRows; ++row) {
+      const bool reads_as_float = !kIsNegative && lowest[row] != Encoding::hidden();
+      const float at_max = reads_as_float ? as_float(lowest[row]) : 1;
+      origin_[row] = as_bits(-1.0f) - lowest[row];
+      // The cap bounds the rounding error of the offset, and acts only where int8 has already an
+      // error of tens of log2 units in the scores.
+      slope_[row] = minimum(maximum(map.scale[row], 0x1p-60f), 0.25f) * 0x1p23f;
+      offset_[row] =
+          multiply_add(at_max, slope_[row], lane_max[row] - lazy_row_max[row] + log2_gain);
+    }
+  }
+
   const NegScore (&neg_scores_)[kLaneRows * kColumns];
   NegScore origin_[kLaneRows];
   float slope_[kLaneRows], offset_[kLaneRows];

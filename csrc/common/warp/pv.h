@@ -9,8 +9,6 @@
 
 namespace sageattn {
 
-constexpr int kStepColumns = kStepKeys / kRowLanes;  // of one of a lane's rows
-
 // An integer n that is added to the bits of 1.5f reads as the float 1.5 + n * 2^-23.
 using FloatBitsEncoding = IntegerEncoding<0x3fc00000, 0x7f800000>;
 
@@ -26,9 +24,9 @@ class WarpPv;
 
 // Calls visit(first row, byte, b) for each product's rows by 64 bytes of an operand, rows first,
 // and meanwhile() once, early, while loads are in flight.
-template <class Mma, int kRows, template <int, bool> class Reader, int kRowBytes, class Meanwhile,
-          class Visit>
-DEVICE void for_each_b(Reader<kRowBytes, false> operand, Meanwhile meanwhile, Visit visit) {
+template <class Mma, int kRows, class Reader, class Meanwhile, class Visit>
+DEVICE void for_each_b(Reader operand, Meanwhile meanwhile, Visit visit) {
+  constexpr int kRowBytes = Reader::kBytesOfRow;
   constexpr int kGroups = kRows / kProductColumns, kWindow = Mma::kWindow;
   UNROLL for (int first = 0; first < kGroups * kRowBytes / 64; first += kWindow) {
     const int row = first % kGroups * kProductColumns, byte = first / kGroups * 64;

@@ -13,8 +13,8 @@ class WarpPv : public WeightedSums<kDim> {
   static constexpr float kLog2Gain = kLog2GainOf<kType>;
 
   template <int kSlabs, class NegScores>
-  static DEVICE void exponentiate(WarpPv (&slabs)[kSlabs], const NegScores (&neg_scores)[kSlabs],
-                                  const ScoreMap (&maps)[kSlabs], const ValueRowScales&) {
+  static DEVICE void exponentiate(WarpPv (&slabs)[kSlabs], NegScores (&neg_scores)[kSlabs],
+                                  const ScoreMap (&maps)[kSlabs], const ValueRowScales*) {
     UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
       Exponentials<Encoding, kStepColumns>(neg_scores[slab], maps[slab], kLog2Gain, slabs[slab])
           .template pack<kType>(slabs[slab].p_);
@@ -49,6 +49,7 @@ class WarpPv : public WeightedSums<kDim> {
   }
 
  private:
+  static constexpr int kStepColumns = kStepKeysOf<kDim, Recipe> / kRowLanes;  // of a lane's row
   static constexpr int kPairs = kLaneRows * kStepColumns / 2;
   uint32_t p_[kPairs];
 };

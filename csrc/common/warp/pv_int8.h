@@ -18,13 +18,13 @@ class WarpPv<kDim, Recipe, Mma, Number::kInt8> : public WeightedSums<kDim> {
   // All rows first, with no branch among them, so that they hide each other's waits.
   template <int kSlabs, class NegScores>
   static DEVICE void exponentiate(WarpPv (&slabs)[kSlabs], const NegScores (&neg_scores)[kSlabs],
-                                  const ScoreMap (&maps)[kSlabs], const ValueRowScales& scales) {
+                                  const ScoreMap (&maps)[kSlabs], const ValueRowScales* scales) {
     float row_max[kSlabs][kLaneRows], total[kSlabs][kLaneRows];
     bool is_in_range = true;
     Pacer pacer;
     UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
       UNROLL for (int row = 0; row < kLaneRows; ++row) {
-        slabs[slab].encode(neg_scores[slab], maps[slab], scales, row, row_max[slab][row],
+        slabs[slab].encode(neg_scores[slab], maps[slab], *scales, row, row_max[slab][row],
                            total[slab][row], pacer);
       }
       pin(slabs[slab].p_), pin(total[slab]);
@@ -78,6 +78,7 @@ class WarpPv<kDim, Recipe, Mma, Number::kInt8> : public WeightedSums<kDim> {
   }
 
  private:
+  static constexpr int kStepColumns = kStepKeys / kRowLanes;  // of a lane's row
   static constexpr int kBiasPeriod = 8;
 
   // Makes each group of four exponentials depend on the group two before it, so that ptxas puts the
@@ -118,8 +119,11 @@ class WarpPv<kDim, Recipe, Mma, Number::kInt8> : public WeightedSums<kDim> {
         p[j] = power_of_two(scores[4 * i + j] - origin);
         total = multiply_add(p[j], of_lane(scales.inverse, 4 * i + j), total);
       }
-      const uint32_t low = in_255ths(p[0], p[1]), high = in_255ths(p[2], p[3]);
-      p_[kLaneRows * i + row] = interleave_low_bytes(low, high);  // as key_in_byte_column() says
+      const uint32_t low = pack_float16_in_range(p[0], p[1]),
+                     high = pack_float16_in_range(p[2], p[3]);
+      const int run = column_after_first(4 * i) / 16;
+      // In the order that key_in_byte_column() gives.
+      p_[kLaneRows * i + row] = interleave_low_bytes(in_255ths(low, run), in_255ths(high, run));
       pacer.record(high);
     }
   }
@@ -136,9 +140,13 @@ class WarpPv<kDim, Recipe, Mma, Number::kInt8> : public WeightedSums<kDim> {
     return constants_at<4>(per_key, (n / 4 * kRowLanes + lane_in_row()) * 4).of[n % 4];
   }
 
-  // The second factor is the float16 255 * 2^-24, so each product's bits are a whole number.
-  static DEVICE uint32_t in_255ths(float low, float high) {
-    return multiply_float16x2(pack_float16_in_range(low, high), 0x00ff00ff);
+  // Of an even key and an odd one, in a step's first to fourth run of 16. Equal weights, such as
+  // those of padding, would all round the same way, and could lose an eighth of the step's largest.
+  // So they are dithered, by plus and minus 1, 3, 5 or 7 sixteenths of a 255th. The factor is the
+  // float16 255 * 2^-24, so each product's low bits are a whole number.
+  static DEVICE uint32_t in_255ths(uint32_t pair, int run) {
+    constexpr uint32_t kDithers[] = {0x8c040c04, 0x92061206, 0x95051505, 0x97071707};
+    return multiply_float16x2(add_float16x2(pair, kDithers[run]), 0x00ff00ff);
   }
 
   DEVICE void add(int channel, const int (&product)[kProductResults]) {

@@ -45,19 +45,19 @@ class Barrier {
         "l"(from), "r"(bytes), "r"(address())
         : "memory");
   }
+  // The same for a box of a mapped tensor. What lies outside the tensor arrives as zeros.
+  DEVICE void copy_box(void* to, const void* map, int channel, int row, int head, int batch) {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
+        "[%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(to)),
+        "l"(map), "r"(channel), "r"(row), "r"(head), "r"(batch), "r"(address())
+        : "memory");
+  }
 
  private:
   DEVICE uint32_t address() const { return shared_address(&state_); }
   uint64_t state_;
 };
-
-// 16 bytes from global to shared memory, or zeros with no read.
-DEVICE void start_copy_or_clear(bool copies, void* to, const void* from) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
-               "r"(copies ? 16 : 0)
-               : "memory");
-}
-DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Makes this thread's shared-memory writes visible to the tensor cores and the copy engine.
 DEVICE void publish_to_async_units() {

@@ -10,6 +10,7 @@ template <class Recipe>
 struct Attention<HopperLoop, Recipe> : HopperAttention<kDim, Recipe> {};
 
 SAGEATTN_HOPPER_VARIANTS(SAGEATTN_QUANTIZED_ATTENTION)
+SAGEATTN_EXACT_VARIANTS(SAGEATTN_ATTENTION, HopperLoop)
 
 #if SAGEATTN_HEAD_DIM == 128
 static_assert(HopperLoop::kHasFewKeysKernel<kDim, Fast>);

@@ -15,13 +15,14 @@
 //               other units   | softmax(j)    |        | add(j)   | softmax(j+1)    |
 //
 // A serial consumer leaves gaps on the tensor cores, which the other consumers' products fill. Its
-// policy may start part of PV(j) during softmax(j), or do add(j) before QK(j+1).
+// policy may start part of PV(j) during softmax(j), do add(j) before QK(j+1), or queue QK(j+1)
+// behind PV(j) without waiting for it.
 #pragma once
 #include "common/base/entry.h"
-#include "common/quantize/queries.h"
 #include "common/softmax/epilogue.h"
 #include "cuda/sm90/porter.cuh"
 #include "cuda/sm90/producer.cuh"
+#include "cuda/sm90/queries.cuh"
 
 namespace sageattn {
 
@@ -34,13 +35,12 @@ struct Steps {
 
   // Leaves the cursor at the item's last stage.
   static DEVICE void run(const Params& params, Ring& ring, typename Ring::Cursor& cursor,
-                         Operand<kDim> queries, const typename Ring::Item& item,
-                         const QueryScales& scales, Sums& sums) {
-    const float* q_scales = scales.q_scale + lane_row(0);
+                         const HopperQueries<kDim, Recipe>& queries,
+                         const typename Ring::Item& item, Sums& sums) {
     NegScores neg_scores;
     typename Ring::StageInfo info;
     ScoreMap map;
-    Steps steps = {params, ring, cursor, queries, item, sums, q_scales, neg_scores, info, map};
+    Steps steps = {params, ring, cursor, queries, item, sums, neg_scores, info, map};
     if constexpr (Sums::kIsPipelined) {
       steps.run_pipelined();
     } else {
@@ -89,12 +89,13 @@ struct Steps {
       NO_UNROLL do {
         sums.start_tile(neg_scores, map, values());  // softmax(j), and PV(j)
         if (tile_has(Ring::kIsLast)) return await_products<0>(), sums.add_product();
-        await_products<0>();
-        start_scores();      // QK(j+1)
-        sums.add_product();  // add(j)
+        if (!Sums::kQueuesScores) await_products<0>();
+        start_scores();                                // QK(j+1)
+        if (!Sums::kQueuesScores) sums.add_product();  // add(j)
         is_plain = !tile_has(kNeedsMask);
         ring.await_filled(cursor.next());
         await_scores<0>(), ring.release(cursor);
+        if (Sums::kQueuesScores) sums.add_product();
       }
       while (is_plain);
     }
@@ -106,15 +107,12 @@ struct Steps {
   }
 
   DEVICE void start_scores() {
-    const Operand<kDim> keys(ring.stages[cursor.stage].keys);
     begin_products();
-    UNROLL for (int slice = 0; slice < keys.kSlices; ++slice) {
-      wgmma(neg_scores, queries.descriptor(slice), keys.descriptor(slice), slice > 0);
-    }
+    queries.multiply(neg_scores, ring.stages[cursor.stage].keys);
     commit_product();
     end_scheduling_window();  // or ptxas holds most of it back behind other work
     info = ring.infos[cursor.stage];
-    map = {{q_scales[0] * info.k_scale, q_scales[8] * info.k_scale}};
+    map = {{queries.scale(0) * info.k_scale, queries.scale(1) * info.k_scale}};
     pin(map.scale);  // while the product runs
   }
   template <int kLaterProducts>
@@ -128,10 +126,9 @@ struct Steps {
   const Params& params;
   Ring& ring;
   typename Ring::Cursor& cursor;
-  Operand<kDim> queries;
+  const HopperQueries<kDim, Recipe>& queries;
   const typename Ring::Item& item;
   Sums& sums;
-  const float* q_scales;
   // Of the current tile. They are run()'s locals: as members they change ptxas's schedule.
   NegScores& neg_scores;
   typename Ring::StageInfo& info;
@@ -144,6 +141,7 @@ class HopperAttention : StartsEarly {
   using Shared = Ring<kDim, Recipe, kConsumers>;
 
  public:
+  using Argument = std::conditional_t<kIsExact<Recipe>, MappedParams, Params>;
   static constexpr int kThreads = Shared::kThreads, kResidentBlocks = 1;
 
   static DEVICE void run(const Params& params) {
@@ -151,12 +149,13 @@ class HopperAttention : StartsEarly {
     ring.initialize();
     // Q is final once an earlier kernel of this call has started, so its first fetch need not wait.
     if (!params.follows_packing) await_earlier_kernels();
+    if (kIsExact<Recipe> && any_lane(has_nothing_to_redo(params))) return;
     const int warp = from_first_lane(thread_index() / kWarpLanes);
     if (warp >= kConsumers * kGroupWarps) {
       shrink_registers<kServerRegisters>();
       const int group = warp - kConsumers * kGroupWarps;
       if (group < kConsumers) Porter<kDim, Shared>::run(params, ring, group);
-      if (group == kConsumers) Producer<kDim, Shared>::run(params, ring);
+      if (group == kConsumers) Producer<kDim, Recipe, Shared>::run(params, ring);
     } else {
       grow_registers<kConsumerRegisters>();
       await_earlier_kernels();
@@ -167,41 +166,49 @@ class HopperAttention : StartsEarly {
 
  private:
   using Sums = typename Shared::Sums;
-  using OwnQueries = Queries<kDim, Recipe>;
-  static constexpr int kServerRegisters = kConsumers == 2 ? 40 : 32;
-  static constexpr int kConsumerRegisters = kConsumers == 2 ? 232 : 160;
+  // The producer needs more to find the caller's rows, and 16-bit consumers can spare them.
+  static constexpr int kServerRegisters = kIsExact<Recipe> ? 56 : kConsumers == 2 ? 40 : 32;
+  static constexpr int kConsumerRegisters = (512 - kServerRegisters) / kConsumers / 8 * 8;
 
   // All lanes take the same branches. The votes prove that to the compiler, which then keeps the
   // cursor and the descriptors in uniform registers.
   static DEVICE void consume(const Params& params, Shared& ring, int warp) {
     const int group = warp / kGroupWarps;
-    const Operand<kDim> queries(ring.queries + group * kGroupRows * kDim);
-    QueryScales& scales = ring.query_scales[warp];
+    QueryScales& scales = ring.query_scales[kIsExact<Recipe> ? 0 : warp];
     typename RowSlices<kDim>::Raw rows;  // results on their way out, and then queries
     fill(rows, Chunk{});
     typename Shared::Cursor cursor;
     for (uint32_t turn = 0;; ++turn) {
       ring.await_filled(cursor);
-      const auto& item = ring.item(turn);
+      auto& item = ring.item(turn);
       const Work work = item.work_of(warp);
-      const auto gains = OwnQueries::gains_of(params, work);  // the swap hides their loads
+      HopperQueries<kDim, Recipe> queries(params, work, ring.queries, scales, warp);
       Shared::queries_fetched(group).wait();
       Porter<kDim, Shared>::swap(rows, ring.rows_at(cursor.stage, warp));
       Shared::results_left(group).arrive();
-      ring.release(cursor, 1);
+      ring.release(cursor, Shared::kExchangesInStage ? 1 : 2);
       if (any_lane(work.batch == Shared::kNoWork)) return;
 
-      OwnQueries::store(params, work, rows, gains, ring.queries + warp * kWarpRows * kDim, scales);
+      const float excess_noise = queries.take(params, work, rows);
       ring.await_filled(cursor);
-      publish_to_async_units();
-      Shared::within(group).wait();
+      if constexpr (!kIsExact<Recipe>) {
+        if (lane_index() == 0) ring.excess_noise[group][warp % kGroupWarps] = excess_noise;
+        publish_to_async_units();
+        Shared::within(group).wait();
+        if (test_noise(params, work, ring.excess_noise[group])) item.has_tripped = true;
+      }
 
       Sums sums;
-      Steps<kDim, Recipe, Shared>::run(params, ring, cursor, queries, item, scales, sums);
-      const auto* v_channel_scales = reinterpret_cast<const float*>(ring.stages[cursor.stage].keys);
-      find_results<Recipe>(params, item.work_of(warp), sums, Sums::kLog2Gain, scales,
-                           v_channel_scales, rows);
-      ring.release(cursor);
+      Steps<kDim, Recipe, Shared>::run(params, ring, cursor, queries, item, sums);
+      if constexpr (kIsExact<Recipe>) {
+        ring.release(cursor);
+        find_exact_results(params, item.work_of(warp), sums, Sums::kLog2Gain, rows);
+      } else {
+        const auto* values = reinterpret_cast<ValueScales<kDim>*>(ring.stages[cursor.stage].keys);
+        find_results<Recipe>(params, item.work_of(warp), sums, Sums::kLog2Gain, scales, *values,
+                             rows);
+        ring.release(cursor);
+      }
     }
   }
 };

@@ -4,6 +4,7 @@
 // In an exchange each consumer lane's chunks lie a warp's width apart, so no bank is met twice.
 #pragma once
 #include "common/quantize/quantize.h"
+#include "cuda/copy.cuh"
 #include "cuda/sm90/ring.cuh"
 
 namespace sageattn {
@@ -28,7 +29,8 @@ class Porter {
         deliver_results(params, ring.item(turn - 1).work_of(warp), ring.rows_at(stage, warp));
       }
       if (is_over) return;
-      ring.emptied[stage].arrive(kGroupWarps);  // a share for each of four consumer threads
+      // A share for each of four consumer threads.
+      if (Ring::kExchangesInStage) ring.emptied[stage].arrive(kGroupWarps);
     }
   }
 

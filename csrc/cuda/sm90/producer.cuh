@@ -2,11 +2,12 @@
 // learn all else from a StageInfo, so only this warp knows how key blocks are chosen.
 #pragma once
 #include "abi/tiling.h"
-#include "cuda/sm90/ring.cuh"
+#include "common/quantize/guard.h"
+#include "cuda/sm90/feeds.cuh"
 
 namespace sageattn {
 
-template <int kDim, class Ring>
+template <int kDim, class Recipe, class Ring>
 class Producer {
  public:
   static DEVICE void run(const Params& params, Ring& ring) {
@@ -16,20 +17,23 @@ class Producer {
          any_lane(uint32_t(index) < uint32_t(count_work(params, Ring::kQueries)));
          index = claim(params)) {
       const Work work = work_at<Ring::kQueries>(params, index);
-      const bool has_queries = !any_lane(is_idle(params, work));
+      const bool has_queries =
+          !any_lane(is_idle(params, work)) &&
+          !(kIsExact<Recipe> && has_nothing_to_redo<Ring::kQueries>(params, work));
       if (has_queries) {
         if (params.k.rows <= kFewKeys && !params.slabs) prefetch_queries(params, work);
         post({work, {params, work}}, ring, cursor, turn++);
       }
       await_earlier_kernels();  // for the tiles, and for the counter that claim() uses
-      if (has_queries) stream_tiles(params, work, ring, cursor);
+      if (has_queries) stream_tiles(params, work, ring, cursor, ring.item(turn - 1));
     }
     post({{Ring::kNoWork}}, ring, cursor, turn);
   }
 
  private:
   using Cursor = typename Ring::Cursor;
-  using Layout = typename Ring::Layout;
+  using Feed =
+      std::conditional_t<kIsExact<Recipe>, HopperRowFeed<kDim, Ring>, HopperTileFeed<kDim, Ring>>;
 
   static DEVICE int claim(const Params& params) {
     const int claimed = lane_index() == 0 ? atomicAdd(params.items_claimed, 1) : 0;
@@ -57,34 +61,22 @@ class Producer {
   }
 
   static DEVICE void stream_tiles(const Params& params, const Work& work, Ring& ring,
-                                  Cursor& cursor) {
+                                  Cursor& cursor, const volatile typename Ring::Item& item) {
     if (lane_index() == 0) ring.blocks = {params, work, Ring::kQueries};
     sync_warp();
-    const int first_tile = from_first_lane(first_tile_of(params, work.batch, work.kv_head));
-    const auto tile_of = [&](KeyBlock block) {
-      return params.tiles + int64_t(first_tile + block.tile()) * Layout::kBytes;
-    };
-    const float* v_channel_scales =
-        statistics_of<kDim>(params, from_first_lane(work.kv_head)).v_channel_scale;
+    const Feed feed(params, work, ring);
 
     KeyBlockWalk walk;
     KeyBlock last = KeyBlock::none(), block = walk.first(params, ring.blocks);
     NO_UNROLL while (any_lane(last.exists() || block.exists())) {
-      const void* keys =
-          block.exists() ? static_cast<const void*>(tile_of(block)) : v_channel_scales;
-      const int key_bytes = block.exists() ? Layout::kKeyBytes : kDim * sizeof(float);
-      const int value_bytes = last.exists() ? Layout::kValueBytes : 0;
-      const float k_scale = params.k_scales[first_tile + block.tile()];
-      const KeyBlock next = walk.next(params, ring.blocks);
+      const float k_scale = feed.k_scale(params, block);
+      const KeyBlock next =
+          any_lane(item.has_tripped) ? KeyBlock::none() : walk.next(params, ring.blocks);
       ring.await_emptied(cursor);
       if (is_elected()) {
-        auto& stage = ring.stages[cursor.stage];
-        Barrier& filled = ring.filled[cursor.stage];
         ring.infos[cursor.stage] = {k_scale, next.exists() ? block : block.with(Ring::kIsLast)};
-        filled.arrive_expecting(key_bytes + value_bytes);
-        filled.copy(stage.keys, keys, key_bytes);
-        if (value_bytes) filled.copy(stage.values, tile_of(last) + Layout::kKeyBytes, value_bytes);
       }
+      feed.fill(params, ring, cursor.stage, block, last);
       last = block, block = next, cursor = cursor.next();
     }
     sync_warp();

@@ -12,15 +12,17 @@ namespace sageattn {
 constexpr int kLaneScores = kTileKeys / kRowLanes;  // of one row
 constexpr int kPairs = kLaneScores / 2;
 
-// The policy for V's format.
-template <int kDim, class Recipe, int kConsumers, Number kType = Recipe::kValueType>
+// The policy for the size of V's numbers.
+template <int kDim, class Recipe, int kConsumers, int kBytes = bytes_of(Recipe::kValueType)>
 class HopperPv;
 
-// A stage's V, and the eight rows of ones that sum P. Up to head dim 128 they follow V and share
-// its product. At 256 there is no room for that, and V takes two passes of 128 channels.
+// A stage's V, and the eight rows of ones that sum P. Up to head dim 128 they follow a packed V,
+// and share its product. At 256 there is no room for that, and V takes two passes of 128 channels.
+// The caller's own V has no such rows either, and a product of their own is the fastest sum for it.
 template <int kDim, class Recipe>
 struct Values {
   static constexpr int kPasses = kDim > 128 ? 2 : 1;
+  static constexpr bool kEndInOnes = kPasses == 1 && !kIsExact<Recipe>;
   static constexpr int kPassElements = 64;  // of a lane's sums, before the last pass
   static constexpr int kRowBytes = Tile<kDim, Recipe>::kValueRowBytes;
   static constexpr int kSlices = Operand<kRowBytes>::kSlices;
@@ -33,8 +35,14 @@ struct Values {
     UNROLL for (int slice = kFirst; slice < kFirst + kCount; ++slice) {
       const uint32_t* a = p + 4 * slice;
       const bool adds = accumulate || slice > 0;
-      wgmma<kType, kPasses == 1 ? kDim + 8 : 128>(sums, a, operand.descriptor(slice), adds);
-      if (pass == 1) wgmma<kType, 8>(sums + 64, a, Operand<128>(ones).descriptor(0), adds);
+      if constexpr (kIsExact<Recipe>) {
+        wgmma<kType, kDim, true>(sums, a, Strips{Operand<128>(rows)}.of_keys(slice), adds);
+      } else {
+        wgmma<kType, kEndInOnes ? kDim + 8 : 128>(sums, a, operand.descriptor(slice), adds);
+      }
+      if (!kEndInOnes && pass == kPasses - 1) {
+        wgmma<kType, 8>(sums + kDim / kPasses / 2, a, Operand<128>(ones).descriptor(0), adds);
+      }
     }
   }
 

@@ -9,7 +9,7 @@
 namespace sageattn {
 
 template <int kDim, class Recipe, int kConsumers>
-class HopperPv<kDim, Recipe, kConsumers, Number::kE4m3> : public WeightedSums<kDim> {
+class HopperPv<kDim, Recipe, kConsumers, 1> : public WeightedSums<kDim> {
   static_assert(Recipe::kKeyType == Number::kInt8 && Recipe::kNormLimit <= Fast::kNormLimit);
   using TileValues = Values<kDim, Recipe>;
   static constexpr int kHidden = 0x780000;  // its depth reads as a float16 of 2^14 or more
@@ -18,6 +18,7 @@ class HopperPv<kDim, Recipe, kConsumers, Number::kE4m3> : public WeightedSums<kD
   using Encoding = IntegerEncoding<0, kHidden, 31>;
   // At 256 the sums leave no room for two products at once.
   static constexpr bool kIsPipelined = kConsumers == 2 && kDim <= 128;
+  static constexpr bool kQueuesScores = false;
   static constexpr float kLog2Gain = 8.80735492f;  // log2(448)
 
   // The pipelined schedule calls add_product() once before it has started any product.

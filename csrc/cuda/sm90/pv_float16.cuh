@@ -1,19 +1,21 @@
-// Hopper's PV policy for float16 P and V. The tensor cores add each tile straight into the sums.
+// Hopper's PV policy for 16-bit P and V. The tensor cores add each tile straight into the sums.
 #pragma once
 #include "cuda/sm90/pv.cuh"
 
 namespace sageattn {
 
 template <int kDim, class Recipe, int kConsumers>
-class HopperPv<kDim, Recipe, kConsumers, Number::kFloat16> : public WeightedSums<kDim> {
+class HopperPv<kDim, Recipe, kConsumers, 2> : public WeightedSums<kDim> {
  public:
   // A hidden score reads as a huge float at any depth.
   using Encoding = EncodingOf<Recipe, IntegerEncoding<0, 0x3e000000>>;
   static constexpr bool kIsPipelined = false;  // a tile writes P and may rescale the sums
-  static constexpr float kLog2Gain = kFloat16Gain;
+  // Whether the registers hold the next scores beside P, so that their product need not wait.
+  static constexpr bool kQueuesScores = kConsumers == 2 && kDim <= 128;
+  static constexpr float kLog2Gain = kLog2GainOf<Recipe::kValueType>;
 
   // The first half's product runs while the second half is exponentiated.
-  DEVICE void start_tile(const typename Encoding::Type (&neg_scores)[kLaneRows * kLaneScores],
+  DEVICE void start_tile(typename Encoding::Type (&neg_scores)[kLaneRows * kLaneScores],
                          const ScoreMap& map, Values<kDim, Recipe> values) {
     Weights weight(neg_scores, map, kLog2Gain, *this);
     pin(this->sum);
@@ -45,7 +47,7 @@ class HopperPv<kDim, Recipe, kConsumers, Number::kFloat16> : public WeightedSums
         if (n % 2 == 0 && n >= kLag)
           weight.order_after(row, p_[place_of(n - kLag)], p_[place_of(n - kLag + 1)]);
       }
-      p_[place] = pack_float16_in_range(weight(row, column), weight(row, column + 1));
+      p_[place] = pack_pair<Recipe::kValueType>(weight(row, column), weight(row, column + 1));
     }
     UNROLL for (int i = 0; i < kPairs; ++i) pin(p_[kHalf * kPairs + i]);
     begin_products();

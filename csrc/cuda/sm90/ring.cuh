@@ -3,10 +3,14 @@
 // A work item of n key blocks takes n + 2 stages of the ring. The first is an exchange, where
 // consumers find their queries and leave the last item's results. Then stage i holds K of block i
 // and V of block i - 1, the operands of two products that start together. In place of K, the last
-// has the scales of V's channels.
+// has a packed V's ValueScales.
+//
+// 16-bit queries stay in registers, so their exchange takes the room that quantized ones would. Its
+// stage then holds nothing, and is free again without waiting for the porters.
 #pragma once
 #include <algorithm>
 
+#include "common/schedule/callers_keys.h"
 #include "common/softmax/mask.h"
 #include "cuda/sm90/pv_e4m3.cuh"
 #include "cuda/sm90/pv_float16.cuh"
@@ -21,16 +25,20 @@ struct Ring {
 
   static constexpr int kQueries = kConsumers * kGroupRows;
   static constexpr int kThreads = (kConsumers + 1) * kGroupThreads;
-  static constexpr bool kIsWide = Values<kDim, Recipe>::kPasses > 1;
-  // A pipelined consumer holds two stages. Wide ones take all the room there is.
-  static constexpr int kStages = kIsWide ? 192 * 1024 / Layout::kBytes : Sums::kIsPipelined ? 6 : 4;
+  static constexpr bool kHasOwnOnes = !Values<kDim, Recipe>::kEndInOnes;
+  // A pipelined consumer holds two stages. Large ones take all the room there is.
+  static constexpr int kStages = kHasOwnOnes          ? 192 * 1024 / Layout::kBytes
+                                 : Sums::kIsPipelined ? 6
+                                                      : 4;
+  static constexpr int kOnesBytes = kHasOwnOnes ? 0 : 8 * Layout::kValueRowBytes;  // after each V
+  static constexpr bool kExchangesInStage = !kIsExact<Recipe>;
   static constexpr uint32_t kIsLast = 32;  // beside a block's own flags
   static constexpr int kNoWork = -1;       // in place of a batch
 
   struct Stage {
     // An exchange ends before the ones.
     uint8_t keys[std::max(Layout::kKeyBytes, kQueries * 2 * kDim - Layout::kValueBytes)];
-    uint8_t values[Layout::kValueBytes + (kIsWide ? 0 : 8 * Layout::kValueRowBytes)];  // and ones
+    uint8_t values[Layout::kValueBytes + kOnesBytes];
   };
   struct alignas(8) StageInfo {
     float k_scale;
@@ -39,7 +47,9 @@ struct Ring {
   struct Item {
     Work work;
     Masking masker;
-    int exchange;  // its stage
+    int16_t exchange;  // its stage
+    // A consumer sets this if its queries fail the guard. The producer then cuts the item short.
+    bool has_tripped;
 
     DEVICE Work work_of(int warp) const {
       return {work.batch, work.head, work.kv_head, work.first_query + warp * kWarpRows};
@@ -54,18 +64,22 @@ struct Ring {
   };
 
   Stage stages[kStages];
-  uint8_t queries[kQueries * kDim];
-  uint8_t ones[kIsWide ? 1024 : 16];
-  QueryScales query_scales[kConsumers * kGroupWarps];  // a consumer has no registers for them
+  uint8_t queries[kQueries * Layout::kKeyRowBytes];
+  uint8_t ones[kHasOwnOnes ? 1024 : 16];
+  // A consumer has no registers for these.
+  QueryScales query_scales[kIsExact<Recipe> ? 1 : kConsumers * kGroupWarps];
+  float excess_noise[kConsumers][kGroupWarps];
   Barrier filled[kStages], emptied[kStages];
   StageInfo infos[kStages];
   Item items[4];     // the last, this one and the next are in use
-  KeyBlocks blocks;  // the producer's, which has few registers
+  KeyBlocks blocks;  // these two are the producer's, which has few registers
+  CallersKeys source;
 
   DEVICE Item& item(uint32_t turn) { return items[turn % 4]; }
   // A consumer warp's 16 rows of an exchange.
   DEVICE Chunk* rows_at(int stage, int warp) {
-    return reinterpret_cast<Chunk*>(&stages[stage]) + warp * kWarpRows * kDim / kChunkChannels;
+    void* exchange = kExchangesInStage ? static_cast<void*>(&stages[stage]) : queries;
+    return static_cast<Chunk*>(exchange) + warp * kWarpRows * kDim / kChunkChannels;
   }
 
   // The producer tells the porters.
@@ -92,7 +106,7 @@ struct Ring {
         reinterpret_cast<uint32_t*>(first)[i] = ones_of(Recipe::kValueType);
       }
     };
-    if (kIsWide) fill_with_ones(ones, sizeof(ones));
+    if (kHasOwnOnes) fill_with_ones(ones, sizeof(ones));
     UNROLL for (Stage& stage : stages) {
       fill_with_ones(stage.values + Layout::kValueBytes,
                      sizeof(stage.values) - Layout::kValueBytes);

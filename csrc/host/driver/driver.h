@@ -17,6 +17,13 @@ struct Kernel {
   bool may_start_early = false;  // while the one before it ends: it then waits for that itself
 };
 
+// A 16-bit tensor, from its contiguous dimension outwards, and the box that one copy takes.
+struct TensorBoxes {
+  const void* data;
+  uint64_t sizes[4], byte_strides[3];
+  uint32_t box[4];
+};
+
 // One GPU. Thread-safe; failures throw std::runtime_error.
 class Gpu {
  public:
@@ -31,6 +38,9 @@ class Gpu {
 
   // Queues the kernel on torch's current stream for this GPU.
   virtual void launch(const Kernel& kernel, int blocks, const void* params) const = 0;
+
+  // Writes the 128 bytes by which Hopper's TMA knows a tensor. False if it cannot read that one.
+  virtual bool map_tensor(const TensorBoxes&, void*) const { return false; }
 
  protected:
   void* module(const std::string& file);  // loaded once

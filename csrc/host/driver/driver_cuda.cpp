@@ -52,6 +52,7 @@ struct Cuda {
 enum { kMultiprocessors = 16, kMostSharedBytes = 97 };
 enum { kMostThreads = 0, kMostDynamicSharedBytes = 8 };
 enum { kProgrammaticStreamSerialization = 6 };
+enum { kUint16 = 1, kNoInterleave = 0, kSwizzle128 = 3, kL2Promotion128 = 2, kFillZeros = 0 };
 enum { kInvalidImage = 200, kNoBinaryForGpu = 209, kInvalidPtx = 218, kPtxTooNew = 222 };
 
 const Cuda& cuda() {
@@ -102,6 +103,19 @@ class NvidiaGpu : public Gpu {
                            &early,
                            starts_early};
     cuda().launch(&launch, kernel.function, &params, nullptr);
+  }
+
+  bool map_tensor(const TensorBoxes& tensor, void* map) const override {
+    // Looked up late: a driver too old to have it must first fail to load our kernels, and say why.
+    static const auto encode =
+        Cuda::library()
+            .function<int(void*, int, uint32_t, const void*, const uint64_t*, const uint64_t*,
+                          const uint32_t*, const uint32_t*, int, int, int, int)>(
+                "cuTensorMapEncodeTiled");
+    const ContextScope scope(context_);
+    const uint32_t steps[] = {1, 1, 1, 1};
+    return encode(map, kUint16, 4, tensor.data, tensor.sizes, tensor.byte_strides, tensor.box,
+                  steps, kNoInterleave, kSwizzle128, kL2Promotion128, kFillZeros) == 0;
   }
 
  private:

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cfloat>
 #include <cmath>
+#include <cstddef>
+#include <numeric>
 
 #include "abi/tiling.h"
 #include "host/launch/kernels.h"
@@ -34,7 +36,7 @@ void derive_scalars(const Format& format, const Sizes& sizes, double scale, Para
   params.key_tiles = sizes.key_tiles();
   params.has_int8_values = format.value_type == Number::kInt8;
 
-  const int64_t most_parts = (kMaxCount / (params.batch * sizes.kv_heads) - 3) / 2;
+  const int64_t most_parts = (kMaxCount / (params.batch * sizes.kv_heads) - kSampleJobs) / 2;
   const int64_t passes = std::max(ceil_div(sizes.mean_keys(), kSampleRows), 1);
   const int64_t each = ceil_div(passes, std::clamp<int64_t>(most_parts, 1, kMaxScanParts));
   params.scan_parts = ceil_div(passes, each);  // as few as end as soon
@@ -49,12 +51,69 @@ void derive_scalars(const Format& format, const Sizes& sizes, double scale, Para
                                        : std::min<double>(score_scale / format.dim, kHuge);
 }
 
-void scan_mask(const Gpu& gpu, const Kernels& kernels, const Params& params) {
+void prepare_keys(const Gpu& gpu, const Kernels& kernels, const Format& format,
+                  const Params& params) {
   const Mask& mask = params.mask;
-  gpu.launch(kernels.clear_live_keys, ceil_div(count_live_tiles(params), kQuantizerThreads),
-             &params);
+  const bool is_masked = mask.type != MaskType::kNone;
+  if (params.sequences) gpu.launch(kernels.find_sequences, 1, &params);
+  if (is_masked || (format.is_exact && format.is_persistent)) {
+    const int tiles = std::max(count_live_tiles(params), 1);
+    gpu.launch(kernels.clear, ceil_div(tiles, kQuantizerThreads), &params);
+  }
   if (mask.peaks) gpu.launch(kernels.find_mask_peaks, mask.batch * mask.heads * mask.rows, &params);
-  gpu.launch(kernels.classify_mask, ceil_div(count_mask_blocks(params), kQuantizerWarps), &params);
+  if (is_masked) {
+    gpu.launch(kernels.classify_mask, ceil_div(count_mask_blocks(params), kQuantizerWarps),
+               &params);
+  }
+  if (format.is_exact) return;
+  gpu.launch(kernels.statistics, params.batch * params.kv_heads * statistics_jobs(params), &params);
+  gpu.launch(kernels.pack, tensor_batch(params) * params.kv_heads * params.key_tiles, &params);
+}
+
+// A dimension whose stride is 0 gets a single entry.
+bool map_rows(const Gpu& gpu, const Params& params, const Tensor& tensor, uint32_t box_keys,
+              MappedParams::Map& map) {
+  const Pages& pages = params.pages;
+  const int64_t rows = pages.keys ? pages.keys : tensor.rows;
+  if (!tensor.is_chunked || (rows > 1 && tensor.row_stride == 0)) return false;
+  const int64_t sizes[] = {rows, params.kv_heads, pages.keys ? pages.count : params.batch};
+  const int64_t strides[] = {tensor.row_stride, tensor.head_stride, tensor.batch_stride};
+  TensorBoxes boxes = {tensor.data, {uint64_t(tensor.channels)}, {}, {64, box_keys, 1, 1}};
+  for (int i = 0; i < 3; ++i) {
+    boxes.sizes[i + 1] = strides[i] ? sizes[i] : std::min<int64_t>(sizes[i], 1);
+    boxes.byte_strides[i] = sizeof(uint16_t) * (strides[i] ? strides[i] : tensor.channels);
+  }
+  return gpu.map_tensor(boxes, &map);
+}
+
+void attend(const Gpu& gpu, const Kernel& kernel, const Format& format, const Params& params) {
+  const int blocks =
+      format.is_persistent ? gpu.multiprocessors() : count_work(params, format.block_queries);
+  if (!(format.is_exact && format.is_persistent)) return gpu.launch(kernel, blocks, &params);
+  MappedParams mapped = {params, {}, {}, 0};
+  const int box_keys =
+      params.pages.columns > 1 ? std::gcd(params.pages.keys, kTileKeys) : kTileKeys;
+  if (!params.key_order && map_rows(gpu, params, params.k, box_keys, mapped.k_map) &&
+      map_rows(gpu, params, params.v, box_keys, mapped.v_map)) {
+    mapped.box_keys = box_keys;
+  }
+  gpu.launch(kernel, blocks, &mapped);
+}
+
+// Computes the marked blocks again, in 16 bits and against all of their keys.
+void redo_tripped_blocks(Gpu& gpu, Variant quantized, const Sizes& sizes, double scale,
+                         Params params) {
+  const Variant variant = quantized.exact(params.k.is_bfloat16);
+  const Format& format = format_of(variant, sizes.head_dim);
+  derive_scalars(format, sizes, scale, params);
+  params.score_scale = std::min(params.score_scale, kHuge);  // as the first attempt's is capped
+  params.guard.is_redoing = true, params.follows_packing = false;
+  params.items_claimed += 1;
+  params.selection = {};
+  const bool is_banded =
+      params.is_causal || params.window_left < sizes.keys || params.window_right < sizes.queries;
+  if (params.mask.type == MaskType::kNone && !is_banded) params.key_order = nullptr;
+  attend(gpu, kernels_for(gpu, variant, format).attend, format, params);
 }
 
 }  // namespace
@@ -63,30 +122,27 @@ void launch_attention(int gpu_index, Variant variant, const Sizes& sizes, int ta
                       Params params, uint8_t* scratch) {
   const Format format = format_of(variant, sizes.head_dim);
   require(format.has_few_keys_kernel || !(tasks & kAttendFewKeys), "no kernel for few keys");
-  point_into(scratch, ScratchLayout(format, sizes), sizes, params);
+  const ScratchLayout layout(format, sizes);
+  point_into(scratch, layout, sizes, params);
   derive_scalars(format, sizes, scale, params);
-  params.follows_packing = (tasks & kPackKeys) != 0;
+  params.follows_packing = (tasks & kPrepareKeys) && !format.is_exact;
+  if (is_whole_call(tasks) && !format.is_exact) {
+    point(params.guard.blocks, scratch, layout.guard_blocks);
+    point(params.guard.any_block, scratch, offsetof(Counters, any_block_tripped));
+    params.guard.block_queries = tasks & kAttendFewKeys ? kFewKeysQueries : format.block_queries;
+  }
 
   Gpu& gpu = Gpu::at(variant.vendor(), gpu_index);
   const Kernels& kernels = kernels_for(gpu, variant, format);
-  if (tasks & kPackKeys) {
-    if (params.sequences) gpu.launch(kernels.find_sequences, 1, &params);
-    if (params.mask.type != MaskType::kNone) scan_mask(gpu, kernels, params);
-    if (!format.is_exact) {
-      gpu.launch(kernels.statistics, params.batch * params.kv_heads * statistics_jobs(params),
-                 &params);
-    }
-    gpu.launch(kernels.pack, tensor_batch(params) * params.kv_heads * params.key_tiles, &params);
-  }
+  if (tasks & kPrepareKeys) prepare_keys(gpu, kernels, format, params);
   if (sizes.queries == 0) return;
   if (tasks & kPackQueries) {
     gpu.launch(kernels.queries, count_work(params, kQuantizerWarps * kWarpRows), &params);
   }
   if (params.selection.chosen) launch_selection(gpu, kernels, format, params);
-  const int blocks =
-      format.is_persistent ? gpu.multiprocessors() : count_work(params, format.block_queries);
-  if (tasks & kAttend) gpu.launch(kernels.attend, blocks, &params);
-  if (tasks & kAttendFewKeys) gpu.launch(kernels.attend_few_keys, blocks, &params);
+  if (tasks & kAttend) attend(gpu, kernels.attend, format, params);
+  if (tasks & kAttendFewKeys) attend(gpu, kernels.attend_few_keys, format, params);
+  if (params.guard.blocks) redo_tripped_blocks(gpu, variant, sizes, scale, params);
 }
 
 }  // namespace sageattn

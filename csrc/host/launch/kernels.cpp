@@ -37,15 +37,15 @@ Kernels load_kernels(Gpu& gpu, int target, const Format& format) {
       format.shared_bytes == kAllSharedBytes ? gpu.most_shared_bytes() : format.shared_bytes;
   Kernels kernels = {};
   kernels.find_sequences = load("find_sequences");
-  kernels.clear_live_keys = load("clear_live_keys");
+  kernels.clear = load("clear");
   kernels.find_mask_peaks = load("find_mask_peaks");
   kernels.classify_mask = load("classify_mask");
-  kernels.pack = load("pack_" + recipe);
   kernels.attend = load("attend_" + recipe, attend_bytes);
   if (format.has_few_keys_kernel) {
     kernels.attend_few_keys = load("attend_" + recipe + "_few_keys", attend_bytes);
   }
   if (!format.is_exact) {
+    kernels.pack = load("pack_" + recipe);
     kernels.statistics = load("statistics"), kernels.queries = load("queries_" + recipe);
     kernels.sketch = load("sketch"), kernels.split = load("split"), kernels.pool = load("pool");
     kernels.score = load("score_" + recipe), kernels.select = load("select");

@@ -7,9 +7,10 @@ namespace sageattn {
 
 // Of one variant and head dim.
 struct Kernels {
-  Kernel find_sequences, clear_live_keys, find_mask_peaks, classify_mask;
-  Kernel pack, attend, attend_few_keys;
-  Kernel statistics, queries, sketch, split, pool, score, select;  // of quantized recipes only
+  Kernel find_sequences, clear, find_mask_peaks, classify_mask;
+  Kernel attend, attend_few_keys;
+  Kernel statistics, pack, queries, sketch, split, pool, score,
+      select;  // of quantized recipes only
 };
 
 const Kernels& kernels_for(Gpu& gpu, Variant variant, const Format& format);

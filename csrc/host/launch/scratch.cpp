@@ -27,7 +27,7 @@ void check_sizes(const Sizes& sizes) {
   require(is_countable({queries}) && is_countable({keys}) && is_countable({offsets}) &&
               is_countable({batch, heads, queries / 64 + 2 + offsets}) &&
               is_countable({batch, kv_heads, keys / 64 + 2 + offsets}) &&
-              is_countable({sizes.samples(), kv_heads, 5}),
+              is_countable({sizes.samples(), kv_heads, kSampleJobs + 2}),
           "too many heads or rows: their blocks must number under 2^30");
   require(batch > 0 && kv_heads > 0 && heads > 0 && heads % kv_heads == 0,
           "q's heads must be a multiple of k's");
@@ -45,7 +45,7 @@ void check_sizes(const Sizes& sizes) {
 }
 
 ScratchLayout::ScratchLayout(const Format& format, const Sizes& sizes) {
-  take(sizeof(int32_t));
+  take(sizeof(Counters));
   const int64_t key_tiles = sizes.key_tiles(), planes = sizes.mask_batch * sizes.mask_heads;
   sequences = take(sizes.offsets ? sizes.samples() * sizeof(Sequence) : 0);
   mask_peaks = take(planes * sizes.mask_rows * sizeof(float));
@@ -54,10 +54,14 @@ ScratchLayout::ScratchLayout(const Format& format, const Sizes& sizes) {
   mask_live = take(sizes.mask_batch * live_heads(sizes.mask_heads, sizes.kv_heads) * key_tiles *
                    sizeof(KeyBits));
   statistics = take(sizes.samples() * sizes.kv_heads * format.statistics_bytes);
-  k_scales = take(sizes.batch * sizes.kv_heads * key_tiles * sizeof(float));
-  tiles = take(sizes.batch * sizes.kv_heads * key_tiles * format.tile_bytes);
+  const int64_t tile_count = format.is_exact ? 0 : sizes.batch * sizes.kv_heads * key_tiles;
+  k_scales = take(tile_count * sizeof(float));
+  tiles = take(tile_count * format.tile_bytes);
   const int64_t slab_count = sizes.batch * sizes.heads * ceil_div(sizes.queries, kWarpRows);
   slabs = take(sizes.keeps_queries ? slab_count * format.slab_bytes : 0);
+  const int64_t blocks =
+      sizes.queries / format.block_queries + (sizes.offsets ? sizes.samples() : 1);
+  guard_blocks = take(format.is_exact ? 0 : sizes.batch * sizes.heads * blocks);
 }
 
 }  // namespace sageattn

@@ -45,11 +45,11 @@ void point(T*& pointer, uint8_t* scratch, int64_t offset) {
   pointer = static_cast<T*>(static_cast<void*>(scratch + offset));
 }
 
-// The work counter comes first. Only `slabs` has a size that depends on the queries.
+// The counters come first. Only the last two parts have sizes that depend on the queries.
 struct ScratchLayout : Parts {
   ScratchLayout(const Format& format, const Sizes& sizes);
   int64_t sequences, mask_peaks, mask_flags, mask_visible, mask_live;
-  int64_t statistics, k_scales, tiles, slabs;
+  int64_t statistics, k_scales, tiles, slabs, guard_blocks;
 };
 
 }  // namespace sageattn

@@ -21,6 +21,7 @@ Params with_mean_queries(Params params, const Format& format) {
               params.q.is_bfloat16,
               true};
   params.query_order = nullptr;
+  params.guard = {};
   params.slabs = params.selection.mean_slabs;
   return params;
 }

@@ -7,8 +7,9 @@
 namespace sageattn {
 namespace {
 
-template <int kDim, class Recipe, class Loop, bool kIsAmd>
+template <int kDim, class Recipe, class FamilyLoop, bool kIsAmd>
 constexpr Format make_format(const char* name) {
+  using Loop = LoopAt<kDim, Recipe, FamilyLoop>;
   using Tiling = typename Loop::template Tiling<kDim, Recipe, kIsAmd>;
   return {name,
           kDim,
@@ -40,10 +41,11 @@ struct Family {
   {number,                                                                                       \
    {make_format<64, Recipe, Loop, kIsAmd>(#name), make_format<128, Recipe, Loop, kIsAmd>(#name), \
     make_format<256, Recipe, Loop, kIsAmd>(#name)}},
-#define FAMILY(first, last, starts_early, VARIANTS)                                         \
-  [] {                                                                                      \
-    constexpr bool kIsAmd = vendor_of(first) == Vendor::kAmd;                               \
-    return Family{first, last, starts_early, {VARIANTS(ROW) SAGEATTN_EXACT_VARIANTS(ROW)}}; \
+#define FAMILY(first, last, starts_early, VARIANTS, ExactLoop)                               \
+  [] {                                                                                       \
+    constexpr bool kIsAmd = vendor_of(first) == Vendor::kAmd;                                \
+    return Family{                                                                           \
+        first, last, starts_early, {VARIANTS(ROW) SAGEATTN_EXACT_VARIANTS(ROW, ExactLoop)}}; \
   }(),
 const Family kFamilies[] = {SAGEATTN_FAMILIES(FAMILY)};
 
@@ -66,6 +68,9 @@ const Row* row_of(Variant variant) {
 
 bool target_exists(int64_t target) { return family_of(target); }
 bool Variant::exists() const { return target_exists(target) && row_of(*this); }
+Variant Variant::exact(bool is_bfloat16) const {
+  return {target, SAGEATTN_EXACT_RECIPE(is_bfloat16)};
+}
 bool starts_early(int target) { return family_of(target)->starts_early; }
 
 const Format& format_of(Variant variant, int head_dim) {

@@ -20,6 +20,7 @@ struct Variant {
 
   Vendor vendor() const { return vendor_of(target); }
   bool exists() const;
+  Variant exact(bool is_bfloat16) const;  // of the same target
 };
 
 constexpr int kMaxHeadDim = 256;

@@ -24,11 +24,6 @@ inline void check_options(int64_t left, int64_t right, double scale) {
   require(0 <= left && left <= kMaxCount && 0 <= right && right <= kMaxCount, "bad window");
 }
 
-inline int64_t bytes_for(Variant variant, const Sizes& sizes) {
-  check_sizes(sizes);
-  return ScratchLayout(format_of(variant, sizes.head_dim), sizes).end;
-}
-
 inline int64_t size_of(const TorchTensor& tensor, int dim) {
   require(tensor.dim() == 4, "tensors must have four dimensions");
   return tensor.size(dim);
@@ -46,7 +41,7 @@ class Call {
     const auto of_mask = [&](int dim) { return mask ? mask->size(dim) : 0; };
     sizes_ = {q[0],       q[1],       q[2],       q[3],    kv_heads,     keys,
               of_mask(0), of_mask(1), of_mask(2), offsets, keeps_queries};
-    scratch_bytes_ = bytes_for(variant, sizes_);
+    check_sizes(sizes_);
     if (keeps_queries) require_quantized();
     params_.q.rows = q[2], params_.k.rows = keys;
     if (mask) params_.mask = tensors_.mask(*mask, sizes_, key_shift);
@@ -69,10 +64,12 @@ class Call {
     params_.query_offsets = tensors_.flat<int32_t>(of_queries, ScalarType::Int, sizes_.offsets);
     params_.key_offsets = tensors_.flat<int32_t>(of_keys, ScalarType::Int, sizes_.offsets);
   }
-  // In place of read_keys(), after read_offsets().
-  void read_pages(const TorchTensor& k, const TorchTensor& v, const MaybeTensor& table) {
+  // In place of read_keys().
+  void read_cache(const TorchTensor& k, const TorchTensor& v, const MaybeTensor& table,
+                  const TorchTensor& lengths) {
     require(format().is_exact, "pages are for the exact recipes");
-    const Pages& pages = params_.pages = tensors_.pages(k, table, sizes_.offsets - 1);
+    const Pages& pages = params_.pages = tensors_.pages(k, table, sizes_.batch);
+    params_.key_counts = tensors_.flat<int32_t>(lengths, ScalarType::Int, sizes_.batch);
     params_.k = input(k, pages.count, sizes_.kv_heads, pages.keys);
     params_.v = input(v, pages.count, sizes_.kv_heads, pages.keys);
     params_.k.rows = sizes_.keys;
@@ -84,6 +81,13 @@ class Call {
   }
   void count_work_in(const TorchTensor& zero) {
     params_.items_claimed = tensors_.flat<int32_t>(zero, ScalarType::Int, 1);
+  }
+
+  // Bools that start as false, for each head of each sample.
+  void report_trips_in(const MaybeTensor& heads) {
+    if (!heads) return;
+    params_.guard.heads =
+        tensors_.flat<uint8_t>(*heads, ScalarType::Bool, sizes_.samples() * sizes_.heads);
   }
 
   void read_orders(const MaybeTensor& of_queries, const MaybeTensor& of_keys) {
@@ -127,9 +131,11 @@ class Call {
   void launch(int tasks, const TorchTensor& scratch, bool is_causal, int64_t left, int64_t right,
               double scale) {
     check_options(left, right, scale);
+    if (!is_whole_call(tasks)) require_quantized();
+    const ScratchLayout layout(format(), sizes_);
     params_.is_causal = is_causal, params_.window_left = left, params_.window_right = right;
     launch_attention(tensors_.gpu(), variant_, sizes_, tasks, scale, params_,
-                     bytes(scratch, scratch_bytes_));
+                     bytes(scratch, is_whole_call(tasks) ? layout.end : layout.guard_blocks));
   }
 
  private:
@@ -158,7 +164,6 @@ class Call {
   Tensors tensors_;
   Variant variant_;
   Sizes sizes_;
-  int64_t scratch_bytes_;
   Params params_ = {};
 };
 

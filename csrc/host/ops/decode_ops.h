@@ -37,19 +37,17 @@ inline void decode(TorchTensor q, TorchTensor k, TorchTensor v, MaybeTensor tabl
   launch_decode(tensors.gpu(), checked_target(target), batch, scale, params, floats);
 }
 
-// A packed batch whose samples have `keys` keys at most, all together, in the pages of k and v.
 inline void attend_pages(TorchTensor q, TorchTensor k, TorchTensor v, MaybeTensor table,
-                         TorchTensor query_offsets, TorchTensor key_offsets, int64_t keys,
-                         TorchTensor out, MaybeTensor lse, TorchTensor scratch, int64_t target,
-                         int64_t recipe, bool is_causal, int64_t left, int64_t right,
-                         double scale) {
-  Call call(q, size_of(k, 1), keys, {}, query_offsets.numel(), false,
+                         TorchTensor lengths, TorchTensor out, MaybeTensor lse, TorchTensor scratch,
+                         int64_t target, int64_t recipe, bool is_causal, int64_t left,
+                         int64_t right, double scale) {
+  const Pages pages = Tensors(q).pages(k, table, size_of(q, 0));
+  Call call(q, size_of(k, 1), pages.keys * pages.columns, {}, 0, false,
             checked_variant(target, recipe));
   call.read_queries(q);
-  call.read_offsets(query_offsets, key_offsets);
-  call.read_pages(k, v, table);
+  call.read_cache(k, v, table, lengths);
   call.write_results(out, lse);
-  call.launch(kPackKeys | kAttend, scratch, is_causal, left, right, scale);
+  call.launch(kPrepareKeys | kAttend, scratch, is_causal, left, right, scale);
 }
 
 // Merges into `out` and `lse`, which hold the first part themselves if it is not given. `outs` and

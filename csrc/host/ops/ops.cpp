@@ -15,15 +15,16 @@ int64_t scratch_bytes(int64_t batch, int64_t heads, int64_t queries, int64_t hea
                       int64_t kv_heads, int64_t keys, int64_t mask_batch, int64_t mask_heads,
                       int64_t mask_rows, int64_t offsets, bool keeps_queries, int64_t target,
                       int64_t recipe) {
-  return bytes_for(checked_variant(target, recipe),
-                   {batch, heads, queries, head_dim, kv_heads, keys, mask_batch, mask_heads,
-                    mask_rows, offsets, keeps_queries});
+  const Sizes sizes = {batch,      heads,      queries,   head_dim, kv_heads,     keys,
+                       mask_batch, mask_heads, mask_rows, offsets,  keeps_queries};
+  check_sizes(sizes);
+  return ScratchLayout(format_of(checked_variant(target, recipe), head_dim), sizes).end;
 }
 
 void attend(TorchTensor q, TorchTensor k, TorchTensor v, MaybeTensor mask,
             MaybeTensor query_offsets, MaybeTensor key_offsets, TorchTensor out, MaybeTensor lse,
             TorchTensor scratch, int64_t target, int64_t recipe, bool is_causal, int64_t left,
-            int64_t right, double scale, bool has_few_keys) {
+            int64_t right, double scale, MaybeTensor tripped, bool has_few_keys) {
   require(query_offsets.has_value() == key_offsets.has_value(), "offsets come in pairs");
   Call call(q, k, mask, checked_variant(target, recipe),
             query_offsets ? query_offsets->numel() : 0);
@@ -31,28 +32,30 @@ void attend(TorchTensor q, TorchTensor k, TorchTensor v, MaybeTensor mask,
   call.read_keys(k, v);
   if (query_offsets) call.read_offsets(*query_offsets, *key_offsets);
   call.write_results(out, lse);
-  call.launch(kPackKeys | (has_few_keys ? kAttendFewKeys : kAttend), scratch, is_causal, left,
+  call.report_trips_in(tripped);
+  call.launch(kPrepareKeys | (has_few_keys ? kAttendFewKeys : kAttend), scratch, is_causal, left,
               right, scale);
 }
 
 void quantize(TorchTensor q, TorchTensor k, TorchTensor v, MaybeTensor mask, TorchTensor packed,
               bool keeps_queries, int64_t target, int64_t recipe, bool is_causal, int64_t left,
-              int64_t right, double scale) {
+              int64_t right, double scale, MaybeTensor tripped) {
   Call call(q, k, mask, checked_variant(target, recipe), 0, keeps_queries);
   call.read_queries(q);
   call.read_keys(k, v);
-  call.launch(keeps_queries ? kPackKeys | kPackQueries : kPackKeys, packed, is_causal, left, right,
-              scale);
+  call.report_trips_in(tripped);
+  call.launch(kPrepareKeys | kPackQueries, packed, is_causal, left, right, scale);
 }
 
 void attend_quantized(MaybeTensor q, TorchTensor packed, int64_t kv_heads, int64_t keys,
                       MaybeTensor mask, TorchTensor out, MaybeTensor lse, TorchTensor counter,
                       int64_t target, int64_t recipe, bool is_causal, int64_t left, int64_t right,
-                      double scale, bool has_few_keys) {
+                      double scale, MaybeTensor tripped, bool has_few_keys) {
   Call call(out, kv_heads, keys, mask, 0, !q, checked_variant(target, recipe));
   if (q) call.read_queries(*q);
   call.write_results(out, lse);
   call.count_work_in(counter);
+  call.report_trips_in(tripped);
   call.launch(has_few_keys ? kAttendFewKeys : kAttend, packed, is_causal, left, right, scale);
 }
 
@@ -85,27 +88,29 @@ void attend_selected(TorchTensor q, TorchTensor k, TorchTensor v, MaybeTensor ma
                      MaybeTensor pinned_queries, MaybeTensor pinned_keys, TorchTensor out,
                      MaybeTensor lse, TorchTensor chosen, TorchTensor scratch,
                      TorchTensor to_select, int64_t target, int64_t recipe, bool is_causal,
-                     int64_t left, int64_t right, double scale) {
+                     int64_t left, int64_t right, double scale, MaybeTensor tripped) {
   Call call(q, k, mask, checked_variant(target, recipe));
   call.read_queries(q);
   call.read_keys(k, v);
   call.read_orders(query_order, key_order);
   call.select_blocks(rule, pinned_queries, pinned_keys, chosen, to_select);
   call.write_results(out, lse);
-  call.launch(kPackKeys | kAttend, scratch, is_causal, left, right, scale);
+  call.report_trips_in(tripped);
+  call.launch(kPrepareKeys | kAttend, scratch, is_causal, left, right, scale);
 }
 
 void attend_blocks(TorchTensor q, TorchTensor k, TorchTensor v, TorchTensor blocks,
                    int64_t block_keys, TorchTensor out, MaybeTensor lse, TorchTensor scratch,
                    int64_t target, int64_t recipe, bool is_causal, int64_t left, int64_t right,
-                   double scale) {
+                   double scale, MaybeTensor tripped) {
   require(block_keys == 1 || block_keys == 64, "a column stands for 1 key or 64");
   const int key_shift = std::ilogb(block_keys);
   Call call(q, k, blocks, checked_variant(target, recipe), 0, false, key_shift);
   call.read_queries(q);
   call.read_keys(k, v);
   call.write_results(out, lse);
-  call.launch(kPackKeys | kAttend, scratch, is_causal, left, right, scale);
+  call.report_trips_in(tripped);
+  call.launch(kPrepareKeys | kAttend, scratch, is_causal, left, right, scale);
 }
 
 // Our exceptions must not cross into torch, which may have another C++ runtime. The inner function
@@ -135,6 +140,7 @@ void guarded(StableIValue* stack, uint64_t inputs, uint64_t outputs) {
 }  // namespace
 
 #define OPTIONS "int target, int recipe, bool is_causal, int left, int right, float scale"
+#define GUARDED OPTIONS ", Tensor(t!)? tripped=None"
 STABLE_TORCH_LIBRARY(sageattn, library) {
   library.def(
       "_scratch_bytes(int batch, int heads, int queries, int head_dim, int kv_heads, int keys, "
@@ -142,14 +148,14 @@ STABLE_TORCH_LIBRARY(sageattn, library) {
       "int target, int recipe) -> int");
   library.def(
       "_attend(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? query_offsets, "
-      "Tensor? key_offsets, Tensor(a!) out, Tensor(b!)? lse, Tensor(c!) scratch, " OPTIONS
+      "Tensor? key_offsets, Tensor(a!) out, Tensor(b!)? lse, Tensor(c!) scratch, " GUARDED
       ", bool has_few_keys=False) -> ()");
   library.def(
       "_quantize(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor(a!) packed, "
-      "bool keeps_queries, " OPTIONS ") -> ()");
+      "bool keeps_queries, " GUARDED ") -> ()");
   library.def(
       "_attend_quantized(Tensor? q, Tensor packed, int kv_heads, int keys, Tensor? mask, "
-      "Tensor(a!) out, Tensor(b!)? lse, Tensor(c!) counter, " OPTIONS
+      "Tensor(a!) out, Tensor(b!)? lse, Tensor(c!) counter, " GUARDED
       ", bool has_few_keys=False) -> ()");
   library.def("_block_queries(int target, int recipe, int head_dim) -> int");
   library.def("_regroup_bytes(Tensor q, Tensor k) -> int");
@@ -162,14 +168,13 @@ STABLE_TORCH_LIBRARY(sageattn, library) {
       "_attend_selected(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor rule, "
       "Tensor? query_order, Tensor? key_order, Tensor? pinned_queries, Tensor? pinned_keys, "
       "Tensor(a!) out, Tensor(b!)? lse, Tensor(c!) chosen, Tensor(d!) scratch, "
-      "Tensor(e!) to_select, " OPTIONS ") -> ()");
+      "Tensor(e!) to_select, " GUARDED ") -> ()");
   library.def(
       "_attend_blocks(Tensor q, Tensor k, Tensor v, Tensor blocks, int block_keys, "
-      "Tensor(a!) out, Tensor(b!)? lse, Tensor(c!) scratch, " OPTIONS ") -> ()");
+      "Tensor(a!) out, Tensor(b!)? lse, Tensor(c!) scratch, " GUARDED ") -> ()");
   library.def(
-      "_attend_pages(Tensor q, Tensor k, Tensor v, Tensor? table, Tensor query_offsets, "
-      "Tensor key_offsets, int keys, Tensor(a!) out, Tensor(b!)? lse, Tensor(c!) scratch, " OPTIONS
-      ") -> ()");
+      "_attend_pages(Tensor q, Tensor k, Tensor v, Tensor? table, Tensor lengths, "
+      "Tensor(a!) out, Tensor(b!)? lse, Tensor(c!) scratch, " OPTIONS ") -> ()");
   library.def(
       "_decode(Tensor q, Tensor k, Tensor v, Tensor? table, Tensor lengths, Tensor(a!) out, "
       "Tensor(b!)? lse, Tensor(c!)? scratch, int target, int splits, int left, int right, "

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._core import masks, memory_order
+from ..._core import masks, memory_order, watch
 from ..._core.recipes import EXACT
 from ..._core.types import MAX_COUNT, NO_WINDOW, Options, Plan, Result, Shape, scale_of
 from .library import TARGET_NUMBERS, ops
@@ -41,8 +41,10 @@ def launch(
     out, lse = memory_order.empty_results(q, options.with_lse)
     if q.numel() > 0:
         variant, mask = variant_of(plan, q.dtype), compact(mask, q.shape[2], k.shape[2], options)
-        scratch = scratch_for(variant, q, k, mask, 0 if offsets[0] is None else offsets[0].numel())
-        numbers = *variant, *scalars(q, options), plan.has_few_keys
+        count = 0 if offsets[0] is None else offsets[0].numel()
+        scratch = scratch_for(variant, q, k, mask, count)
+        tripped = None if plan.recipe is EXACT else watch.new_entry(q, count)
+        numbers = *variant, *scalars(q, options), tripped, plan.has_few_keys
         ops._attend.default(q, k, v, mask, *offsets, out, lse, scratch, *numbers)
     return out, lse
 
@@ -55,20 +57,19 @@ def quantize(
     mask: Tensor | None,
     options: Options,
     keeps_queries: bool,
-) -> Tensor:
+) -> tuple[Tensor, Tensor]:
     """The bytes that `launch_quantized` needs in place of k and v, and of q if it is kept.
 
-    Otherwise q is a sample of any number of rows, `mask` is the same for every query, and a mask
-    that joins a causal mask or a window is bool.
+    Otherwise q is a sample of any number of rows, `mask` is the same for every query, and there is
+    no band. The second result is bool (batch, heads): those that the bytes cannot serve.
     """
-    if not keeps_queries:
-        options = Options()
-    if 0 in q.shape[:2] or (keeps_queries and q.numel() == 0):
-        return q.new_empty(0, dtype=torch.uint8)
+    tripped = q.new_zeros(q.shape[:2], dtype=torch.bool)
     variant, mask = variant_of(plan, q.dtype), compact(mask, q.shape[2], k.shape[2], options)
     packed = scratch_for(variant, q, k, mask, keeps_queries=keeps_queries)
-    ops._quantize.default(q, k, v, mask, packed, keeps_queries, *variant, *scalars(q, options))
-    return packed
+    ops._quantize.default(
+        q, k, v, mask, packed, keeps_queries, *variant, *scalars(q, options), tripped
+    )
+    return packed, tripped
 
 
 def launch_quantized(
@@ -79,13 +80,14 @@ def launch_quantized(
     k_shape: Shape,
     mask: Tensor | None,
     options: Options,
+    tripped: Tensor | None = None,
 ) -> Result:
-    """It fills `out`. `mask` and the band are those given to `quantize`."""
+    """It fills `out`, but for the heads that it marks in `tripped`. `mask` is `quantize`'s."""
     lse = memory_order.empty_lse(out) if options.with_lse else None
     if out.numel() > 0:
         mask = compact(mask, out.shape[2], k_shape[2], options)
         counter = out.new_zeros(1, dtype=torch.int32)  # its own, since streams may share `packed`
-        numbers = *variant_of(plan, out.dtype), *scalars(out, options), plan.has_few_keys
+        numbers = *variant_of(plan, out.dtype), *scalars(out, options), tripped, plan.has_few_keys
         ops._attend_quantized.default(q, packed, *k_shape[1:3], mask, out, lse, counter, *numbers)
     return out, lse
 

@@ -4,13 +4,12 @@ import torch
 from torch import Tensor
 
 from ..._core import memory_order
-from ..._core.recipes import EXACT, TILE, padded_dim
+from ..._core.recipes import EXACT
 from ..._core.types import MAX_COUNT, Cache, Options, Parts, Plan, Result
-from .attention import Variant, scalars, scratch_for, variant_of
+from .attention import scalars, scratch_for, variant_of
 from .library import TARGET_NUMBERS, ops
 
 _mend_rows = ops._mend_rows.default  # small calls feel each look-up
-_MOST_PREFILL_BYTES = 2**30  # of scratch memory, unless one sample alone needs more
 
 
 def decode(target: str, q: Tensor, cache: Cache, options: Options, splits: int) -> Result:
@@ -29,37 +28,14 @@ def decode(target: str, q: Tensor, cache: Cache, options: Options, splits: int) 
 
 
 def prefill(target: str, q: Tensor, cache: Cache, options: Options) -> Result:
-    """As `decode`, by the exact mainloop. That needs room for a copy of each sample's capacity."""
+    """As `decode`, by the exact mainloop."""
+    check_rows("prefill", q.shape[:3].numel())
     out, lse = empty_results(q, options.with_lse)
     variant = variant_of(Plan(EXACT, target), q.dtype)
-    padded_keys = cache.capacity() + TILE  # at most
-    sample_bytes = 4 * padded_keys * cache.k.shape[2] * padded_dim(q.shape[3])
-    count = max(1, _MOST_PREFILL_BYTES // sample_bytes)
-    for first in range(0, q.shape[0], count):
-        some = slice(first, first + count)
-        packed_lse = _prefill(variant, q[some], cache.of_samples(some), options, out[some])
-        if lse is not None and packed_lse is not None:
-            lse[some] = packed_lse[0].unflatten(1, (-1, q.shape[1])).transpose(0, 1)
+    q, k, v, results = (x.transpose(1, 2) for x in (q, cache.k, cache.v, out))
+    written, numbers = (results, lse, scratch_for(variant, q, k, None)), scalars(q, options)
+    ops._attend_pages.default(q, k, v, cache.table, cache.lengths, *written, *variant, *numbers)
     return out, lse
-
-
-def _prefill(
-    variant: Variant, q: Tensor, cache: Cache, options: Options, out: Tensor
-) -> Tensor | None:
-    """Runs the samples as a packed batch."""
-    (batch, queries), keys = q.shape[:2], q.shape[0] * cache.capacity()
-    q_offsets = torch.arange(0, (batch + 1) * queries, queries, dtype=torch.int32, device=q.device)
-    k_offsets = torch.zeros_like(q_offsets)
-    torch.cumsum(cache.lengths.clamp(0, cache.capacity()), 0, dtype=torch.int32, out=k_offsets[1:])
-    q, out = (x.flatten(0, 1).transpose(0, 1)[None] for x in (q, out))
-    k, v = cache.k.transpose(1, 2), cache.v.transpose(1, 2)
-    lse = memory_order.empty_lse(q) if options.with_lse else None
-    scratch = scratch_for(variant, q, k[:1, :, :1].expand(-1, -1, keys, -1), None, batch + 1)
-    numbers = *variant, *scalars(q, options)
-    ops._attend_pages.default(
-        q, k, v, cache.table, q_offsets, k_offsets, keys, out, lse, scratch, *numbers
-    )
-    return lse
 
 
 def check_rows(verb: str, rows: int) -> None:

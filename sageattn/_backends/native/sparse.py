@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..._core import memory_order
+from ..._core import memory_order, watch
 from ..._core.grouping import Grouping
 from ..._core.recipes import TILE
 from ..._core.sparsity import Selection
@@ -46,7 +46,7 @@ def launch_selected(
     chosen = q.new_empty((*q.shape[:2], *blocks), dtype=torch.uint8)
     written = out, lse, chosen, scratch_for(variant, q, k, mask), to_select
     ops._attend_selected.default(
-        q, k, v, mask, *selection, *written, *variant, *scalars(q, options)
+        q, k, v, mask, *selection, *written, *variant, *scalars(q, options), watch.new_entry(q)
     )
     return out, lse, chosen
 
@@ -65,7 +65,8 @@ def launch_blocks(
     A column stands for `block_keys` keys, STRIPE or 1.
     """
     variant, (out, lse) = variant_of(plan, q.dtype), memory_order.empty_results(q, options.with_lse)
-    scratch, numbers = scratch_for(variant, q, k, blocks), (*variant, *scalars(q, options))
+    scratch = scratch_for(variant, q, k, blocks)
+    numbers = *variant, *scalars(q, options), watch.new_entry(q) if plan.qk_dtype else None
     ops._attend_blocks.default(
         q, k, v, blocks.contiguous(), block_keys, out, lse, scratch, *numbers
     )

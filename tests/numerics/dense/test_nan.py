@@ -23,15 +23,15 @@ pytestmark = [pytest.mark.thinned_on_cpu, pytest.mark.emulated]
 @pytest.mark.parametrize("row", [0, 200, 299])
 @pytest.mark.parametrize("which", range(3), ids=list("qkv"))
 def test_nan_is_shown_and_contained(device, recipe, which, row, poison, is_causal):
-    if recipe == "exact" and not math.isnan(poison) and (which, device) != (2, "cuda"):
-        pytest.skip("unquantized, an infinite key that every query scores -inf is no NaN")
+    if not math.isnan(poison) and (which != 2 or (recipe == "exact" and device != "cuda")):
+        pytest.skip("in 16 bits, an infinite key that every query scores -inf is no NaN")
     tensors = gaussian(device, 300, 300, batch=2, heads=3)
     clean = attend(*tensors, recipe, is_causal=is_causal)
     tensors[which][1, 1, row, 9] = poison
     result = attend(*tensors, recipe, is_causal=is_causal)
 
     for got, expected in zip(result, exact(*tensors, is_causal), strict=True):
-        if recipe == "exact" and is_causal:  # a skipped tile's V is not multiplied by 0
+        if is_causal:  # a skipped tile's V is not multiplied by 0
             got, expected = got[:, :, row:], expected[:, :, row:]
         assert got[expected.isnan()].isnan().all()
         assert not got[~expected.isfinite()].isfinite().any()

@@ -24,7 +24,7 @@ pytestmark = [pytest.mark.thinned_on_cpu, pytest.mark.emulated]
 @pytest.mark.parametrize(("queries", "dim"), [(1, 128), (333, 40), (333, 128), (200, 256)])
 def test_tails_give_the_bits_of_one_call(device, recipe, queries, dim, masking):
     tensors = gaussian(device, queries, 500, dim, batch=2, heads=4, kv_heads=2)
-    options = keywords_of(recipe) | {"sm_scale": -0.1, "window_size": (400, -1)}
+    options = keywords_of(recipe) | {"sm_scale": -(dim**-0.5), "window_size": (400, -1)}
     options["is_causal"] = masking == "causal"
     if masking == "bias":
         options["attn_mask"] = torch.linspace(0, 9, 500, device=device).sin()

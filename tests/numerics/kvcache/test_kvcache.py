@@ -1,12 +1,8 @@
 """The values of `attention_with_kvcache`. Every cache holds NaN wherever it is not filled."""
 
-from unittest import mock
-
 import pytest
 import torch
 
-from sageattn._backends.native import kvcache as native
-from sageattn._core.recipes import TILE
 from support import cases, devices
 from support.cache_cases import assert_close, check, expected, filled
 from support.witness import kernels_run
@@ -167,13 +163,3 @@ def test_given_its_splits_a_sample_has_its_bits_in_any_batch(device, queries):
     together = [x[1:] for x in check(case, 3, causal=True)]
     if cases.architecture_of(case.q):
         cases.assert_same_bits(alone.attend(num_splits=3, causal=True), together)
-
-
-@pytest.mark.parametrize("page", [None, 16])
-def test_prefill_in_several_rounds(gpu, page, monkeypatch):
-    case, of_one_sample = filled(gpu, [59, 3, 40], 12, dim=64, page=page), 4 * (80 + TILE) * 2 * 64
-    for room, samples in ((2 * of_one_sample, [2, 1]), (of_one_sample // 2, [1, 1, 1])):
-        monkeypatch.setattr(native, "_MOST_PREFILL_BYTES", room)
-        with mock.patch.object(native, "_prefill", wraps=native._prefill) as one_round:
-            check(case, causal=True)
-        assert [len(call.args[1]) for call in one_round.call_args_list] == samples
