@@ -42,6 +42,7 @@ struct Mask {
 
   // What mask_scan.h finds in it.
   float* peaks;      // [plane, row]: the largest bias; null for a bool mask
+  int32_t* counts;   // [plane, row]: of its visible keys; null for a mask of one row
   uint8_t* flags;    // [plane, block of rows, tile]
   KeyBits* visible;  // [plane, tile, row]
   KeyBits* live;     // [batch, KV head or 1, tile]: visible to any query
@@ -144,7 +145,7 @@ struct MappedParams : Params {
   int32_t box_keys;  // 0 if the tensors' strides allow no maps
 };
 
-static_assert(sizeof(Tensor) == 56 && sizeof(Mask) == 88 && sizeof(Params) == 736 &&
+static_assert(sizeof(Tensor) == 56 && sizeof(Mask) == 96 && sizeof(Params) == 744 &&
                   sizeof(MappedParams) == 1088,
               "host and device must agree");
 

@@ -27,7 +27,8 @@ constexpr float kFewChannels = 9, kLeastNarrowOutput = 0.9f;
 constexpr float kFewestChannels = 3.4f;  // with fewer still, no output is served
 // Any output needs a share of what equal weights would leave of V's variation.
 constexpr float kLeastOutput = 0.65f;
-constexpr int kFewestKeys = 64;  // that a window counts as having, for those weights
+constexpr int kFewestKeys =
+    64;  // that a window or a mask's row counts as having, for those weights
 
 enum class Number { kInt8, kE4m3, kFloat16, kBfloat16 };
 constexpr int bytes_of(Number type) { return type < Number::kFloat16 ? 1 : 2; }

@@ -36,6 +36,7 @@ constexpr int live_heads(int mask_heads, int kv_heads) { return mask_heads == 1 
 constexpr int count_live_tiles(const Params& params) {
   return params.mask.batch * live_heads(params.mask.heads, params.kv_heads) * params.key_tiles;
 }
+constexpr int count_mask_rows(const Mask& mask) { return mask.batch * mask.heads * mask.rows; }
 constexpr int count_stripes(int mask_rows, int row_shift) {  // of kMaskRows queries
   return ceil_div(mask_rows, kMaskRows >> row_shift);
 }
@@ -62,7 +63,8 @@ struct alignas(16) KeyLimits {
 // An output row that is smaller than these, as a sum of magnitudes, may be mostly rounding error.
 struct alignas(16) OutputLimits {
   float of_range;  // 0 unless a row of V is too small for its scales, or few channels dominate
-  float of_cancellation;
+  float of_cancellation;  // for one key. It falls with the square root of their number,
+  int keys;               // which is at most this.
 };
 
 // What turns a row's weighted mean of packed V into its output.

@@ -65,6 +65,7 @@ DEVICE T shuffle_xor(T x, int lanes) {
 // Also tells the compiler that the value is uniform, and may live in a uniform register.
 DEVICE int from_first_lane(int x) { return __shfl_sync(~0u, x, 0); }
 DEVICE void atomic_increment(int* count) { atomicAdd(count, 1); }
+DEVICE void atomic_add(int* sum, int x) { atomicAdd(sum, x); }
 DEVICE void atomic_or(uint32_t* word, uint32_t bits) { atomicOr(word, bits); }
 // Of floats whose sign bits are 0. They order as their bits do, and NaN is the largest.
 DEVICE void atomic_maximum(float* largest, float x) {
@@ -164,13 +165,9 @@ DEVICE float float16_to_float(uint16_t bits) {
   return x;
 }
 
-DEVICE uint32_t add_float16x2(uint32_t a, uint32_t b) {
-  asm("add.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  return a;
-}
-DEVICE uint32_t multiply_float16x2(uint32_t a, uint32_t b) {
-  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  return a;
+DEVICE uint32_t multiply_add_float16x2(uint32_t a, uint32_t b, uint32_t c) {
+  asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+  return c;
 }
 
 // Conversions round to nearest and keep NaN. They stop at the largest finite value, but for the

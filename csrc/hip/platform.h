@@ -81,6 +81,9 @@ DEVICE int from_first_lane(int x) { return __builtin_amdgcn_readfirstlane(x); }
 DEVICE void atomic_increment(int* count) {
   __scoped_atomic_fetch_add(count, 1, __ATOMIC_RELAXED, __MEMORY_SCOPE_WRKGRP);
 }
+DEVICE void atomic_add(int* sum, int x) {
+  __scoped_atomic_fetch_add(sum, x, __ATOMIC_RELAXED, __MEMORY_SCOPE_DEVICE);
+}
 DEVICE void atomic_or(uint32_t* word, uint32_t bits) {
   __scoped_atomic_fetch_or(word, bits, __ATOMIC_RELAXED, __MEMORY_SCOPE_DEVICE);
 }
@@ -190,13 +193,9 @@ DEVICE float binary_logarithm(float x) { return __builtin_amdgcn_logf(x); }
 
 DEVICE float float16_to_float(uint16_t bits) { return __builtin_bit_cast(_Float16, bits); }
 
-DEVICE uint32_t add_float16x2(uint32_t a, uint32_t b) {
-  using Pair = Vector<_Float16, 2>;
-  return __builtin_bit_cast(uint32_t, __builtin_bit_cast(Pair, a) + __builtin_bit_cast(Pair, b));
-}
-DEVICE uint32_t multiply_float16x2(uint32_t a, uint32_t b) {
-  using Pair = Vector<_Float16, 2>;
-  return __builtin_bit_cast(uint32_t, __builtin_bit_cast(Pair, a) * __builtin_bit_cast(Pair, b));
+DEVICE uint32_t multiply_add_float16x2(uint32_t a, uint32_t b, uint32_t c) {
+  const auto pair = [](uint32_t x) { return __builtin_bit_cast(Vector<_Float16, 2>, x); };
+  return __builtin_bit_cast(uint32_t, __builtin_elementwise_fma(pair(a), pair(b), pair(c)));
 }
 
 DEVICE float clamp_or_nan(float x, float limit) {

@@ -4,12 +4,14 @@ import math
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
+from .._core.masks import has_rows
 from .._core.recipes import TILE
 from .._core.shapes import repeat_heads
+from .._core.types import NO_WINDOW
 from . import _rounding
-from ._operands import HUGE, Operands, bias_and_peak, by_query_chunks, tiles
+from ._operands import HUGE, Operands, bias_and_peak, by_query_chunks, query_chunks
+from ._rounding import in_groups
 
 # As in csrc/abi/recipe.h.
 _MOST_NOISE, _MOST_ROW_NOISE, _NOISE_GROUP, _E4M3_NOISE = 0.066, 0.112, 64, 0.0265
@@ -28,11 +30,7 @@ def failures(
     spread = spread.where(total > _rounding.TINY, deviation.shape[2])
     is_unfit = (spread < _FEWEST_CHANNELS) | ~operands.v.isfinite().flatten(2).all(2)
 
-    _, _, is_causal, (left, right), _ = operands.visibility
-    right, keys = 0 if is_causal else right, operands.live.sum(2).clamp_min(1)
-    if min(left, right) >= 0:
-        keys = keys.clamp_max(max(left + right + 1, _FEWEST_KEYS))
-    of_cancellation = _per_query_head(_LEAST_OUTPUT * total / keys.sqrt(), operands)
+    of_cancellation = _per_query_head(_LEAST_OUTPUT * total, operands) / _keys(operands).sqrt()
     if is_estimated is not None:  # an estimate is a mean, and smaller than what it stands for
         of_cancellation = of_cancellation * ~is_estimated
     of_narrowness = (_LEAST_NARROW_OUTPUT * total / spread).where(spread < _FEW_CHANNELS, 0)
@@ -70,7 +68,7 @@ def applied(
         return rows_out.masked_fill(sees_bad, math.nan), scores.logsumexp(-1)
 
     exact_out, exact_lse = by_query_chunks(q, k, of_rows)
-    in_block = _in_groups(failed, block_queries).any(-1).repeat_interleave(block_queries, 2)
+    in_block = in_groups(failed, block_queries).any(-1).repeat_interleave(block_queries, 2)
     in_block = in_block[..., : q.shape[2]]
     return exact_out.where(in_block[..., None], out), exact_lse.where(in_block, lse)
 
@@ -82,6 +80,23 @@ def may_cancel(v: Tensor, live: Tensor) -> Tensor:
     """
     keys, least = live.sum(2), 1.1 * _LEAST_OUTPUT * _deviation(v, live).sum(2)
     return v.sum(2, dtype=torch.float32).abs().sum(2) < least * keys.sqrt()
+
+
+def _keys(operands: Operands) -> Tensor:
+    """How many a query sees at most, by the live keys, the window and its row of the mask."""
+    q, visibility = operands.q, operands.visibility
+    _, _, is_causal, (left, right), mask = visibility
+    keys = _per_query_head(operands.live.sum(2).clamp_min(1), operands)
+    if min(left, right := 0 if is_causal else right) >= 0:
+        keys = keys.clamp_max(max(left + right + 1, _FEWEST_KEYS))
+    if mask is None:
+        return keys
+    is_banded_bias = mask.is_floating_point() and (is_causal or visibility.window != NO_WINDOW)
+    if not (has_rows(mask.shape, mask.stride()) or is_banded_bias):
+        return keys
+    biases = (bias_and_peak(visibility, rows, q.device)[0] for rows in query_chunks(q, operands.k))
+    of_rows = torch.cat([(~bias.isneginf()).sum(-1) for bias in biases], -1)
+    return torch.minimum(keys, of_rows.clamp_min(_FEWEST_KEYS))
 
 
 def _is_noisy(operands: Operands) -> Tensor:
@@ -100,7 +115,7 @@ def _is_noisy(operands: Operands) -> Tensor:
     factor = _per_query_head(torch.maximum(copies, _ENOUGH_CHANNELS / live_channels), operands)
     variance = variance * factor * (q_scale * math.log(2)) ** 2
 
-    excess = _in_groups((variance - _MOST_NOISE**2) * (norm > 0), _NOISE_GROUP).sum(-1)
+    excess = in_groups((variance - _MOST_NOISE**2) * (norm > 0), _NOISE_GROUP).sum(-1)
     in_noisy_group = (excess > 0).repeat_interleave(_NOISE_GROUP, 2)[..., : norm.shape[2]]
     is_noisy: Tensor = in_noisy_group | ~(variance <= _MOST_ROW_NOISE**2)
     return is_noisy
@@ -112,7 +127,7 @@ def _unserved_size(operands: Operands) -> Tensor:
     least = operands.rounding.least_value * channel_scale.double().sum(3)
     least = least if row_scale is None else least * row_scale[:, :, 0]
     sizes = operands.v.double().abs().sum(3)
-    of_tiles = operands.rounding.least_value_share * tiles(sizes).sum(3)
+    of_tiles = operands.rounding.least_value_share * in_groups(sizes).sum(3)
     least = torch.fmax(least, of_tiles.repeat_interleave(TILE, 2)[..., : sizes.shape[2]])
     is_short = (sizes < least) & (least > _rounding.TINY) & operands.live
     return least.where(is_short, 0).amax(2)
@@ -126,7 +141,3 @@ def _deviation(x: Tensor, live: Tensor) -> Tensor:
 
 def _per_query_head(x: Tensor, operands: Operands) -> Tensor:
     return repeat_heads(x[..., None, None], operands.q)[..., 0]
-
-
-def _in_groups(x: Tensor, size: int) -> Tensor:
-    return torch.unflatten(pad(x, (0, -x.shape[2] % size)), 2, (-1, size))

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from .._core.masks import HIDING_DEPTH, Visibility
 from .._core.recipes import TILE
 from .._core.shapes import repeat_heads
 from . import _rounding
+from ._rounding import in_groups
 
 HUGE = 2.0**100  # a row's score step saturates here; its softmax is one-hot long before
 _BIASED_STEP = 2.0**-14  # in log2 units, of the integers that a biased tile's scores become
@@ -92,7 +92,7 @@ class Operands:
         queries = _rounding.sample_queries(self.q if sample is None else sample, k.shape[1])
         centre, balance = _rounding.centre_and_balance(queries, _rounding.sample_keys(k, live), k)
         centred = _rounding.rotate((k - centre).where(live[..., None], 0) * balance.reciprocal())
-        by_tile = tiles(centred.mT).movedim(2, 4).contiguous()
+        by_tile = in_groups(centred.mT).movedim(2, 4).contiguous()
         self._k, self.k_scale = (repeat_heads(x, q) for x in rounding.scores(by_tile, (3, 4)))
         self.k_norm = repeat_heads(centred.double().norm(dim=3).amax(2)[..., None, None], q)[..., 0]
         self._balance = repeat_heads(balance, q)
@@ -119,7 +119,7 @@ class Operands:
         """These rows' output and log-sum-exp. `tail` holds only these rows."""
         mask, used = self.visibility.mask, self._used
         bias, peak = bias_and_peak(self.visibility, rows, self.q.device)
-        bias = tiles(bias, -math.inf)
+        bias = in_groups(bias, TILE, -math.inf)
         hidden = bias.isneginf() if tail is None else bias.isneginf() | tail.left_out[..., None]
         scores, step = self.scores(self.q[..., rows, :])
         scores, base = scores.masked_fill(hidden, -math.inf), torch.zeros(())
@@ -183,10 +183,6 @@ def _with_bias(
     rounded = ((biased - top) * (math.log2(math.e) / _BIASED_STEP)).round()
     base = (top * math.log2(math.e)).masked_fill(is_plain, 0)
     return scores.where(is_plain, rounded), step.where(is_plain, _BIASED_STEP), base
-
-
-def tiles(x: Tensor, padding: float = 0) -> Tensor:
-    return torch.unflatten(pad(x, (0, -x.shape[-1] % TILE), value=padding), -1, (-1, TILE))
 
 
 def query_chunks(q: Tensor, k: Tensor) -> list[slice]:

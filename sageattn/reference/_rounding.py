@@ -7,9 +7,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .._core.recipes import SAMPLE, padded_dim, sampled_ranks
+from .._core.recipes import SAMPLE, TILE, padded_dim, sampled_ranks
 
 TINY = 2.0**-110  # the smallest magnitude that gets a scale of its own
+# In 1024ths of a step, for the even keys and the odd ones of each 16 in a run.
+_DITHERS = (-49, 340), (-319, 84), (442, -172), (172, -428)
+
+
+def in_groups(x: Tensor, size: int = TILE, padding: float = 0) -> Tensor:
+    """Splits the last dimension."""
+    return torch.unflatten(pad(x, (0, -x.shape[-1] % size), value=padding), -1, (-1, size))
 
 
 def sample_queries(q: Tensor, kv_heads: int) -> Tensor:
@@ -112,16 +119,14 @@ def int8_values(v: Tensor, live: Tensor) -> Values:
 
 
 def unsigned_bytes(p: Tensor) -> Tensor:
-    """Round each run of 64 keys to 255ths of its largest entry, by way of float16.
+    """Round each run of 64 keys to 254ths of its largest entry, by way of float16.
 
     The dither keeps equal weights, such as those of padding, from all rounding the same way.
     """
-    key = torch.arange(64, device=p.device)
-    dither = (key // 16 * 2 + 1) * (1 - key % 2 * 2) / (16 * 255)
-    runs = torch.unflatten(pad(p, (0, -p.shape[-1] % 64)), -1, (-1, 64))
-    largest = runs.amax(-1, keepdim=True).clamp_min(TINY)
-    rounded = (((runs / largest).half() + dither.half()).float() * 255).round()
-    return (rounded * (largest / 255)).flatten(-2)[..., : p.shape[-1]]
+    dither = torch.tensor(_DITHERS, device=p.device).repeat(1, 8).flatten() / 1024
+    runs = in_groups(p, 64)
+    step = runs.amax(-1, keepdim=True).clamp_min(TINY) / 254
+    return (((runs / step).half().float() + dither).round() * step).flatten(-2)[..., : p.shape[-1]]
 
 
 # These three take scores by tile, with -inf where hidden, and the log2 units that one is worth.

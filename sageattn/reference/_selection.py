@@ -12,7 +12,8 @@ from .._core.shapes import repeat_heads
 from .._core.sparsity import COMPUTED, ESTIMATED, Selection
 from .._core.types import Options, scale_of
 from . import _guard, _operands
-from ._operands import ROUNDINGS, Operands, Tail, tiles
+from ._operands import ROUNDINGS, Operands, Tail
+from ._rounding import in_groups
 
 
 def run(
@@ -78,8 +79,8 @@ def _seen_and_whole(operands: Operands, block_queries: int) -> tuple[Tensor, Ten
     for first in range(0, q.shape[2], block_queries):
         rows = slice(first, first + block_queries)
         bias, peak = _operands.bias_and_peak(operands.visibility, rows, q.device)
-        seen.append(tiles((~bias.isneginf()).any(-2)).any(-1))
-        whole.append(tiles(_operands.is_unbiased(bias, peak).all(-2)).all(-1))
+        seen.append(in_groups((~bias.isneginf()).any(-2)).any(-1))
+        whole.append(in_groups(_operands.is_unbiased(bias, peak).all(-2)).all(-1))
     return torch.stack(seen, -2), torch.stack(whole, -2)
 
 
@@ -121,7 +122,7 @@ def _estimate(operands: Operands, log2_mass: Tensor, left_out: Tensor) -> Tail:
     """One partial result for each query block."""
     mass, top = _relative(log2_mass, left_out)
     total = mass.sum(-1, keepdim=True)
-    mean_values = repeat_heads(tiles(operands.v.mT / TILE).sum(-1).mT, mass)
+    mean_values = repeat_heads(in_groups(operands.v.mT / TILE).sum(-1).mT, mass)
     value = (mass / total @ mean_values).where(total != 0, 0)
     return Tail(left_out, top + total.log2(), value)
 

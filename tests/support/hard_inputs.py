@@ -44,6 +44,10 @@ class Case:
     def some(self, total, most):
         return self.draw.sample(range(total), self.draw.randint(1, min(most, total)))
 
+    def segment_mask(self, length):
+        query, key = (torch.arange(n, device=self.device) for n in (self.queries, self.keys))
+        return query[:, None] * self.keys // self.queries // length == key // length
+
     def __str__(self):
         return "; ".join(self.story) + f"; {list(self.options)}"
 
@@ -89,13 +93,9 @@ def later_values(case, times):
 @kind(1, 100)
 def other_segments(case, times):
     length = case.draw.randint(20, 300)
-    of_keys = torch.arange(case.keys, device=case.device) // length
-    of_queries = (
-        torch.arange(case.queries, device=case.device) * case.keys // case.queries // length
-    )
-    case.options["attn_mask"] = of_queries[:, None] == of_keys
+    case.options["attn_mask"] = case.segment_mask(length)
     for x in case.draw.choice([[case.k], [case.v], [case.k, case.v]]):
-        x[:, :, of_keys % 2 == 1] *= times
+        x[:, :, torch.arange(case.keys) // length % 2 == 1] *= times
 
 
 @kind(1, 100)
@@ -171,6 +171,15 @@ def values_that_cancel(case, flatness):
     case.v -= case.v.mean(2, keepdim=True)
 
 
+@kind(1, 30)
+def values_that_cancel_in_segments(case, flatness):
+    length = case.draw.randint(64, 200)
+    case.options["attn_mask"] = case.segment_mask(length)
+    case.q /= flatness
+    for values in case.v.split(length, 2):
+        values -= values.mean(2, keepdim=True)
+
+
 def mixed_case(device, seed, most_tokens):
     """One to three kinds, at random sizes, places and strengths, under any mask or window."""
     draw = random.Random(-seed)
@@ -178,9 +187,7 @@ def mixed_case(device, seed, most_tokens):
     queries = draw.choice([keys, draw.randint(most_tokens // 16, most_tokens)])
     case = Case(device, seed, queries, keys, draw.choice([16, 32, 64, 64, 80, 128, 128, 256]))
     # Cancellation among a few heavy keys lies outside the promise, and repeated keys act as one.
-    names = draw.sample(
-        [name for name in KINDS if name != "values_that_cancel"], draw.randint(1, 3)
-    )
+    names = draw.sample([name for name in KINDS if "cancel" not in name], draw.randint(1, 3))
     for name in names:
         case.add(name, draw.random() ** len(names))
     options = [

@@ -115,10 +115,17 @@ struct ValueRowSizes {
 // The test of a warp's outputs. `sizes` are the lane's parts of each row's sum of magnitudes.
 DEVICE void test_outputs(const Params& params, const Work& work, const OutputLimits& limits,
                          const float (&sizes)[kLaneRows], const bool (&saw_keys)[kLaneRows]) {
-  const float least = maximum(limits.of_range, limits.of_cancellation);
   int first_small = kWarpRows;
   UNROLL for (int row = kLaneRows - 1; row >= 0; --row) {
-    if ((row_sum(sizes[row]) < least) & saw_keys[row]) first_small = lane_row(row);
+    int keys = limits.keys;
+    if (params.mask.counts) {
+      const MaskPlane mask(params, work.batch, work.head);
+      keys = minimum(keys, maximum(mask.count(work.first_query + lane_row(row)), kFewestKeys));
+    }
+    const float size = row_sum(sizes[row]);
+    const bool is_small =
+        (size < limits.of_range) | (size * square_root(keys) < limits.of_cancellation);
+    if (is_small & saw_keys[row]) first_small = lane_row(row);
   }
   if (!any_lane(first_small < kWarpRows)) return;
   const int queries = sequence_of(params, work.batch).queries.count - work.first_query;

@@ -112,12 +112,11 @@ class Statistics {
     if (thread_index() != 0) return;
     const int right = params.is_causal ? 0 : minimum(params.window_right, 1 << 29);  // sums fit
     const int window = maximum(params.window_left + right + 1, kFewestKeys);
-    const int keys = minimum(sample.live_keys, window);
     result.key_limits.scale = 0;
     result.key_limits.norm = spread >= kFewestChannels ? 0 : -minus_infinity();
     result.values.least = {
         spread < kFewChannels ? kLeastNarrowOutput * total * reciprocal(spread) : 0,
-        kLeastOutput * total * reciprocal(square_root(maximum(keys, 1)))};
+        kLeastOutput * total, maximum(minimum(sample.live_keys, window), 1)};
   }
 
   // A geometric mean of the entries that are not zero: an outlier row hardly changes it.

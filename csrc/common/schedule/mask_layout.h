@@ -32,6 +32,7 @@ class MaskPlane {
         head_(minimum(head, mask_.heads - 1)) {}
 
   DEVICE float& peak(int query) const { return mask_.peaks[index() * mask_.rows + row(query)]; }
+  DEVICE int& count(int query) const { return mask_.counts[index() * mask_.rows + row(query)]; }
   DEVICE uint8_t* flags(int query) const {
     const int64_t block = index() * count_stripes(mask_.rows, mask_.row_shift) +
                           (row(query) << mask_.row_shift) / kMaskRows;

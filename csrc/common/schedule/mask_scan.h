@@ -17,9 +17,10 @@ DEVICE Span band_of_row(const Params& params, int query) {
 // An exact call has no other kernel that could clear its work counter.
 struct Clearer {
   static DEVICE void run(const Params& params) {
-    const int tile = block_index() * kQuantizerThreads + thread_index();
-    if (tile == 0) *params.items_claimed = 0;
-    if (tile < count_live_tiles(params)) params.mask.live[tile] = {};
+    const int i = block_index() * kQuantizerThreads + thread_index();
+    if (i == 0) *params.items_claimed = 0;
+    if (i < count_live_tiles(params)) params.mask.live[i] = {};
+    if (params.mask.counts && i < count_mask_rows(params.mask)) params.mask.counts[i] = 0;
   }
 };
 
@@ -97,6 +98,7 @@ class MaskClassifier {
       UNROLL for (int i = 0; i < kHeldRows; ++i) {
         const float peak = sizeof(Entry) == 1 ? 0 : mask.peak(query(i));
         KeyBits visible;
+        int count = 0;
         UNROLL for (int word = 0; word < kWords; ++word) {
           const float bias = entries[i][word].bias();
           const bool is_hidden = bias == minus_infinity() || peak - bias >= kHidingDepth;
@@ -104,8 +106,12 @@ class MaskClassifier {
           hides |= in_band[i][word] && is_hidden;
           is_biased |= is_visible && (bias != peak || absolute(peak) > kLargestPlainPeak);
           live.word[word] |= visible.word[word] = lanes_where(is_visible);
+          count += count_bits(visible.word[word]);
         }
         if (lane_index() == 0) mask.visible(query(i), tile) = visible;
+        if (lane_index() == 0 && params.mask.counts && count > 0 && rows + i < end_row) {
+          atomic_add(&mask.count(query(i)), count);
+        }
       }
     }
 

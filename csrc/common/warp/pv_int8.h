@@ -12,8 +12,9 @@ class WarpPv<kDim, Recipe, Mma, Number::kInt8> : public WeightedSums<kDim> {
 
  public:
   using Encoding = FloatBitsEncoding;
-  static constexpr float kLog2Gain =
-      ValueRowScales::kOffset + 7.99435344f - 23;  // log2(255 * 2^-23)
+  // The largest P is 254, which leaves room for the dither and for the error of its exponent.
+  static constexpr float kLog2Top = 7.98868469f;
+  static constexpr float kLog2Gain = ValueRowScales::kOffset + kLog2Top - 23;
 
   // All rows first, with no branch among them, so that they hide each other's waits.
   template <int kSlabs, class NegScores>
@@ -73,7 +74,7 @@ class WarpPv<kDim, Recipe, Mma, Number::kInt8> : public WeightedSums<kDim> {
   DEVICE void finish() {
     remove_bias();
     UNROLL for (int row = 0; row < kLaneRows; ++row) {
-      denominator_of(row) = 255 * 0x1p-23f * row_sum(denominator_of(row));
+      denominator_of(row) = 0x1p-23f * row_sum(denominator_of(row));
     }
   }
 
@@ -110,7 +111,7 @@ class WarpPv<kDim, Recipe, Mma, Number::kInt8> : public WeightedSums<kDim> {
     row_max = highest == minus_infinity() ? highest
                                           : multiply_add(scale, 0x1.8p23f, highest) + map.base[row];
 
-    float origin = maximum(highest, kLowestFloat);
+    float origin = maximum(highest, kLowestFloat) - kLog2Top;
     total = 0;
     UNROLL for (int i = 0; i < kStepColumns / 4; ++i) {
       if (Mma::kPacesExponentials) origin = pacer.delay(origin);
@@ -123,7 +124,7 @@ class WarpPv<kDim, Recipe, Mma, Number::kInt8> : public WeightedSums<kDim> {
                      high = pack_float16_in_range(p[2], p[3]);
       const int run = column_after_first(4 * i) / 16;
       // In the order that key_in_byte_column() gives.
-      p_[kLaneRows * i + row] = interleave_low_bytes(in_255ths(low, run), in_255ths(high, run));
+      p_[kLaneRows * i + row] = interleave_low_bytes(rounded(low, run), rounded(high, run));
       pacer.record(high);
     }
   }
@@ -140,13 +141,16 @@ class WarpPv<kDim, Recipe, Mma, Number::kInt8> : public WeightedSums<kDim> {
     return constants_at<4>(per_key, (n / 4 * kRowLanes + lane_in_row()) * 4).of[n % 4];
   }
 
-  // Of an even key and an odd one, in a step's first to fourth run of 16. Equal weights, such as
-  // those of padding, would all round the same way, and could lose an eighth of the step's largest.
-  // So they are dithered, by plus and minus 1, 3, 5 or 7 sixteenths of a 255th. The factor is the
-  // float16 255 * 2^-24, so each product's low bits are a whole number.
-  static DEVICE uint32_t in_255ths(uint32_t pair, int run) {
-    constexpr uint32_t kDithers[] = {0x8c040c04, 0x92061206, 0x95051505, 0x97071707};
-    return multiply_float16x2(add_float16x2(pair, kDithers[run]), 0x00ff00ff);
+  // Of an even key and an odd one, in a step's first to fourth run of 16. A float16 from 1024 to
+  // 2047 is a whole number, so adding 1024, 1280, 1536 or 1792 rounds a weight into its low byte.
+  //
+  // Equal weights, such as those of padding, would all round the same way, and could lose an eighth
+  // of the step's largest. So they are dithered, by about 1, 3, 5 or 7 sixteenths up or down. No
+  // float16 holds an addend with such a fraction, but the exact product inside an FMA does.
+  static DEVICE uint32_t rounded(uint32_t pair, int run) {
+    constexpr uint32_t kFactor = 0x3d543c07;
+    constexpr uint32_t kCofactors[] = {0x620263f2, 0x638264f7, 0x648165f6, 0x654166f4};
+    return multiply_add_float16x2(kFactor, kCofactors[run], pair);
   }
 
   DEVICE void add(int channel, const int (&product)[kProductResults]) {

@@ -20,6 +20,7 @@ void point_into(uint8_t* scratch, const ScratchLayout& layout, const Sizes& size
   if (!params.items_claimed) point(params.items_claimed, scratch, 0);
   if (sizes.offsets) point(params.sequences, scratch, layout.sequences);
   if (params.mask.type > MaskType::kBool) point(params.mask.peaks, scratch, layout.mask_peaks);
+  if (params.mask.rows > 1) point(params.mask.counts, scratch, layout.mask_counts);
   point(params.mask.flags, scratch, layout.mask_flags);
   point(params.mask.visible, scratch, layout.mask_visible);
   point(params.mask.live, scratch, layout.mask_live);
@@ -57,10 +58,10 @@ void prepare_keys(const Gpu& gpu, const Kernels& kernels, const Format& format,
   const bool is_masked = mask.type != MaskType::kNone;
   if (params.sequences) gpu.launch(kernels.find_sequences, 1, &params);
   if (is_masked || (format.is_exact && format.is_persistent)) {
-    const int tiles = std::max(count_live_tiles(params), 1);
-    gpu.launch(kernels.clear, ceil_div(tiles, kQuantizerThreads), &params);
+    const int entries = std::max({count_live_tiles(params), count_mask_rows(mask), 1});
+    gpu.launch(kernels.clear, ceil_div(entries, kQuantizerThreads), &params);
   }
-  if (mask.peaks) gpu.launch(kernels.find_mask_peaks, mask.batch * mask.heads * mask.rows, &params);
+  if (mask.peaks) gpu.launch(kernels.find_mask_peaks, count_mask_rows(mask), &params);
   if (is_masked) {
     gpu.launch(kernels.classify_mask, ceil_div(count_mask_blocks(params), kQuantizerWarps),
                &params);

@@ -49,6 +49,7 @@ ScratchLayout::ScratchLayout(const Format& format, const Sizes& sizes) {
   const int64_t key_tiles = sizes.key_tiles(), planes = sizes.mask_batch * sizes.mask_heads;
   sequences = take(sizes.offsets ? sizes.samples() * sizeof(Sequence) : 0);
   mask_peaks = take(planes * sizes.mask_rows * sizeof(float));
+  mask_counts = take(planes * sizes.mask_rows * sizeof(int32_t));
   mask_flags = take(planes * count_stripes(sizes.mask_rows, sizes.mask_row_shift()) * key_tiles);
   mask_visible = take(planes * sizes.mask_rows * key_tiles * sizeof(KeyBits));
   mask_live = take(sizes.mask_batch * live_heads(sizes.mask_heads, sizes.kv_heads) * key_tiles *

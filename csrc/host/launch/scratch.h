@@ -48,7 +48,7 @@ void point(T*& pointer, uint8_t* scratch, int64_t offset) {
 // The counters come first. Only the last two parts have sizes that depend on the queries.
 struct ScratchLayout : Parts {
   ScratchLayout(const Format& format, const Sizes& sizes);
-  int64_t sequences, mask_peaks, mask_flags, mask_visible, mask_live;
+  int64_t sequences, mask_peaks, mask_counts, mask_flags, mask_visible, mask_live;
   int64_t statistics, k_scales, tiles, slabs, guard_blocks;
 };
 
