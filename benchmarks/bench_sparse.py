@@ -1,6 +1,7 @@
-"""Prints the figures of docs/sparse.md, from the file that capture_activations.py saves."""
+"""Prints the figures of docs/sparse.md, from the two files that capture_activations.py saves."""
 
 import argparse
+import statistics
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,8 @@ QKV = tuple[Tensor, Tensor, Tensor]
 
 CLIP = "clip5_d128"
 LONG, HUGE = (1, 12, 32768, 128), (1, 40, 300_000, 128)
-ROUND_SECONDS = 0.1
+STREAM = 4680  # queries of three frames, on the keys of LONG
+ROUND_SECONDS = 0.06
 
 dense: Any = partial(sageattn, precision="fast")
 sparse = partial(sparse_sageattn, precision="fast")
@@ -34,9 +36,9 @@ def tiled(qkv: QKV, shape: tuple[int, ...]) -> QKV:
     return q, k, v
 
 
-def exact(qkv: QKV, is_causal: bool = False) -> Tensor:
+def exact(qkv: QKV) -> Tensor:
     q, k, v = (x.float() for x in qkv)
-    return scaled_dot_product_attention(q, k, v, is_causal=is_causal)
+    return scaled_dot_product_attention(q, k, v)
 
 
 def percent(out: Tensor, expected: Tensor) -> float:
@@ -58,45 +60,92 @@ def print_header(title: str, *columns: str) -> None:
     print("|---" * len(columns) + "|")
 
 
-def print_topk(clip: QKV) -> None:
+def bad_rows(out: Tensor, expected: Tensor) -> float:
+    """The percentage of rows that are more than 25% off, in the worst head."""
+    is_good = (out - expected).norm(dim=3) <= 0.25 * expected.norm(dim=3)
+    return 100 * float((~is_good).float().mean(2).max())
+
+
+def fresh_planned_and_dense(qkv: QKV, **rule: Any) -> list[float]:
+    """The density, and milliseconds."""
+    _, density, plan = sparse(*qkv, return_density=True, return_plan=True, **rule)
+    calls = partial(sparse, *qkv, **rule), partial(sparse, *qkv, plan=plan), partial(dense, *qkv)
+    return [float(density.mean()), *milliseconds(dict(zip("abc", calls, strict=True)))]
+
+
+def print_topk(video: list[QKV], long: QKV) -> None:
     print_header(
-        f"Relative L1 in percent on {CLIP}, and milliseconds on it tiled to {LONG}",
-        *("topk", "Error", "Not regrouped", "Time", "Order reused", "Not regrouped", "Dense"),
+        f"Relative L1 in percent, as a geometric mean of the video's heads, and ms at {LONG}",
+        *(
+            "topk",
+            "Error",
+            "Time",
+            "With a plan",
+            "Dense",
+            f"{STREAM} queries",
+            "With a plan",
+            "Dense",
+        ),
     )
-    expected, long = exact(clip), tiled(clip, LONG)
-    order = sparse(*long, return_order=True)[1]
+    stream = long[0][:, :, -STREAM:], long[1], long[2]
     for topk in (0.5, 0.25, 0.1):
-        errors = [percent(sparse(*clip, topk=topk, regroup=x), expected) for x in (True, False)]
-        calls: dict[str, measure.Call] = {
-            str(x): partial(sparse, *long, topk=topk, regroup=x) for x in (True, order, False)
-        }
-        print_row(topk, *errors, *milliseconds(calls | {"dense": partial(dense, *long)}))
+        errors = [percent(sparse(*qkv, topk=topk), exact(qkv)) for qkv in video]
+        times = [x for qkv in (long, stream) for x in fresh_planned_and_dense(qkv, topk=topk)[1:]]
+        print_row(topk, statistics.geometric_mean(errors), *times)
 
 
-def print_default_times(clip: QKV) -> None:
-    print_header(f"The default rule at {LONG}", "Input", "Density", "ms", "Dense ms", "Speed-up")
-    for name, qkv in (("Tiled clip", tiled(clip, LONG)), ("Gaussians", gaussians(LONG, "cuda"))):
-        density = float(sparse(*qkv, return_density=True)[1].mean())
-        ours, theirs = milliseconds(
-            {"sparse": partial(sparse, *qkv), "dense": partial(dense, *qkv)}
+def print_budgets(video: list[QKV]) -> None:
+    print_header(
+        "On the video's heads, in percent. Added error is against all blocks in the same order.",
+        *("max_error", "Mean density", "Median added", "Most added", "Most rows over 25% off"),
+    )
+    for budget in (0.01, 0.02, 0.05):
+        densities, added, bad = [], [], []
+        for qkv in video:
+            out, density, order = sparse(
+                *qkv, max_error=budget, return_density=True, return_order=True
+            )
+            densities.append(float(density))
+            added.append(percent(out, sparse(*qkv, topk=1, regroup=order)))
+            bad.append(bad_rows(out, exact(qkv)))
+        print_row(
+            budget, statistics.mean(densities), statistics.median(added), max(added), max(bad)
         )
-        print_row(name, density, ours, theirs, theirs / ours)
+
+
+def print_default_times(inputs: dict[str, QKV]) -> None:
+    print_header(
+        "The default budget, in milliseconds", "Input", "Density", "Time", "With a plan", "Dense"
+    )
+    for name, qkv in inputs.items():
+        print_row(f"{name}, {tuple(qkv[0].shape)}", *fresh_planned_and_dense(qkv))
 
 
 def print_default_errors(cases: dict[str, QKV]) -> None:
     print_header(
-        "The default rule: relative L1 in percent",
-        *("Case", "Tokens", "Density", "`fast`", "Added", "`accurate`", "Added"),
+        "The default budget, in percent",
+        *("Case", "Tokens", "Density", "Error", "Dense error", "Rows over 25% off"),
     )
     for case, qkv in cases.items():
-        is_causal, cells = case.endswith("causal"), []
-        expected = exact(qkv, is_causal)
-        for precision in ("fast", "accurate"):
-            options: dict[str, Any] = {"is_causal": is_causal, "precision": precision}
-            out, density = sparse(*qkv, return_density=True, **options)
-            error = percent(out, expected)
-            cells += [error, error - percent(dense(*qkv, **options), expected)]
-        print_row(case, qkv[0].shape[2], float(density.mean()), *cells)
+        expected, (out, density) = exact(qkv), sparse(*qkv, return_density=True)
+        errors = percent(out, expected), percent(dense(*qkv), expected), bad_rows(out, expected)
+        print_row(case, qkv[0].shape[2], float(density.mean()), *errors)
+
+
+def print_block_masks(qkv: QKV) -> None:
+    print_header(
+        f"A scattered tenth of the blocks at {LONG}", "Blocks", "ms", "Error of the first rows"
+    )
+    generator, calls, errors = torch.Generator("cuda").manual_seed(0), {}, []
+    for size in ((128, 128), (128, 64), (64, 128), (64, 64)):
+        counts = LONG[1], LONG[2] // size[0], LONG[2] // size[1]
+        blocks = torch.rand(counts, generator=generator, device="cuda") < 0.1
+        call = calls[f"{size[0]} x {size[1]}"] = partial(sparse, *qkv, block_mask=blocks)
+        seen = blocks[:, :1].repeat_interleave(size[1], 2)
+        q, k, v = (x.float() for x in (qkv[0][:, :, :64], *qkv[1:]))
+        errors.append(percent(call()[:, :, :64], scaled_dot_product_attention(q, k, v, seen)))
+    for row in zip(calls, milliseconds(dict(calls)), errors, strict=True):
+        print_row(*row)
 
 
 def print_huge(clip: QKV) -> None:
@@ -121,18 +170,32 @@ def gaussians(shape: tuple[int, ...], device: str) -> QKV:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("file")
-    path = parser.parse_args().file
+    parser.add_argument("files", nargs="+")
+    parser.add_argument("--huge", action="store_true", help=f"also time {HUGE}")
+    arguments = parser.parse_args()
     device, machine = measure.choose_device()
     print(machine)
-    cases = load_cases(path, device)
-    if device == "cpu":  # the reference would take minutes for each clip
-        print_default_errors({name: x for name, x in cases.items() if x[0].shape[2] < 4096})
+    cases = {
+        name: qkv
+        for path in arguments.files
+        for name, qkv in load_cases(path, device).items()
+        if qkv[0].shape[2] >= 8192
+    }
+    video = [qkv for name, qkv in cases.items() if name.startswith("video")]
+    print_budgets(video)
+    print_default_errors(cases)
+    if device == "cpu":
         return
-    print_topk(cases[CLIP])
-    print_default_times(cases[CLIP])
-    print_default_errors(cases | {"Gaussians": gaussians((1, 2, 16384, 128), device)})
-    print_huge(cases[CLIP])
+    long, noise = tiled(cases[CLIP], LONG), gaussians(LONG, device)
+    q, k, v = (torch.cat(2 * heads, 1) for heads in zip(*video, strict=True))
+    tiled_video = tiled((q, k, v), (1, q.shape[1], LONG[2], q.shape[3]))
+    print_topk(video, long)
+    print_default_times(
+        {"Video": (q, k, v), "Tiled video": tiled_video, CLIP: long, "Gaussians": noise}
+    )
+    print_block_masks(noise)
+    if arguments.huge:
+        print_huge(cases[CLIP])
 
 
 if __name__ == "__main__":

@@ -86,7 +86,7 @@ def sweep(qkv: list[Tensor], options: dict[str, Any], device: str) -> list[Point
 def block_map(qkv: list[Tensor], options: dict[str, Any], topk: float) -> Tensor:
     q, k, v = (x[:1, :1] for x in qkv)
     is_causal = options["is_causal"]
-    pattern = sparse_backend.Pattern(sparsity.rule_of(topk, None, q))
+    pattern = sparse_backend.Pattern(*sparsity.rule_of(topk, None, None, q))
     plan, band = explain(q, k, v, **options), Options(is_causal, scale=options["sm_scale"])
     plan = dataclasses.replace(plan, regroups=not is_causal)
     return sparse_backend.run_selected(plan, q, k, v, None, band, pattern).blocks[0, 0].cpu()

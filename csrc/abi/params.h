@@ -2,6 +2,8 @@
 #pragma once
 #include <cstdint>
 
+#include "abi/sparse.h"
+
 namespace sageattn {
 
 constexpr uint32_t kPairSignBits = 0x80008000;  // of two 16-bit floats in one word
@@ -38,45 +40,50 @@ struct Mask {
   int32_t batch, heads, rows;
   MaskType type;
   int32_t entry_bytes;
-  int16_t row_shift, key_shift;  // an entry stands for 2^row_shift queries and 2^key_shift keys
+  int16_t row_shift;     // an entry stands for 2^row_shift queries
+  int16_t is_of_blocks;  // and for half a tile, in place of one key
 
   // What mask_scan.h finds in it.
   float* peaks;      // [plane, row]: the largest bias; null for a bool mask
   int32_t* counts;   // [plane, row]: of its visible keys; null for a mask of one row
   uint8_t* flags;    // [plane, block of rows, tile]
   KeyBits* visible;  // [plane, tile, row]
+  uint32_t* runs;    // [plane, row, tile]: in place of that for blocks, a bit for each 4 keys
   KeyBits* live;     // [batch, KV head or 1, tile]: visible to any query
 };
 
-// What regroup.h needs of Q or of K.
+// What regrouping needs of Q or of K.
 struct Grouping {
-  const float *centre, *gain;  // [batch, head, channel]
-  int32_t* order;              // [batch, head, place]
-  const Span* spans;           // [batch, head]: the places that may move
-  uint8_t* sketches;           // [batch, head, row, padded channel]
-  uint32_t* labels;            // [batch, head, place]
+  int32_t* order;      // [batch, head, place]
+  const Span* spans;   // [batch, head]: the places that may move
+  float* projections;  // [KV head, padded channel, kSketchDim]
+  float* sketches;     // [batch, head, row, kSketchDim]
+  uint32_t* labels;    // [batch, head, place]
   int64_t block_rows;
 };
-
-// A block of queries computes its heaviest tiles until it has both a `topk` share of their number
-// and a `cdf` share of their weight, and any tile with `floor` times the mean weight.
-struct Rule {
-  float topk, cdf, floor;
-};
-enum class Choice : uint8_t { kHidden, kEstimated, kComputed };
 
 // Sparse attention. A "block" index runs over batch, heads and blocks of queries together.
 struct Selection {
   const Rule* rules;              // [head]
   const uint8_t* pinned_queries;  // [block], or null
   const uint8_t* pinned_keys;     // [KV head, tile], or null
-  uint8_t* chosen;                // [block, tile]: a Choice. Null for dense attention.
-  void* estimates;                // [block]
-  uint16_t* query_means;          // [block, padded channel]
-  void* mean_slabs;               // the same, quantized
-  float* value_means;             // [KV head, tile, padded channel]
-  float* weights;                 // [block of this round of heads, tile]
-  int32_t block_queries, query_blocks, first_head, round_heads;
+  uint8_t* tiers;                 // [block, tile]. With the limits, they make a plan.
+  Errors* limits;                 // [batch, head]
+  Choice* chosen;                 // [block, tile], for the caller
+  uint32_t* estimated;    // [block, tail tile]: a bit for each tile left out. Null if dense.
+  uint16_t* query_means;  // [block, padded channel]
+  uint16_t *key_pools, *value_pools;  // [KV head, pool, padded channel]
+
+  // For one round of heads.
+  Demand* demands;           // [head, block of queries, tile]
+  ProbedTile* probed_tiles;  // [head, probe, tile]
+  Verdict* verdicts;         // [head, probe]
+  int32_t first_head, round_heads;
+
+  int64_t tile_bytes;
+  int32_t block_queries, query_blocks;
+  int32_t probes;       // of each head, or 0
+  int32_t reuses_plan;  // the tiers and the limits are inputs
 };
 
 // A cache whose k and v are [page, head, key, channel]. A contiguous one has one page per sample.
@@ -105,8 +112,10 @@ struct Params {
   // and masks are made of places. Null if each row takes its own.
   const int32_t *query_order, *key_order;
   Selection selection;
-  Grouping groupings[2];  // of Q and K
-  int64_t level;          // of their trees
+  Grouping groupings[2];   // of Q and K
+  int32_t level;           // of their trees
+  int32_t cut_keys;        // if not 0, each run of twice so many keys is halved instead
+  uint8_t* diffuse_heads;  // [KV head], or null: those that stay dense
 
   // A packed batch has these. Its samples share the rows of tensors whose batch stride is 0.
   const int32_t *query_offsets, *key_offsets;
@@ -126,6 +135,7 @@ struct Params {
   int32_t heads_per_round;  // heads whose query blocks are scheduled together
   int32_t has_int8_values;
   int32_t follows_packing;  // the same call launched the pack kernel
+  int32_t packs_pools;      // k and v are the pools of the keys that the statistics describe
   int32_t is_causal;
   int32_t window_left, window_right;
   float scale;        // the caller's
@@ -145,8 +155,8 @@ struct MappedParams : Params {
   int32_t box_keys;  // 0 if the tensors' strides allow no maps
 };
 
-static_assert(sizeof(Tensor) == 56 && sizeof(Mask) == 96 && sizeof(Params) == 744 &&
-                  sizeof(MappedParams) == 1088,
+static_assert(sizeof(Tensor) == 56 && sizeof(Mask) == 104 && sizeof(Params) == 792 &&
+                  sizeof(MappedParams) == 1152,
               "host and device must agree");
 
 }  // namespace sageattn

@@ -13,8 +13,7 @@ constexpr int kSampleRows = 256;
 constexpr int kMaxScanParts = 16;
 // The queries that share one byte of a mask's flags for each tile.
 constexpr int kMaskRowShift = 6, kMaskRows = 1 << kMaskRowShift;
-constexpr int kSketchRows = 128;                      // of a thread block
-constexpr int kScoredQueries = 64, kScoredTiles = 4;  // likewise
+constexpr int kBlockMaskRows = 16;  // of a mask of blocks, that one warp scans
 
 constexpr int ceil_div(int count, int size) { return (count + size - 1) / size; }
 
@@ -43,6 +42,32 @@ constexpr int count_stripes(int mask_rows, int row_shift) {  // of kMaskRows que
 constexpr int count_mask_blocks(const Params& params) {
   const Mask& mask = params.mask;
   return mask.batch * mask.heads * count_stripes(mask.rows, mask.row_shift) * params.key_tiles;
+}
+constexpr int count_block_mask_scans(const Params& params) {
+  const Mask& mask = params.mask;
+  return mask.batch * mask.heads * ceil_div(mask.rows, kBlockMaskRows) *
+         ceil_div(params.key_tiles, 32);
+}
+
+// Of one level of regrouping, in one head. `side` is 0 for Q and 1 for K.
+constexpr int count_segments(const Params& params, int side) {
+  return params.cut_keys ? side * ceil_div(params.k.rows, 2 * params.cut_keys) : 1 << params.level;
+}
+constexpr int count_mean_queries(const Params& params) {
+  const Selection& selection = params.selection;
+  return selection.reuses_plan ? 0 : params.batch * params.query_heads * selection.query_blocks;
+}
+constexpr bool is_diffuse(const Params& params, int kv_head) {
+  return params.diffuse_heads && params.diffuse_heads[kv_head];
+}
+
+// All heads' tail tiles follow all heads' own tiles. The first is counted from the head's own.
+constexpr int count_tail_tiles(const Params& params) {
+  return ceil_div(params.key_tiles, kTailTiles);
+}
+constexpr int first_tail_tile(const Params& params, int kv_head) {
+  return (params.batch * params.kv_heads - kv_head) * params.key_tiles +
+         kv_head * count_tail_tiles(params);
 }
 
 // A channel's mean magnitude is share * size. All zeros count as all ones.
@@ -134,16 +159,5 @@ struct alignas(128) QuerySlab {
   uint8_t operand[kWarpRows * Tile<kDim, Recipe>::kKeyRowBytes];
   QueryScales scales;
 };
-
-// The tiles that a block of queries leaves out, as one partial result for all of its rows.
-template <int kDim>
-struct alignas(16) Estimate {
-  float value[kDim];
-  float log2_weight;
-};
-template <int kDim>
-constexpr Estimate<kDim>* estimates_of(const Params& params) {
-  return static_cast<Estimate<kDim>*>(params.selection.estimates);
-}
 
 }  // namespace sageattn

@@ -6,17 +6,18 @@
 #include "common/quantize/pack.h"
 #include "common/quantize/statistics.h"
 #include "common/schedule/mask_scan.h"
+#include "common/sparse/choose.h"
 #include "common/sparse/pool.h"
-#include "common/sparse/regroup.h"
-#include "common/sparse/score.h"
-#include "common/sparse/select.h"
+#include "common/sparse/probe.h"
+#include "common/sparse/rank.h"
+#include "common/sparse/split.h"
 #include "common/warp/mainloop.h"
 
 #define SAGEATTN_KERNEL(name, ...) SAGEATTN_ENTRY(name, Params, __VA_ARGS__)
 #define SAGEATTN_QUANTIZER(name, ...) \
   SAGEATTN_KERNEL(name, kQuantizerThreads, kDim > 128 ? 1 : 2, __VA_ARGS__)
 
-// These two take a row of variants.h. A quantized recipe also packs, and chooses blocks.
+// These two take a row of variants.h. A quantized recipe also packs.
 #define SAGEATTN_ATTENTION(number, name, Recipe, Loop)                            \
   using attend_##name = Attention<LoopAt<kDim, Recipe, Loop>, Recipe>;            \
   SAGEATTN_ENTRY(attend_##name, attend_##name::Argument, attend_##name::kThreads, \
@@ -24,8 +25,12 @@
 #define SAGEATTN_QUANTIZED_ATTENTION(number, name, Recipe, Loop) \
   SAGEATTN_ATTENTION(number, name, Recipe, Loop)                 \
   SAGEATTN_QUANTIZER(pack_##name, Packer<kDim, Recipe>)          \
-  SAGEATTN_QUANTIZER(queries_##name, Queries<kDim, Recipe>)      \
-  SAGEATTN_KERNEL(score_##name, kScorerThreads, 2, Scorer<kDim, Recipe, Mma>)
+  SAGEATTN_QUANTIZER(queries_##name, Queries<kDim, Recipe>)
+// These read only the keys of a tile, so they serve all recipes that share their type.
+#define SAGEATTN_SCANS(name, Recipe)                                        \
+  SAGEATTN_KERNEL(score_##name, kScanThreads, 2, Scorer<kDim, Recipe, Mma>) \
+  SAGEATTN_KERNEL(scout_##name, kScanThreads, 2, Scout<kDim, Recipe, Mma>)  \
+  SAGEATTN_KERNEL(probe_##name, kScanThreads, 2, Prober<kDim, Recipe, Mma>)
 
 namespace sageattn {
 
@@ -42,10 +47,16 @@ SAGEATTN_KERNEL(find_sequences, kWarpLanes, 1, SequenceFinder)
 SAGEATTN_KERNEL(clear, kQuantizerThreads, 1, Clearer)
 SAGEATTN_KERNEL(find_mask_peaks, kQuantizerThreads, 4, PeakFinder)
 SAGEATTN_KERNEL(classify_mask, kQuantizerThreads, 2, MaskClassifier)
+SAGEATTN_QUANTIZER(classify_blocks, BlockMaskClassifier)
 SAGEATTN_QUANTIZER(statistics, Statistics<kDim>)
+SAGEATTN_KERNEL(project, kQuantizerThreads, 1, Projector<kDim>)
 SAGEATTN_QUANTIZER(sketch, Sketcher<kDim>)
-SAGEATTN_QUANTIZER(split, Splitter<kDim>)
+SAGEATTN_KERNEL(split, kQuantizerThreads, 3, Splitter)
 SAGEATTN_QUANTIZER(pool, Pooler<kDim>)
-SAGEATTN_KERNEL(select, kQuantizerThreads, kDim > 128 ? 2 : 3, Selector<kDim>)
+SAGEATTN_SCANS(int8, Accurate)
+SAGEATTN_IF_E4M3(SAGEATTN_SCANS(e4m3, Fp8))
+SAGEATTN_QUANTIZER(rank, Ranker)
+SAGEATTN_QUANTIZER(judge, Judge)
+SAGEATTN_QUANTIZER(choose, Chooser)
 
 }  // namespace sageattn

@@ -56,7 +56,6 @@ DEVICE int from_lane(int x, int lane) { return __shfl_sync(~0u, x, lane); }
 // For a `lane` that is the same in every lane.
 DEVICE float from_common_lane(float x, int lane) { return __shfl_sync(~0u, x, lane); }
 DEVICE int warp_sum(int x) { return __reduce_add_sync(~0u, x); }
-DEVICE int warp_minimum(int x) { return __reduce_min_sync(~0u, x); }
 DEVICE int warp_maximum(int x) { return __reduce_max_sync(~0u, x); }
 template <class T>
 DEVICE T shuffle_xor(T x, int lanes) {
@@ -130,7 +129,6 @@ DEVICE int lowest_bit(uint32_t bits) { return __ffs(bits) - 1; }
 // `count` may be anything.
 DEVICE uint32_t low_bits(int count) { return __funnelshift_lc(~0u, 0, max(count, 0)); }
 
-DEVICE int dot_int8x4(uint32_t a, uint32_t b, int sum) { return __dp4a(int(a), int(b), sum); }
 DEVICE int minimum(int a, int b) { return min(a, b); }
 DEVICE int maximum(int a, int b) { return max(a, b); }
 DEVICE uint32_t maximum_int16x2(uint32_t a, uint32_t b) { return __vmaxs2(a, b); }

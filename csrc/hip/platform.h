@@ -147,10 +147,6 @@ DEVICE int warp_maximum(int x) {
   }
   return x;
 }
-DEVICE int warp_minimum(int x) { return ~warp_maximum(~x); }
-DEVICE int dot_int8x4(uint32_t a, uint32_t b, int sum) {
-  return __builtin_amdgcn_sudot4(true, a, true, b, sum, false);
-}
 DEVICE int count_bits(uint32_t bits) { return __builtin_popcount(bits); }
 DEVICE int lowest_bit(uint32_t bits) { return __builtin_ctzg(bits, -1); }
 // `count` may be anything.

@@ -12,6 +12,8 @@ from .._ops import sparse
 from .block_mask import checked as checked_block_mask
 from .keywords import for_dense
 
+_RULE = "topk", "cdf", "max_error"
+
 
 class TokenOrder:
     """How one call regrouped its tokens. Pass it as `regroup` to calls of the same shape."""
@@ -21,6 +23,21 @@ class TokenOrder:
         self._queries, self._keys, self._regroup = queries, keys, regroup
 
 
+class SparsePlan:
+    """One call's order and choice of blocks. Pass it as `plan` to calls of the same shape."""
+
+    def __init__(
+        self,
+        pattern: sparse.Sparsity,
+        order: TokenOrder | None,
+        tiers: Tensor,
+        limits: Tensor,
+        shapes: tuple[Any, ...],
+    ) -> None:
+        self._order, self._tiers, self._limits, self._shapes = order, tiers, limits, shapes
+        self._probes, self._is_default_rule = pattern.probes, pattern.is_default_rule
+
+
 def sparse_sageattn(
     q: Tensor,
     k: Tensor,
@@ -28,6 +45,8 @@ def sparse_sageattn(
     *,
     topk: Share = None,
     cdf: Share = None,
+    max_error: Share = None,
+    plan: SparsePlan | None = None,
     regroup: bool | TokenOrder | None = None,
     exact_queries: Ranges | None = None,
     exact_keys: Ranges | None = None,
@@ -43,29 +62,34 @@ def sparse_sageattn(
     return_lse: bool = False,
     return_density: bool = False,
     return_order: bool = False,
+    return_plan: bool = False,
     **keywords: Any,
 ) -> Any:
     """`sageattn` on the blocks of keys that matter most, with an estimate of the others.
 
     Args:
         q, k, v: 4-D, and otherwise as for `sageattn`, like every argument not listed here.
-        topk: the fraction of key blocks to compute: a number, or one for each head of q.
-        cdf: the share of the predicted attention to cover, likewise. With both, both are met.
-            With neither, a cautious rule leaves out only blocks that get almost no attention,
-            and none unless the tokens are regrouped.
+        max_error: the relative L1 error that sparsity may add: a number, or one for each head of q.
+            Each head computes as few blocks as sampled queries allow. With no `topk` or `cdf` it
+            is 0.02 by default, and then nothing is left out unless the tokens are regrouped.
+        topk: the fraction of key blocks to compute, likewise.
+        cdf: the share of the predicted attention to cover, likewise. All that are given are met.
         regroup: whether to put similar tokens in the same block first; by default, in long calls
             that allow it. An order from `return_order` is used again, which saves finding one.
         exact_queries, exact_keys: (start, stop) ranges of tokens, such as text, that are never
             estimated.
+        plan: one from `return_plan`, in place of all the above. It saves regrouping and ranking the
+            blocks. A head for which it has gone stale computes more of them.
         block_mask: bool (batch, heads, query blocks, key blocks), in place of all the above. The
             result is that of attention under this mask, and nothing is estimated.
         block_size: (queries, keys) of its blocks, each 64 or 128. By default its shape tells.
         return_density: also return the fraction of blocks computed, as float32 (batch, heads).
         return_order: also return the order of the tokens, as an opaque object.
+        return_plan: also return a plan for later calls, likewise.
 
     Returns:
         The output, in the caller's order; or a tuple of it and those asked for of the log-sum-exp,
-        the density and the order. Nothing is estimated where nothing is quantized: under
+        the density, the order and the plan. Nothing is estimated where nothing is quantized: under
         precision="exact", or under "auto" if the call is short or our kernels cannot serve it.
     """
     options = checks.options(
@@ -73,6 +97,7 @@ def sparse_sageattn(
     )
     checks.flag("return_density", return_density)
     checks.flag("return_order", return_order)
+    checks.flag("return_plan", return_plan)
     q, k, v, mask = checks.inputs(q, k, v, attn_mask)
     if not q.dim() == k.dim() == v.dim() == 4:
         raise ValueError(f"q, k and v must be 4-D; got {q.shape}, {k.shape} and {v.shape}")
@@ -80,49 +105,85 @@ def sparse_sageattn(
         options = for_dense(q, k, v, tensor_layout, options, keywords)
     q, k, v = checks.regular(q, k, v, mask, tensor_layout)
 
+    rule = topk, cdf, max_error
+    has_rule = any(x is not None for x in rule)
+    has_choices = has_rule or exact_queries is not None or exact_keys is not None
+    if plan is not None:
+        _check_plan(plan, has_choices or regroup is not None or block_mask is not None, q, k)
+        regroup = plan._order or False
     order = _checked_order(regroup, q, k)
-    if order is not None or regroup or return_order:
-        has_rows = mask is not None and masks.has_rows(mask.shape, mask.stride())
-        obstacle = sparsity.regrouping_obstacle((q.shape[2], k.shape[2]), has_rows, options)
-        if obstacle or block_mask is not None:
-            raise ValueError(
-                f"tokens cannot be regrouped with {obstacle or 'a block_mask'}; "
-                "leave out regroup and return_order"
-            )
+    has_rows = mask is not None and masks.has_rows(mask.shape, mask.stride())
+    obstacle = sparsity.regrouping_obstacle((q.shape[2], k.shape[2]), has_rows, options)
+    if (regroup or return_order) and (obstacle or block_mask is not None):
+        raise ValueError(
+            f"tokens cannot be regrouped with {obstacle or 'a block_mask'}; "
+            "leave out regroup and return_order, and any plan that was made without it"
+        )
     if return_order and order is None and precision == "exact":
         raise ValueError('precision="exact" does not regroup, so it has no order to return')
     regroups = regroup._regroup if isinstance(regroup, TokenOrder) else regroup
-    rule, size = None, (0, 0)
-    if block_mask is None:
-        if block_size is not None:
-            raise TypeError("block_size goes with a block_mask, and none was given")
-        topk, cdf = _checked_per_head("topk", topk, q), _checked_per_head("cdf", cdf, q)
-        rule = sparsity.rule_of(topk, cdf, q)
-    elif any(x is not None for x in (topk, cdf, exact_queries, exact_keys)):
-        raise TypeError("block_mask goes with none of topk, cdf, exact_queries and exact_keys")
-    else:
-        block_mask, size = checked_block_mask(block_mask, block_size, q, k)
 
+    makes_plan = return_plan and plan is None
     pattern = sparse.Sparsity(
-        rule,
-        topk is None and cdf is None,
-        regroups,
-        None if order is None else order._queries,
-        None if order is None else order._keys,
-        _checked_ends("exact_queries", exact_queries, q.shape[2]),
-        _checked_ends("exact_keys", exact_keys, k.shape[2]),
-        block_mask,
-        *size,
-        return_density,
-        return_order and order is None,
+        regroup=regroups,
+        query_order=None if order is None else order._queries,
+        key_order=None if order is None else order._keys,
+        exact_queries=_checked_ends("exact_queries", exact_queries, q.shape[2]),
+        exact_keys=_checked_ends("exact_keys", exact_keys, k.shape[2]),
+        with_density=return_density,
+        with_order=order is None and (return_order or (makes_plan and not obstacle)),
+        with_ranking=makes_plan,
     )
+    if block_mask is not None:
+        if has_choices or return_plan:
+            raise TypeError(
+                "block_mask goes with none of topk, cdf, max_error, exact_queries, exact_keys and "
+                "return_plan"
+            )
+        block_mask, size = checked_block_mask(block_mask, block_size, q, k)
+        pattern = pattern._replace(block_mask=block_mask, block_queries=size[0], block_keys=size[1])
+    elif block_size is not None:
+        raise TypeError("block_size goes with a block_mask, and none was given")
+    elif plan is not None:
+        pattern = pattern._replace(
+            probes=plan._probes,
+            tiers=plan._tiers,
+            limits=plan._limits,
+            is_default_rule=plan._is_default_rule,
+        )
+    else:
+        topk, cdf, max_error = (
+            _checked_per_head(name, share, q) for name, share in zip(_RULE, rule, strict=True)
+        )
+        table, probes = sparsity.rule_of(topk, cdf, max_error, q)
+        probes = probes or sparsity.FEW_PROBES * makes_plan
+        pattern = pattern._replace(rule=table, probes=probes, is_default_rule=not has_rule)
+
     results: list[Any] = sparse.run(q, k, v, pattern, mask, options)
-    results[0] = shapes.swapped(results[0], tensor_layout)
+    count = 1 + return_lse + return_density
+    results, kept = [shapes.swapped(results[0], tensor_layout), *results[1:count]], results[count:]
     if pattern.with_order:
-        results[-2:] = [TokenOrder(results[-2], results[-1], regroups)]
-    elif return_order:
-        results.append(order)
+        order = TokenOrder(kept[0], kept[1], regroups)
+    if makes_plan:
+        plan = SparsePlan(pattern, order, kept[-2], kept[-1], (q.shape[:3], k.shape[:3]))
+    results += [order] * return_order + [plan] * return_plan
     return results[0] if len(results) == 1 else tuple(results)
+
+
+def _check_plan(plan: Any, has_other_choices: bool, q: Tensor, k: Tensor) -> None:
+    if not isinstance(plan, SparsePlan):
+        raise TypeError(f"plan must come from return_plan=True; got a {type(plan).__name__}")
+    if has_other_choices:
+        raise TypeError(
+            "a plan keeps the choices of the call that made it, so it goes with none of topk, cdf, "
+            "max_error, regroup, exact_queries, exact_keys and block_mask"
+        )
+    if plan._shapes != (q.shape[:3], k.shape[:3]) or plan._tiers.device != q.device:
+        raise ValueError(
+            f"this plan is for q and k with (batch, heads, length) = {tuple(plan._shapes[0])} and "
+            f"{tuple(plan._shapes[1])} on {plan._tiers.device}; got {tuple(q.shape[:3])} and "
+            f"{tuple(k.shape[:3])} on {q.device}"
+        )
 
 
 def _checked_per_head(name: str, share: Any, q: Tensor) -> Share:

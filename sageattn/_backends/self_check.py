@@ -9,19 +9,19 @@ import torch
 from torch import Tensor
 
 from .. import reference
-from .._core import grouping, tracing
+from .._core import grouping, sparsity, tracing
 from .._core.recipes import TILE, padded_dim
 from .._core.sparsity import COMPUTED, ESTIMATED, Selection
 from .._core.types import Hardware, Options, Plan, Result
-from ..reference import _regrouping
 from .native import attention, sparse
 from .native.sparse import STRIPE
 
 _QUERIES, _KEYS = 150, 200  # two ragged blocks of each
 # Of the sparse trial: each tile's scores are raised by these, so that no rounding can change which
-# half it computes. That is the highest tile, and the ragged one.
-_TILE_SCORES, _TILE_CHOICES = (0, 0.5, -0.5, 0), (ESTIMATED, COMPUTED, ESTIMATED, COMPUTED)
-_SPARSE_KEYS = 3 * TILE + 50
+# tiles meet the budget. The highest and the ragged one are always computed, and the probes must
+# find that the first is needed too.
+_TILE_SCORES, _TILE_CHOICES = (1.5, 2.5, -1.5, 0), (COMPUTED, COMPUTED, ESTIMATED, COMPUTED)
+_SPARSE_KEYS, _MAX_ERROR = 3 * TILE + 50, 0.08
 # Against the reference. Working kernels stay within a fifth of these in emulation.
 _MOST_RELATIVE_L1, _MOST_LSE_ERROR = 0.015, 0.05
 _MOST_LOCAL_L1 = 0.1  # of one row, or one channel
@@ -144,35 +144,32 @@ def _rising_trial(plan: Plan, device: torch.device, q: Tensor, generator: torch.
 
 
 def _sparse_trial(plan: Plan, device: torch.device, q: Tensor, k: Tensor, v: Tensor) -> Trial:
-    rows = sparse.block_queries(plan, q)
-    order = _checked_order(plan, device, q, k, rows)
+    order = _checked_order(plan, device, q, k)
     unit = q.shape[3] ** -0.25  # in every channel of a query and a key, it adds 1 to their score
     raised = torch.tensor(_TILE_SCORES)[order[1].argsort() // TILE, None]
-    q, k = q + unit, (k + unit * raised).to(k.dtype)
+    q, k = q / 4 + unit, (k + unit * raised).to(k.dtype)
 
-    rule = torch.tensor([[0.5, 0, torch.inf]] * q.shape[1], dtype=torch.float32, device=device)
-    selection = Selection(rule, order[0].to(device), order[1].to(device), None, None)
     inputs = q.to(device), k.to(device), v.to(device)
+    rule = sparsity.rule_of(None, None, _MAX_ERROR, inputs[0])
+    ranking = sparsity.empty_ranking(*inputs[:2])
+    selection = Selection(*rule, *ranking, order[0].to(device), order[1].to(device))
     out, lse, chosen = sparse.launch_selected(plan, *inputs, None, _PLAIN, selection)
     blocks = torch.tensor(_TILE_CHOICES, dtype=torch.uint8).expand(chosen.shape)
     if not torch.equal(chosen.cpu(), blocks):
         raise MismatchError("sparse attention chose other blocks")
+    rows = sparse.block_queries(plan, q)
     expected = reference.sparse(
         q, k, v, recipe=plan.recipe.name, order=order, blocks=blocks, block_queries=rows
     )
     return "sparse", (out, lse), expected[:2]
 
 
-def _checked_order(
-    plan: Plan, device: torch.device, q: Tensor, k: Tensor, block_queries: int
-) -> grouping.Order:
-    # Both sides start from the CPU's statistics, whose last bits a GPU's sums would change.
-    groupings = grouping.groupings(q, k, None, (), ())
-    queries, keys = map(_regrouping.regrouped, groupings, (block_queries, TILE))
-    moved = [grouping.Grouping(*(x.to(device) for x in each)) for each in groupings]
-    sparse.regroup(plan, *moved)
-    if not (torch.equal(moved[0].order.cpu(), queries) and torch.equal(moved[1].order.cpu(), keys)):
-        raise MismatchError("regrouping found another order")
+def _checked_order(plan: Plan, device: torch.device, q: Tensor, k: Tensor) -> grouping.Order:
+    """Any permutation gives a right result, and a poor one only costs time."""
+    sides = grouping.groupings(q.to(device), k.to(device), None, (), ())
+    queries, keys = (x.cpu() for x in sparse.regroup(plan, *sides, None))
+    if not all((x.sort().values == torch.arange(x.shape[2])).all() for x in (queries, keys)):
+        raise MismatchError("regrouping lost a token")
     return queries, keys
 
 

@@ -8,8 +8,7 @@ from torch import Tensor
 from .._core import grouping, watch
 from .._core.grouping import Order, Ranges
 from .._core.masks import without_repeats
-from .._core.recipes import TILE
-from .._core.sparsity import BlockSize, count_blocks
+from .._core.sparsity import PROBES, BlockSize, Ranking, Selection, count_blocks, empty_ranking
 from .._core.types import Options, Plan, Result
 from ..reference import _regrouping, _selection
 from .native import sparse as native
@@ -21,7 +20,9 @@ _RUN = 127  # entries of a block map whose sum fits in a byte
 class Pattern(NamedTuple):
     """How a call finds its blocks."""
 
-    rule: Tensor
+    rule: Tensor | None  # None reuses the ranking
+    probes: int
+    ranking: Ranking | None = None  # which a rule overwrites
     order: Order | None = None
     exact_queries: Ranges = ()
     exact_keys: Ranges = ()
@@ -43,18 +44,24 @@ def run_selected(
     options: Options,
     pattern: Pattern,
 ) -> Selected:
-    rule, order, exact_queries, exact_keys = pattern
+    rule, probes, ranking, order, exact_queries, exact_keys = pattern
     is_native = plan.backend != "reference"
     rows = native.block_queries(plan, q) if is_native else _REFERENCE_BLOCK_QUERIES
 
+    diffuse_heads = None
     if order is None and plan.regroups:
-        queries, keys = grouping.groupings(q, k, mask, exact_queries, exact_keys)
+        sides = grouping.groupings(q, k, mask, exact_queries, exact_keys)
+        if probes == PROBES:  # only a budget may keep a whole head dense
+            diffuse_heads = k.new_empty(k.shape[:2], dtype=torch.bool)
         if is_native:
-            native.regroup(plan, queries, keys)
-            order = queries.order, keys.order
+            order = native.regroup(plan, *sides, diffuse_heads)
         else:
-            order = _regrouping.regrouped(queries, rows), _regrouping.regrouped(keys, TILE)
-    selection, mask = grouping.arranged(q, k, mask, rule, order, exact_queries, exact_keys, rows)
+            order = _regrouping.regrouped(*sides, rows, diffuse_heads)
+    ranking = ranking or empty_ranking(q, k)
+    selection = Selection(rule, probes, *ranking, diffuse_heads=diffuse_heads)
+    selection, mask = grouping.arranged(
+        q, k, mask, selection, order, exact_queries, exact_keys, rows
+    )
     if is_native:
         return Selected(*native.launch_selected(plan, q, k, v, mask, options, selection), order)
     out, lse, blocks = _selection.run(

@@ -8,15 +8,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .masks import HIDING_DEPTH, narrowed, without_repeats
-from .recipes import SAMPLE, TILE, sampled_ranks
+from .recipes import TILE
 from .shapes import repeat_heads
 from .sparsity import Selection, constant
 
 Ranges = Sequence[tuple[int, int]]
 Order = tuple[Tensor, Tensor]  # of queries and of keys
 
-LEVELS = 127  # of a sketch, on each side of 0
-_DEVIATIONS = 3  # of the widest channel, that the sketch's levels cover
 _PINNED, _FREE, _HIDDEN = range(3)  # in the order of their places
 
 
@@ -24,8 +22,6 @@ class Grouping(NamedTuple):
     """What regrouping needs of q or of k. All but `rows` are contiguous."""
 
     rows: Tensor
-    centre: Tensor  # float32 (batch, heads, head_dim)
-    gain: Tensor  # likewise; a row's sketch is round((row - centre) * gain), within +-127
     order: Tensor  # int32 (batch, heads, length): the row at each place
     spans: Tensor  # int32 (batch, heads, 2): the first place that may move, and how many
 
@@ -33,21 +29,8 @@ class Grouping(NamedTuple):
 def groupings(
     q: Tensor, k: Tensor, mask: Tensor | None, exact_queries: Ranges, exact_keys: Ranges
 ) -> tuple[Grouping, Grouping]:
-    """The starting orders, and the sketch that weighs each channel by its effect on the scores."""
-    *q_places, q_sample = _start(q, exact_queries, None)
-    *k_places, k_sample = _start(k, exact_keys, None if mask is None else hidden_keys(mask, k))
-    heads = q.shape[1], k.shape[1]
-    sample = torch.cat([q_sample, k_sample], 1).float().nan_to_num_(0, 0, 0)
-    centre = sample.mean(2, keepdim=True)
-    deviation = torch.linalg.vector_norm(sample - centre, 1, 2)  # SAMPLE times the mean
-    of_q, of_k = deviation.split_with_sizes(heads, 1)
-    of_group = of_q if heads[0] == heads[1] else of_q.unflatten(1, (heads[1], -1)).mean(2)
-    other = torch.cat([repeat_heads(of_k, q), of_group], 1)
-    widest = (deviation * other).amax(-1, keepdim=True)
-    gain = (other / widest * (SAMPLE * LEVELS / _DEVIATIONS)).nan_to_num_(0, 0, 0)
-    q_centre, k_centre = (x.contiguous() for x in centre[:, :, 0].split_with_sizes(heads, 1))
-    q_gain, k_gain = (x.contiguous() for x in gain.split_with_sizes(heads, 1))
-    return Grouping(q, q_centre, q_gain, *q_places), Grouping(k, k_centre, k_gain, *k_places)
+    hidden = None if mask is None else hidden_keys(mask, k)
+    return _start(q, exact_queries, None), _start(k, exact_keys, hidden)
 
 
 def unchanged_order(x: Tensor) -> Tensor:
@@ -59,7 +42,7 @@ def arranged(
     q: Tensor,
     k: Tensor,
     mask: Tensor | None,
-    rule: Tensor,
+    selection: Selection,
     order: Order | None,
     exact_queries: Ranges,
     exact_keys: Ranges,
@@ -70,41 +53,38 @@ def arranged(
     if mask is not None and key_order is not None:
         mask = _key_mask(mask, k).expand(*q.shape[:2], -1)
         mask = mask.gather(2, repeat_heads(key_order, q).long())[:, :, None]
-    pinned_queries = _pinned_blocks(q, exact_queries, query_order, block_queries)
-    pinned_keys = _pinned_blocks(k, exact_keys, key_order, TILE)
-    return Selection(rule, query_order, key_order, pinned_queries, pinned_keys), mask
+    return selection._replace(
+        query_order=query_order,
+        key_order=key_order,
+        pinned_queries=_pinned_blocks(q, exact_queries, query_order, block_queries),
+        pinned_keys=_pinned_blocks(k, exact_keys, key_order, TILE),
+    ), mask
 
 
-def _start(x: Tensor, pinned: Ranges, hidden: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    """An order with pinned rows first and hidden rows last, the span between, and its sample."""
+def _start(x: Tensor, pinned: Ranges, hidden: Tensor | None) -> Grouping:
+    """An order with pinned rows first and hidden rows last, and the span between."""
     batch, heads, length, _ = x.shape
     if hidden is None:
-        order, spans, sampled = constant(_unmasked_start, x, tuple(pinned), length)
-        sample = x.index_select(2, sampled)
+        order, spans = constant(_unmasked_start, x, tuple(pinned), length)
     else:
-        kinds = constant(_kinds, x, tuple(pinned), length).where(~hidden, _HIDDEN)
-        order, spans, sampled = _sorted_by(kinds)
-        sample = x.gather(2, sampled[..., None].expand(batch, heads, -1, x.shape[3]))
+        order, spans = _sorted_by(
+            constant(_kinds, x, tuple(pinned), length).where(~hidden, _HIDDEN)
+        )
     # The kernels write to the order.
     order = order.expand(batch, heads, -1).clone(memory_format=torch.contiguous_format)
-    return order, spans.expand(batch, heads, -1).contiguous(), sample
+    return Grouping(x, order, spans.expand(batch, heads, -1).contiguous())
 
 
-def _unmasked_start(
-    pinned: Ranges, length: int, device: torch.device
-) -> tuple[Tensor, Tensor, Tensor]:
+def _unmasked_start(pinned: Ranges, length: int, device: torch.device) -> tuple[Tensor, Tensor]:
     if pinned:
         return _sorted_by(_kinds(pinned, length, device))
     places = torch.arange(length, dtype=torch.int32, device=device)
-    spans = torch.arange(0, length + 1, length, dtype=torch.int32, device=device)  # 0 and length
-    return places, spans, sampled_ranks(length, device)
+    return places, torch.arange(0, length + 1, length, dtype=torch.int32, device=device)
 
 
-def _sorted_by(kinds: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    order = kinds.argsort(dim=-1, stable=True)
+def _sorted_by(kinds: Tensor) -> tuple[Tensor, Tensor]:
     spans = torch.stack([kinds == _PINNED, kinds == _FREE], -2).sum(-1, dtype=torch.int32)
-    places = spans[..., :1] + sampled_ranks(spans[..., 1:], order.device)
-    return order.int(), spans, order.gather(-1, places.clamp_max(order.shape[-1] - 1))
+    return kinds.argsort(dim=-1, stable=True).int(), spans
 
 
 def _kinds(pinned: Ranges, length: int, device: torch.device) -> Tensor:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 import torch
 from torch import Tensor
 
+from .recipes import TILE
 from .tracing import is_traced
 from .types import NO_WINDOW, Options
 
@@ -17,19 +18,40 @@ _Tensors = TypeVar("_Tensors")
 
 HIDDEN, ESTIMATED, COMPUTED = range(3)  # the entries of a block map
 
-# Dropping a block is safe only where attention is uneven, so the default also keeps each block
-# whose mass is at least this floor times the mean. docs/sparse.md has the measurements.
-_DEFAULT_CDF, _DEFAULT_FLOOR = 0.999, 0.1
+DEFAULT_MAX_ERROR = 0.02
+
+# As in csrc/abi/sparse.h.
+POOL, TIERS = 32, 32
+PROBES, FEW_PROBES = 256, 64  # sampled queries of a head: for a budget, and for a plan with none
+
+
+class Ranking(NamedTuple):
+    """What a plan keeps of a selection."""
+
+    # uint8, with room for blocks of 128 queries. It starts with (batch, heads, query blocks, key
+    # blocks), for the blocks of the kernel that wrote it. A head computes its first few tiers.
+    tiers: Tensor
+    limits: Tensor  # float32 (batch, heads, 2): on the error of all probes, and of any one
+
+
+def empty_ranking(q: Tensor, k: Tensor) -> Ranking:
+    blocks = count_blocks((q.shape[2], k.shape[2]), (TILE, TILE))
+    tiers = q.new_empty((*q.shape[:2], *blocks), dtype=torch.uint8)
+    return Ranking(tiers, q.new_empty((*q.shape[:2], 2), dtype=torch.float32))
 
 
 class Selection(NamedTuple):
     """How to choose key blocks. All are contiguous."""
 
-    rule: Tensor  # float32 (heads, 3): topk, cdf and floor
-    query_order: Tensor | None  # int32 (batch, heads, length): the row at each place
-    key_order: Tensor | None
-    pinned_queries: Tensor | None  # bool (batch, heads, query blocks), after ordering
-    pinned_keys: Tensor | None  # bool (batch, KV heads, key blocks)
+    rule: Tensor | None  # float32 (heads, 3): topk, cdf and max_error. None reuses the ranking.
+    probes: int
+    tiers: Tensor
+    limits: Tensor
+    query_order: Tensor | None = None  # int32 (batch, heads, length): the row at each place
+    key_order: Tensor | None = None
+    pinned_queries: Tensor | None = None  # bool (batch, heads, query blocks), after ordering
+    pinned_keys: Tensor | None = None  # bool (batch, KV heads, key blocks)
+    diffuse_heads: Tensor | None = None  # bool (batch, KV heads): those that stay dense
 
 
 def regrouping_obstacle(lengths: BlockSize, has_mask_rows: bool, options: Options) -> str | None:
@@ -44,16 +66,17 @@ def count_blocks(lengths: tuple[int, int], size: BlockSize) -> tuple[int, int]:
     return (lengths[0] + size[0] - 1) // size[0], (lengths[1] + size[1] - 1) // size[1]
 
 
-def rule_of(topk: Share, cdf: Share, q: Tensor) -> Tensor:
-    """float32 (heads, 3), made with no copy from the host, which would wait for the GPU."""
-    floor = math.inf
-    if topk is None and cdf is None:
-        cdf, floor = _DEFAULT_CDF, _DEFAULT_FLOOR
-    rule = constant(_filled, q, (_numbers(topk), _numbers(cdf), (floor,)), q.shape[1])
-    for column, share in enumerate((topk, cdf)):
+def rule_of(topk: Share, cdf: Share, max_error: Share, q: Tensor) -> tuple[Tensor, int]:
+    """The rule, and the probes that it needs. Nothing is copied from the host, which would wait."""
+    if topk is None and cdf is None and max_error is None:
+        max_error = DEFAULT_MAX_ERROR
+    shares = topk, cdf, math.inf if max_error is None else max_error
+    rule = constant(_filled, q, tuple(_numbers(share) for share in shares), q.shape[1])
+    for column, (share, safest) in enumerate(zip(shares, (1, 1, 0), strict=True)):
         if isinstance(share, Tensor):  # its values cannot be checked, so a NaN keeps every block
-            rule = rule.select_scatter(share.detach().float().nan_to_num(1).clamp(0, 1), 1, column)
-    return rule
+            checked = share.detach().float().nan_to_num(safest).clamp(0, 1)
+            rule = rule.select_scatter(checked, 1, column)
+    return rule, 0 if max_error is None else PROBES
 
 
 def per_head(values: Share, q: Tensor) -> Tensor:

@@ -60,7 +60,7 @@ def _run_route(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, route: Rout
     if q.dim() != 4:
         return _run_folded(q, k, v, mask, route)
     if plan.is_sparse:
-        pattern = sparse.Pattern(sparsity.rule_of(plan.topk, None, q))
+        pattern = sparse.Pattern(*sparsity.rule_of(plan.topk, None, None, q))
         return sparse.run_selected(plan, q, k, v, mask, options, pattern)[:2]
     if plan.backend == "reference":
         return run_reference(plan, q, k, v, mask, options)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .._backends import sparse
 from .._core import grouping, settings, tracing
+from .._core.sparsity import Ranking, empty_ranking
 from .._core.types import Options, SparseCall
 from . import attention, define, dispatch
 
@@ -18,31 +19,36 @@ from . import attention, define, dispatch
 class Sparsity(NamedTuple):
     """The arguments that only a sparse call has, as the op takes them."""
 
-    rule: Tensor | None  # None with a block mask
-    is_default_rule: bool
-    regroup: bool | None
-    query_order: Tensor | None
-    key_order: Tensor | None
-    exact_queries: Sequence[int]  # starts and stops in turn
-    exact_keys: Sequence[int]
-    block_mask: Tensor | None
-    block_queries: int
-    block_keys: int
-    with_density: bool
-    with_order: bool
+    rule: Tensor | None = None  # None with a block mask, or a ranking to reuse
+    probes: int = 0
+    tiers: Tensor | None = None
+    limits: Tensor | None = None
+    is_default_rule: bool = False
+    regroup: bool | None = None
+    query_order: Tensor | None = None
+    key_order: Tensor | None = None
+    exact_queries: Sequence[int] = ()  # starts and stops in turn
+    exact_keys: Sequence[int] = ()
+    block_mask: Tensor | None = None
+    block_queries: int = 0
+    block_keys: int = 0
+    with_density: bool = False
+    with_order: bool = False
+    with_ranking: bool = False
 
 
 _SCHEMA = (
-    "Tensor q, Tensor k, Tensor v, Tensor? rule, bool is_default_rule, bool? regroup, "
-    "Tensor? query_order, Tensor? key_order, SymInt[] exact_queries, SymInt[] exact_keys, "
-    "Tensor? block_mask, int block_queries, int block_keys, bool with_density, bool with_order"
+    "Tensor q, Tensor k, Tensor v, Tensor? rule, int probes, Tensor? tiers, Tensor? limits, "
+    "bool is_default_rule, bool? regroup, Tensor? query_order, Tensor? key_order, "
+    "SymInt[] exact_queries, SymInt[] exact_keys, Tensor? block_mask, int block_queries, "
+    "int block_keys, bool with_density, bool with_order, bool with_ranking"
 )
 
 
 def run(
     q: Tensor, k: Tensor, v: Tensor, sparsity: Sparsity, mask: Tensor | None, options: Options
 ) -> list[Tensor]:
-    """The output, then those asked for of the log-sum-exp, the density and the two orders."""
+    """The output, then if asked for the log-sum-exp, the density, the orders, the ranking."""
     return list((_op if tracing.is_traced(q) else _kernel)(q, k, v, *sparsity, mask, options))
 
 
@@ -64,7 +70,8 @@ def _sparsely(
 ) -> list[Tensor]:
     call = route.plan, q, k, v, mask, route.options
     if sparsity.block_mask is None:
-        return _results(q, k, sparsity, *sparse.run_selected(*call, _pattern(sparsity)))
+        pattern = _pattern(q, k, sparsity)
+        return _results(q, k, sparsity, *sparse.run_selected(*call, pattern), pattern.ranking)
     size = sparsity.block_queries, sparsity.block_keys
     out, lse = sparse.run_block_mask(*call, sparsity.block_mask, size)
     return _results(q, k, sparsity, out, lse)
@@ -87,24 +94,33 @@ def _results(
     lse: Tensor | None,
     blocks: Tensor | None = None,
     order: grouping.Order | None = None,
+    ranking: Ranking | None = None,
 ) -> list[Tensor]:
     results = [out] if lse is None else [out, lse]
     if sparsity.with_density:
         results.append(_density(q, sparsity.block_mask, blocks))
     if sparsity.with_order:
         results.extend(order or [grouping.unchanged_order(x) for x in (q, k)])
+    if sparsity.with_ranking:
+        results.extend(ranking or _dense_ranking(q, k))
     return results
 
 
-def _pattern(sparsity: Sparsity) -> sparse.Pattern:
-    assert sparsity.rule is not None
+def _dense_ranking(q: Tensor, k: Tensor) -> Ranking:
+    return Ranking(*(x.zero_() for x in empty_ranking(q, k)))
+
+
+def _pattern(q: Tensor, k: Tensor, sparsity: Sparsity) -> sparse.Pattern:
+    ranking = _dense_ranking(q, k) if sparsity.with_ranking else None
+    if sparsity.tiers is not None and sparsity.limits is not None:
+        ranking = Ranking(sparsity.tiers, sparsity.limits)
     query_order, key_order = sparsity.query_order, sparsity.key_order
     order = None if query_order is None or key_order is None else (query_order, key_order)
     exact_queries, exact_keys = (
         tuple(zip(ends[::2], ends[1::2], strict=True))
         for ends in (sparsity.exact_queries, sparsity.exact_keys)
     )
-    return sparse.Pattern(sparsity.rule, order, exact_queries, exact_keys)
+    return sparse.Pattern(sparsity.rule, sparsity.probes, ranking, order, exact_queries, exact_keys)
 
 
 def _density(q: Tensor, given: Tensor | None, blocks: Tensor | None) -> Tensor:
@@ -121,6 +137,8 @@ def _shapes_only(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> list[Tenso
         results.append(q.new_empty(q.shape[:2], dtype=torch.float32))
     if sparsity.with_order:
         results.extend(x.new_empty(x.shape[:3], dtype=torch.int32) for x in (q, k))
+    if sparsity.with_ranking:
+        results.extend(empty_ranking(q, k))
     return results
 
 

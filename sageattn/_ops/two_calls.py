@@ -10,11 +10,10 @@ from torch import Tensor
 from .._backends.native import attention as native
 from .._backends.native import library
 from .._core import checks, grouping, masks, memory_order, shapes, torch_private, tracing, watch
-from .._core.recipes import EXACT
 from .._core.types import Options, Plan, Problem, Result, scale_of
 from .._plan import attention as planner
 from ..reference import _guard, _rounding
-from . import attention, dispatch
+from . import attention, dispatch, kept_heads
 
 _MARGIN = 1.25  # later queries may be this much larger than their sample
 
@@ -27,17 +26,9 @@ class _Copies(NamedTuple):
     v: Tensor
 
 
-class _Kept(NamedTuple):
-    """The KV heads of one sample that stay in 16 bits."""
-
-    sample: int
-    heads: Tensor  # their numbers
-    copies: _Copies
-
-
 class _Packed(NamedTuple):
     data: Tensor
-    kept: list[_Kept]
+    kept: list[kept_heads.KeptHeads]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -121,30 +112,13 @@ def _packed(
     is_kept = (tripped.unflatten(1, (k.shape[1], -1)).any(2) | cancels).cpu()
     if is_kept.all():
         return None
-
-    q, kept = q if has_queries else q[:, :, :0], []
-    for sample in is_kept.any(1).nonzero().flatten().tolist():
-        heads = is_kept[sample].nonzero().flatten().to(k.device)
-        copies = (_of_heads(x, sample, heads, k.shape[1]) for x in (q, k, v))
-        kept.append(_Kept(sample, heads, _Copies(*copies)))
-    return _Packed(data, kept)
+    return _Packed(data, kept_heads.copied(is_kept, q if has_queries else q[:, :, :0], k, v))
 
 
 def _queries_like(keys: Tensor, no_queries: Tensor) -> Tensor:
     """With no sample: one query for each head, of a typical key's size, and with equal channels."""
     size = keys.abs().mean(3, keepdim=True).sort(2).values[:, :, keys.shape[2] // 2, None]
     return shapes.repeat_heads(size.expand(-1, -1, -1, keys.shape[3]), no_queries)
-
-
-def _of_heads(x: Tensor, sample: int, heads: Tensor, kv_heads: int) -> Tensor:
-    """The part of a 4-D tensor that goes with these KV heads. A mask may have one for all."""
-    x = x[min(sample, len(x) - 1)]
-    is_shared = len(x) < kv_heads
-    return (x if is_shared else _by_kv_head(x, kv_heads)[heads].flatten(0, 1))[None]
-
-
-def _by_kv_head(of_sample: Tensor, kv_heads: int) -> Tensor:
-    return torch.unflatten(of_sample, 0, (kv_heads, -1))
 
 
 def run(held: Quantized, q: Tensor | None, with_lse: bool) -> Result:
@@ -175,20 +149,11 @@ def run(held: Quantized, q: Tensor | None, with_lse: bool) -> Result:
         unserved = q.new_zeros(q.shape[:2], dtype=torch.bool)
     _, lse = native.launch_quantized(plan, content.data, q, out, problem.k, mask, options, unserved)
 
-    report, kv_heads = watch.new_entry(out), problem.k[1]
-    mask = None if mask is None else masks.without_repeats(mask[(None,) * (4 - mask.dim())])
-    for sample, heads, copies in content.kept:
-        own_q, own_mask = (
-            None if x is None else _of_heads(x, sample, heads, kv_heads) for x in (q, mask)
-        )
-        inputs = copies.q if own_q is None else own_q, copies.k, copies.v, own_mask
-        results = native.launch(Plan(EXACT, plan.backend), *inputs, options)
-        for whole, part in zip((out, lse), results, strict=True):
-            if whole is not None and part is not None:
-                _by_kv_head(whole[sample], kv_heads)[heads] = _by_kv_head(part[0], len(heads))
-        for marks, mark in ((unserved, False), (report, True)):
-            if marks is not None:
-                _by_kv_head(marks[sample], kv_heads).index_fill_(0, heads, mark)
+    report = watch.new_entry(out)
+    for kept in content.kept:
+        kept.attend_into((out, lse), plan.backend, q, mask, options)
+        kept.mark(unserved, False)
+        kept.mark(report, True)
     if unserved is not None:
         _refuse(unserved, out, lse)
     return out, lse

@@ -10,7 +10,8 @@ from .._core.recipes import EXACT, RECIPES, Recipe, padded_dim
 from .._core.types import MAX_COUNT, MAX_HEAD_DIM, NO_WINDOW, Hardware, Options, Plan, Problem
 from . import cost
 
-_REGROUPING_TOKENS = 8192  # below this, regrouping takes longer than the blocks that it saves
+# With fewer, regrouping takes longer than the blocks that it saves.
+_REGROUPING_QUERIES, _REGROUPING_KEYS = 4096, 8192
 _SELECTION_KEYS = 4096  # with fewer, choosing blocks takes about as long as it can save
 
 
@@ -182,8 +183,11 @@ def _obstacle(options: Options, problem: Problem) -> _Obstacle | None:
 
 
 def _as_the_variable_asks(plan: Plan, options: Options, problem: Problem) -> Plan:
-    """SAGEATTN_SPARSE makes long self-attention sparse, where "auto" quantizes it."""
-    is_long = problem.may_be_sparse and problem.q[2] == problem.k[2] >= _REGROUPING_TOKENS
+    """SAGEATTN_SPARSE makes long self-attention sparse, where "auto" quantizes it.
+
+    A stream's keys include its past, so they may outnumber its queries.
+    """
+    is_long = problem.may_be_sparse and problem.q[2] <= problem.k[2] and _is_long(problem)
     if not (is_long and plan.qk_dtype and options.precision == "auto" and options.auto_sparse):
         return plan
     level, regroups = settings.sparse_level(options.auto_sparse), _regroups(options, problem, None)
@@ -198,7 +202,7 @@ def _with_selection(plan: Plan, options: Options, hardware: Hardware, problem: P
     assert problem.sparse_call is not None
     regroups = _regroups(options, problem, problem.sparse_call.regroup)
     is_short = options.precision == "auto" and problem.k[2] < _SELECTION_KEYS
-    # Without regrouping, a mean query speaks too poorly for its block to be safe untuned.
+    # Without regrouping, a budget seldom leaves out enough blocks to pay for measuring it.
     if is_short or (problem.sparse_call.is_default_rule and not regroups):
         return plan
     # On RDNA3 a quantized block costs what a float16 one does, so `auto` is not quantized when
@@ -207,7 +211,7 @@ def _with_selection(plan: Plan, options: Options, hardware: Hardware, problem: P
     only_skipping_pays = target and target.is_amd and target.cost_model is None
     if not plan.qk_dtype and only_skipping_pays and cost.is_long(work, hardware.multiprocessors):
         plan = _dense(options, hardware, problem._replace(must_quantize=True))
-    # The estimate needs centred keys, which only the quantized recipes have.
+    # The tail is made of packed tiles, which only the quantized recipes have.
     return replace(plan, is_sparse=True, regroups=regroups) if plan.qk_dtype else plan
 
 
@@ -225,4 +229,8 @@ def _regroups(options: Options, problem: Problem, asked: bool | None) -> bool:
         return asked
     lengths = problem.q[2], problem.k[2]
     obstacle = sparsity.regrouping_obstacle(lengths, problem.has_mask_rows, options)
-    return min(lengths) >= _REGROUPING_TOKENS and obstacle is None
+    return _is_long(problem) and obstacle is None
+
+
+def _is_long(problem: Problem) -> bool:
+    return problem.q[2] >= _REGROUPING_QUERIES and problem.k[2] >= _REGROUPING_KEYS

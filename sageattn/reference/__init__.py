@@ -18,8 +18,8 @@ from .._core.masks import Visibility
 from .._core.recipes import TILE
 from .._core.shapes import repeat_heads
 from .._core.types import NO_WINDOW, Options, scale_of
-from . import _exp_log, _guard, _regrouping, _selection
-from ._operands import ROUNDINGS, Operands, by_query_chunks
+from . import _exp_log, _guard, _operands, _regrouping, _selection
+from ._operands import by_query_chunks
 
 __all__ = ["accurate", "exact", "fast", "fast_int8", "guard", "merge", "regroup", "sparse"]
 
@@ -114,7 +114,9 @@ def guard(
 
     `recipe` is "fast", "fast_int8", "accurate" or "fp8".
     """
-    operands = _operands_of(recipe, q, k, v, attn_mask, Options(is_causal, window_size, sm_scale))
+    operands = _operands.of_call(
+        recipe, q, k, v, attn_mask, Options(is_causal, window_size, sm_scale)
+    )
     return _guard.failures(operands, *by_query_chunks(q, k, operands.attend))
 
 
@@ -129,10 +131,10 @@ def regroup(
 ) -> tuple[Tensor, Tensor]:
     """The query and the key at each place after regrouping: int32 (batch, heads, length).
 
-    `attn_mask` is the same for every query.
+    `attn_mask` is the same for every query. The kernels find another order of the same quality.
     """
-    queries, keys = grouping.groupings(q, k, attn_mask, exact_queries, exact_keys)
-    return _regrouping.regrouped(queries, block_queries), _regrouping.regrouped(keys, TILE)
+    sides = grouping.groupings(q, k, attn_mask, exact_queries, exact_keys)
+    return _regrouping.regrouped(*sides, block_queries)
 
 
 def sparse(
@@ -147,6 +149,7 @@ def sparse(
     recipe: str = "fast",
     topk: sparsity.Share = None,
     cdf: sparsity.Share = None,
+    max_error: sparsity.Share = None,
     exact_queries: Sequence[tuple[int, int]] = (),
     exact_keys: Sequence[tuple[int, int]] = (),
     order: tuple[Tensor, Tensor] | None = None,
@@ -158,11 +161,13 @@ def sparse(
     `recipe` is "fast", "fast_int8", "accurate", "fp8" or "exact". `order` is a result of `regroup`.
     The map is uint8 (batch, heads, query blocks, key blocks), in that order of tokens: 0 where
     hidden, 1 where estimated and 2 where computed. One given as `blocks` replaces the selection.
-    With neither `topk` nor `cdf` the default rule runs, even on a call that would stay dense.
+    With no `topk`, `cdf` or `max_error` the default budget applies, even to a call or a head that
+    would stay dense.
     """
-    rule = sparsity.rule_of(topk, cdf, q)
+    rule = sparsity.rule_of(topk, cdf, max_error, q)
+    selection = sparsity.Selection(*rule, *sparsity.empty_ranking(q, k))
     selection, mask = grouping.arranged(
-        q, k, attn_mask, rule, order, exact_queries, exact_keys, block_queries
+        q, k, attn_mask, selection, order, exact_queries, exact_keys, block_queries
     )
     options = Options(is_causal, window_size, sm_scale)
     return _selection.run(recipe, q, k, v, mask, options, selection, block_queries, blocks)
@@ -201,18 +206,5 @@ def run_recipe(
     is_causal, window, scale = options[:3]
     if name == "exact" or q.numel() == 0 or k.numel() == 0:
         return exact(q, k, v, is_causal, scale, attn_mask=mask, window_size=window)
-    operands = _operands_of(name, q, k, v, mask, options, sample)
+    operands = _operands.of_call(name, q, k, v, mask, options, sample)
     return _guard.applied(operands, *by_query_chunks(q, k, operands.attend), TILE, tripped)
-
-
-def _operands_of(
-    name: str,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    options: Options,
-    sample: Tensor | None = None,
-) -> Operands:
-    visibility = Visibility(q.shape[2], k.shape[2], options.is_causal, options.window, mask)
-    return Operands(ROUNDINGS[name], q, k, v, scale_of(q, options.scale), visibility, sample)

@@ -19,10 +19,8 @@ _FEWEST_CHANNELS, _FEW_CHANNELS, _LEAST_NARROW_OUTPUT, _LEAST_OUTPUT = 3.4, 9, 0
 _FEWEST_KEYS, _ENOUGH_CHANNELS = 64, 64
 
 
-def failures(
-    operands: Operands, out: Tensor, lse: Tensor, is_estimated: Tensor | None = None
-) -> Tensor:
-    """Bool (batch, heads, queries), from the quantized results. `is_estimated` has that shape."""
+def failures(operands: Operands, out: Tensor, lse: Tensor) -> Tensor:
+    """Bool (batch, heads, queries), from the quantized results."""
     deviation = _deviation(operands.v, operands.live)
     total = deviation.sum(2)
     # V's variation lies in as many channels as this, if they were equal.
@@ -31,8 +29,6 @@ def failures(
     is_unfit = (spread < _FEWEST_CHANNELS) | ~operands.v.isfinite().flatten(2).all(2)
 
     of_cancellation = _per_query_head(_LEAST_OUTPUT * total, operands) / _keys(operands).sqrt()
-    if is_estimated is not None:  # an estimate is a mean, and smaller than what it stands for
-        of_cancellation = of_cancellation * ~is_estimated
     of_narrowness = (_LEAST_NARROW_OUTPUT * total / spread).where(spread < _FEW_CHANNELS, 0)
     of_range = _per_query_head(torch.maximum(_unserved_size(operands), of_narrowness), operands)
     is_small = out.double().abs().sum(3) < torch.maximum(of_range, of_cancellation)
@@ -45,13 +41,12 @@ def applied(
     lse: Tensor,
     block_queries: int,
     tripped: Tensor | None,
-    is_estimated: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The results, with exact attention in each block of queries in which one fails.
 
     It marks the heads that have such a block in `tripped`.
     """
-    failed = failures(operands, out, lse, is_estimated)
+    failed = failures(operands, out, lse)
     if tripped is not None:
         tripped |= failed.any(2)
     if not failed.any():
@@ -106,7 +101,7 @@ def _is_noisy(operands: Operands) -> Tensor:
     if operands.rounding.scores is _rounding.to_e4m3:
         variance = (norm * k_norm * _E4M3_NOISE) ** 2 * 2 / rounded.shape[3]
     else:
-        k_scale = operands.k_scale.flatten(2).amax(2, keepdim=True).double()
+        k_scale = operands.keys.scale.flatten(2).amax(2, keepdim=True).double()
         variance = (k_norm**2 + (norm**2 + operands.rounding.dropped_steps**2) * k_scale**2) / 12
     # Rotating a row whose other half is 0 gives each number twice, and both round the same way.
     live_channels = (_deviation(operands.k, operands.live) > 0).sum(2).clamp_min(1)

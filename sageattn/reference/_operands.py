@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from .._core.masks import HIDING_DEPTH, Visibility
 from .._core.recipes import TILE
 from .._core.shapes import repeat_heads
+from .._core.sparsity import POOL
+from .._core.types import Options, scale_of
 from . import _rounding
 from ._rounding import in_groups
 
@@ -59,12 +62,13 @@ ROUNDINGS = {  # by the name of their recipe
 }
 
 
-class Tail(NamedTuple):
-    """The tiles that each query leaves out, and the partial result that stands for them."""
+class Keys(NamedTuple):
+    """Keys, or pools of them, with their values. Each has the heads of q."""
 
-    left_out: Tensor  # bool (batch, heads, queries, tiles)
-    log2_mass: Tensor  # (batch, heads, queries, 1), against the centred K
-    value: Tensor  # (batch, heads, queries, head_dim)
+    rounded: Tensor  # (batch, heads, tiles, TILE, padded head dim)
+    scale: Tensor  # of each tile
+    values: Tensor  # rounded
+    row_scale: Tensor | None  # of int8 values
 
 
 class Operands:
@@ -84,23 +88,45 @@ class Operands:
         seen_by = visibility if sample is None else Visibility(1, keys, mask=visibility.mask)
         live = _live_keys(q, k, seen_by)
         # Strides, and padding at the end, would change the order of a sum.
-        self._used = max(1, int((live * torch.arange(1, keys + 1, device=q.device)).max()))
+        used = max(1, int((live * torch.arange(1, keys + 1, device=q.device)).max()))
         k, v = (x.float().where(live[..., None], 0).contiguous() for x in (k, v))
         self.q, self.k, self.v, self.live, self.visibility = q.contiguous(), k, v, live, visibility
         self.rounding, self.scale = rounding, scale
 
         queries = _rounding.sample_queries(self.q if sample is None else sample, k.shape[1])
         centre, balance = _rounding.centre_and_balance(queries, _rounding.sample_keys(k, live), k)
-        centred = _rounding.rotate((k - centre).where(live[..., None], 0) * balance.reciprocal())
-        by_tile = in_groups(centred.mT).movedim(2, 4).contiguous()
-        self._k, self.k_scale = (repeat_heads(x, q) for x in rounding.scores(by_tile, (3, 4)))
-        self.k_norm = repeat_heads(centred.double().norm(dim=3).amax(2)[..., None, None], q)[..., 0]
+        self._centre, self._key_gain = centre, balance.reciprocal()
+        rotated = self._rotated(k.where(live[..., None], centre))
+        self.k_norm = repeat_heads(rotated.double().norm(dim=3).amax(2)[..., None, None], q)[..., 0]
         self._balance = repeat_heads(balance, q)
         # Centring K lowered each row's scores by a constant, which its log-sum-exp gets back.
         self._shift = (self.q.float() * repeat_heads(centre, q)).sum(-1, keepdim=True) * scale
 
         self.values = rounding.values(v, live)
-        self._v = repeat_heads(self.values.rounded[:, :, : self._used].contiguous(), q)
+        self.keys = self._packed(rotated, self.values, slice(used))
+
+    def _rotated(self, k: Tensor) -> Tensor:
+        return _rounding.rotate((k - self._centre) * self._key_gain)
+
+    def _packed(self, rotated: Tensor, values: _rounding.Values, rows: slice) -> Keys:
+        by_tile = in_groups(rotated.mT).movedim(2, 4).contiguous()
+        of_keys = *self.rounding.scores(by_tile, (3, 4)), values.rounded[:, :, rows].contiguous()
+        rounded, scale, of_values = (repeat_heads(x, self.q) for x in of_keys)
+        row_scale = values.row_scale
+        row_scale = None if row_scale is None else repeat_heads(row_scale[..., rows], self.q)
+        return Keys(rounded, scale, of_values, row_scale)
+
+    @cached_property
+    def pools(self) -> Keys:
+        """The mean of every POOL keys and of their values, in the inputs' type and then rounded.
+
+        A key that is not live counts as the centre. V's channels keep their scales.
+        """
+        centred = (self.k - self._centre).where(self.live[..., None], 0)
+        k, v = (in_groups(in_groups(x.mT).flatten(3), POOL).mean(4).mT for x in (centred, self.v))
+        k, v = (x.to(self.q.dtype).float() for x in (k + self._centre, v))
+        values = self.rounding.values(torch.cat([self.v, v], 2), pad(self.live, (0, v.shape[2])))
+        return self._packed(self._rotated(k), values, slice(self.v.shape[2], None))
 
     def rounded_queries(self, q: Tensor) -> tuple[Tensor, Tensor]:
         """With the scale that turns their product with K into log2 units."""
@@ -109,46 +135,69 @@ class Operands:
         score_scale = min(abs(self.scale) * math.log2(math.e) / rounded.shape[-1], HUGE)
         return rounded, (step * score_scale).clamp_max(HUGE)
 
-    def scores(self, q: Tensor) -> tuple[Tensor, Tensor]:
+    def scores(self, q: Tensor, keys: Keys) -> tuple[Tensor, Tensor]:
         """(batch, heads, rows, tiles, TILE) for these rows, and the log2 units of each."""
         rounded, step = self.rounded_queries(q)
-        scores = (rounded @ self._k.flatten(2, 3).mT).unflatten(-1, (-1, TILE))
-        return scores, step[..., None] * self.k_scale.transpose(2, 3)
+        scores = (rounded @ keys.rounded.flatten(2, 3).mT).unflatten(-1, (-1, TILE))
+        return scores, step[..., None] * keys.scale.transpose(2, 3)
 
-    def attend(self, rows: slice, tail: Tail | None = None) -> tuple[Tensor, Tensor]:
-        """These rows' output and log-sum-exp. `tail` holds only these rows."""
-        mask, used = self.visibility.mask, self._used
-        bias, peak = bias_and_peak(self.visibility, rows, self.q.device)
+    def attend(self, rows: slice, left_out: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """These rows' output and log-sum-exp.
+
+        `left_out` is bool (batch, heads, these rows, tiles). Those tiles count as their pools.
+        """
+        q, mask = self.q[..., rows, :], self.visibility.mask
+        bias, peak = bias_and_peak(self.visibility, rows, q.device)
         bias = in_groups(bias, TILE, -math.inf)
-        hidden = bias.isneginf() if tail is None else bias.isneginf() | tail.left_out[..., None]
-        scores, step = self.scores(self.q[..., rows, :])
+        hidden = bias.isneginf() if left_out is None else bias.isneginf() | left_out[..., None]
+        scores, step = self.scores(q, self.keys)
         scores, base = scores.masked_fill(hidden, -math.inf), torch.zeros(())
         if mask is not None and mask.is_floating_point():
             scores, step, base = _with_bias(scores, step, bias, peak[..., None])
+        parts = [(self.keys, *self._weights(scores, step, base, hidden))]
+        if left_out is not None:
+            hidden = ~in_groups(left_out.repeat_interleave(TILE // POOL, -1))
+            scores, step = self.scores(q, self.pools)
+            scores, base = scores.masked_fill(hidden, -math.inf), torch.tensor(math.log2(POOL))
+            parts.append((self.pools, *self._weights(scores, step, base, hidden)))
+
+        row_top = (
+            torch.cat([top for _, _, top in parts], -2).amax(-2).nan_to_num(math.nan, neginf=0)
+        )
+        total = sums = torch.zeros(())
+        for keys, p, top in parts:
+            p = (p * torch.exp2(top - row_top[..., None])).flatten(-2)[..., : keys.values.shape[2]]
+            total = total + p.sum(-1, keepdim=True)
+            if keys.row_scale is not None:
+                p = _rounding.unsigned_bytes(p * keys.row_scale)
+            sums = sums + p @ keys.values
+        lse = (row_top + total.log2()) * math.log(2) + self._shift[..., rows, :] + peak
+        is_empty, (_, channel_scale, _, centre) = total == 0, self.values
+        out = sums / total.masked_fill(is_empty, 1) * repeat_heads(channel_scale, q)
+        if centre is not None:
+            out = out + ~is_empty * repeat_heads(centre, q)
+        return out, lse.masked_fill(is_empty, -math.inf)[..., 0]
+
+    def _weights(
+        self, scores: Tensor, step: Tensor, base: Tensor, hidden: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """P relative to each tile's top score, and that score in log2 units."""
         p, top = self.rounding.probabilities(scores, step)
         top = (top + base).masked_fill(hidden.all(-1, keepdim=True), -math.inf)
-        row_top = top.amax(-2)
-        if tail is not None:
-            row_top = torch.maximum(row_top, tail.log2_mass)
-        p = (
-            (p * torch.exp2(top - row_top[..., None]))
-            .masked_fill(hidden, 0)
-            .flatten(-2)[..., :used]
-        )
-        total = p.sum(-1, keepdim=True)
-        if tail is not None:
-            estimated = torch.exp2(tail.log2_mass - row_top).where(~tail.log2_mass.isneginf(), 0)
-            total = total + estimated
-        lse = (row_top + total.log2()) * math.log(2) + self._shift[..., rows, :] + peak
-        is_empty, own = total == 0, p.sum(-1, keepdim=True)
-        lse, total = lse.masked_fill(is_empty, -math.inf), total.masked_fill(is_empty, 1)
-        _, channel_scale, row_scale, centre = self.values
-        if row_scale is not None:
-            p = _rounding.unsigned_bytes(p * repeat_heads(row_scale[..., :used], self.q))
-        out = p @ self._v / total * repeat_heads(channel_scale, self.q)
-        if centre is not None:
-            out = out + own / total * repeat_heads(centre, self.q)
-        return out if tail is None else out + estimated / total * tail.value, lse[..., 0]
+        return p.masked_fill(hidden, 0), top
+
+
+def of_call(
+    name: str,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    options: Options,
+    sample: Tensor | None = None,
+) -> Operands:
+    visibility = Visibility(q.shape[2], k.shape[2], options.is_causal, options.window, mask)
+    return Operands(ROUNDINGS[name], q, k, v, scale_of(q, options.scale), visibility, sample)
 
 
 def bias_and_peak(

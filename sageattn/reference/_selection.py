@@ -1,4 +1,4 @@
-"""Choosing key blocks and estimating the rest, in plain PyTorch: what the kernels are tested on."""
+"""Choosing the key blocks to compute, in plain PyTorch: what the kernels are tested on."""
 
 import math
 
@@ -9,11 +9,13 @@ from torch.nn.functional import pad
 from .._core.masks import Visibility
 from .._core.recipes import TILE
 from .._core.shapes import repeat_heads
-from .._core.sparsity import COMPUTED, ESTIMATED, Selection
-from .._core.types import Options, scale_of
-from . import _guard, _operands
-from ._operands import ROUNDINGS, Operands, Tail
+from .._core.sparsity import COMPUTED, ESTIMATED, POOL, PROBES, TIERS, Selection
+from .._core.types import Options
+from . import _guard, _operands, _probing
+from ._operands import Operands
 from ._rounding import in_groups
+
+_STRAY_WEIGHT, _FIRST_TIER_DEMAND, _TIERS_IN_OCTAVE = 1 / 12, 4, 1.5  # as in csrc/abi/sparse.h
 
 
 def run(
@@ -32,25 +34,17 @@ def run(
     query_order = selection.query_order
     q = _gathered(q, query_order)
     k, v = (_gathered(x, selection.key_order) for x in (k, v))
-    visibility = Visibility(q.shape[2], k.shape[2], options.is_causal, options.window, mask)
-    operands = Operands(ROUNDINGS[recipe], q, k, v, scale_of(q, options.scale), visibility)
-    with torch.autocast("cuda" if q.is_cuda else "cpu", enabled=False):
-        log2_mass = _log2_masses(operands, block_queries)
-        if blocks is None:
-            is_recent = _recent_tiles(visibility, block_queries, q.device)
-            blocks = _choose(
-                log2_mass, *_seen_and_whole(operands, block_queries), is_recent, selection
-            )
-        tail = _estimate(operands, log2_mass, blocks == ESTIMATED)
+    operands = _operands.of_call(recipe, q, k, v, mask, options)
+    if blocks is None:
+        with torch.autocast("cuda" if q.is_cuda else "cpu", enabled=False):
+            blocks = _choose(operands, selection, block_queries)
+    left_out = blocks == ESTIMATED
     block_of = torch.arange(q.shape[2], device=q.device) // block_queries
-
-    def attend_rows(rows: slice) -> tuple[Tensor, Tensor]:
-        return operands.attend(rows, Tail(*(x[:, :, block_of[rows]] for x in tail)))
-
-    out, lse = _operands.by_query_chunks(q, k, attend_rows)
+    out, lse = _operands.by_query_chunks(
+        q, k, lambda rows: operands.attend(rows, left_out[:, :, block_of[rows]])
+    )
     if recipe != "exact":
-        is_estimated = tail.left_out.any(3)[:, :, block_of]
-        out, lse = _guard.applied(operands, out, lse, block_queries, tripped, is_estimated)
+        out, lse = _guard.applied(operands, out, lse, block_queries, tripped)
     if query_order is not None:
         place_of = query_order.argsort(-1)
         out, lse = _gathered(out, place_of), lse.gather(2, place_of)
@@ -61,16 +55,45 @@ def _gathered(x: Tensor, order: Tensor | None) -> Tensor:
     return x if order is None else x.take_along_dim(order.long()[..., None], 2)
 
 
+def _choose(operands: Operands, selection: Selection, block_queries: int) -> Tensor:
+    """The block map. With a rule, it also writes the selection's tiers and limits."""
+    q, rule = operands.q, selection.rule
+    is_seen, is_whole = _seen_and_whole(operands, block_queries)
+    shape = *q.shape[:2], *is_seen.shape[-2:]
+    tiers = selection.tiers.flatten()[: math.prod(shape)].view(shape)
+    if rule is not None:
+        tiers.copy_(_ranked(operands, selection, rule, is_seen, is_whole, block_queries))
+    last = tiers.new_zeros(q.shape[:2])
+    if selection.probes:
+        errors = _probing.measure(operands, tiers, is_whole, selection.probes, block_queries)
+        if rule is not None:
+            selection.limits.copy_(_probing.limits(errors, rule[:, 2]))
+        if rule is None or selection.probes == PROBES:
+            last = _probing.last_tier(errors, selection.limits)
+    is_estimated = is_whole & (tiers > last[..., None, None])
+    return torch.where(is_estimated, ESTIMATED, is_seen * COMPUTED).to(torch.uint8)
+
+
 def _log2_masses(operands: Operands, block_queries: int) -> Tensor:
     """(batch, heads, query blocks, tiles): the attention that each block's mean query pays."""
     q = operands.q
     means = torch.stack([rows.float().mean(2) for rows in q.split(block_queries, 2)], 2).to(q.dtype)
     masses = []
     for rows in _operands.query_chunks(means, operands.v):
-        scores, step = operands.scores(means[:, :, rows])
+        scores, step = operands.scores(means[:, :, rows], operands.keys)
         top = scores.amax(-1, keepdim=True)
         masses.append((top * step)[..., 0] + torch.exp2((scores - top) * step).sum(-1).log2())
     return torch.cat(masses, 2)
+
+
+def _most_shares(operands: Operands, block_queries: int) -> Tensor:
+    """Likewise the largest share that any query gives one of a tile's pools, among all pools."""
+    most, tiles = [], operands.keys.rounded.shape[2]
+    for block in operands.q.split(block_queries, 2):
+        scores, step = operands.scores(block, operands.pools)
+        shares = (scores * step * math.log(2)).flatten(3).softmax(3).nan_to_num(0)
+        most.append(in_groups(shares, TILE // POOL).amax((2, 4))[..., :tiles])
+    return torch.stack(most, 2)
 
 
 def _seen_and_whole(operands: Operands, block_queries: int) -> tuple[Tensor, Tensor]:
@@ -92,13 +115,23 @@ def _recent_tiles(visibility: Visibility, block_queries: int, device: torch.devi
     return (ends < visibility.keys) & (tile == ends // TILE - 1)
 
 
-def _choose(
-    log2_mass: Tensor, is_seen: Tensor, is_whole: Tensor, is_recent: Tensor, selection: Selection
+def _ranked(
+    operands: Operands,
+    selection: Selection,
+    rule: Tensor,
+    is_seen: Tensor,
+    is_whole: Tensor,
+    block_queries: int,
 ) -> Tensor:
-    topk, cdf, floor = selection.rule.T[..., None, None]
-    is_free = is_whole & ~log2_mass.isnan()
-    mass, _ = _relative(log2_mass, is_free)
-    is_free = is_free & ~is_recent
+    """Each tile's tier. Tier 0 is what `topk` and `cdf` ask for, and later ones are wanted less."""
+    topk, cdf, _ = rule.T[..., None, None]
+    log2_mass = _log2_masses(operands, block_queries)
+    has_mass = is_whole & log2_mass.isfinite()
+    top = log2_mass.where(has_mass, -math.inf).amax(-1, keepdim=True)
+    mass = torch.exp2(log2_mass - top).where(has_mass, 0)
+    is_free = has_mass & ~_recent_tiles(operands.visibility, block_queries, mass.device)
+    if selection.diffuse_heads is not None:
+        is_free = is_free & ~repeat_heads(selection.diffuse_heads[..., None, None], mass)
     if selection.pinned_queries is not None:
         is_free = is_free & ~selection.pinned_queries[..., None]
     if selection.pinned_keys is not None:
@@ -114,20 +147,10 @@ def _choose(
     wanted = (topk * is_seen.sum(-1, keepdim=True) + 0.5).floor().clamp_min(1)
     is_taken = (count_before < wanted) | (mass_before < cdf * total) | (cdf >= 1)
     is_taken = torch.empty_like(is_taken).scatter_(-1, tile_at, is_taken)
-    is_taken |= mass >= floor * total / is_whole.sum(-1, keepdim=True)
-    return torch.where(is_free & ~is_taken, ESTIMATED, is_seen * COMPUTED).to(torch.uint8)
 
-
-def _estimate(operands: Operands, log2_mass: Tensor, left_out: Tensor) -> Tail:
-    """One partial result for each query block."""
-    mass, top = _relative(log2_mass, left_out)
-    total = mass.sum(-1, keepdim=True)
-    mean_values = repeat_heads(in_groups(operands.v.mT / TILE).sum(-1).mT, mass)
-    value = (mass / total @ mean_values).where(total != 0, 0)
-    return Tail(left_out, top + total.log2(), value)
-
-
-def _relative(log2_mass: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
-    """The masses that count, as shares of their row's largest, and the log2 of that one."""
-    top = log2_mass.where(counts, -math.inf).amax(-1, keepdim=True)
-    return torch.exp2(log2_mass - top).where(counts, 0), top
+    demand = mass / total
+    if selection.probes == PROBES:
+        demand = torch.maximum(demand, _STRAY_WEIGHT * _most_shares(operands, block_queries))
+    octaves = (demand * has_mass.sum(-1, keepdim=True) / _FIRST_TIER_DEMAND).log2()
+    tier = (1 - _TIERS_IN_OCTAVE * octaves).clamp(1, TIERS - 1)
+    return tier.where(is_free & ~is_taken, 0).to(torch.uint8)

@@ -7,6 +7,7 @@ import torch
 
 from sageattn import sageattn, sparse_sageattn
 from sageattn._backends import sparse as sparse_backend
+from sageattn._ops.sparse import Sparsity
 from support import cases
 from support.sparse_cases import clustered
 from support.tracing import captured, check_op, compile_whole, without_waiting
@@ -26,6 +27,9 @@ BLOCKS = torch.ones(4, 8, dtype=torch.bool)
         ({"topk": torch.ones(3)}, ValueError, "1 or 2 entries"),
         ({"topk": torch.ones(2, dtype=torch.int32)}, TypeError, "floating point"),
         ({"topk": torch.ones(2, device="meta")}, ValueError, "q's device"),
+        ({"max_error": 2}, ValueError, "max_error must be between 0 and 1"),
+        ({"plan": True}, TypeError, "plan must come from"),
+        ({"block_mask": BLOCKS, "return_plan": True}, TypeError, "none of topk"),
         ({"regroup": 1}, TypeError, "regroup must be"),
         ({"regroup": True, "is_causal": True}, ValueError, "regrouped with is_causal"),
         ({"regroup": True, "causal": True}, ValueError, "regrouped with is_causal"),
@@ -60,6 +64,19 @@ def test_bad_tensors_and_an_order_of_another_shape():
     _, order = sparse_sageattn(X, X, X, return_order=True)
     with pytest.raises(ValueError, match=r"for k with .* \(1, 2, 512\).*got \(1, 2, 500\)"):
         sparse_sageattn(X, X[:, :, :500], X[:, :, :500], regroup=order)
+
+
+def test_a_plan_refuses_other_shapes_choices_and_bands():
+    _, plan = sparse_sageattn(X, X, X, return_plan=True)
+    with pytest.raises(ValueError, match=r"plan is for .* \(1, 2, 512\).*\(1, 2, 500\)"):
+        sparse_sageattn(X, X[:, :, :500], X[:, :, :500], plan=plan)
+    for choice in ({"topk": 0.5}, {"regroup": False}, {"exact_keys": []}, {"block_mask": BLOCKS}):
+        with pytest.raises(TypeError, match="keeps the choices"):
+            sparse_sageattn(X, X, X, plan=plan, **choice)
+    with pytest.raises(ValueError, match="regrouped with is_causal"):
+        sparse_sageattn(X, X, X, plan=plan, is_causal=True)
+    _, plan = sparse_sageattn(X, X, X, is_causal=True, return_plan=True)
+    assert sparse_sageattn(X, X, X, plan=plan, is_causal=True, return_plan=True)[1] is plan
 
 
 @pytest.mark.parametrize(
@@ -119,8 +136,10 @@ def two_steps(q, k, v, mask):
     second = sparse_sageattn(
         q, k, v, cdf=[0.5, 0.9], regroup=order, return_lse=True, return_density=True, **options
     )
+    _, plan = sparse_sageattn(q, k, v, regroup=True, return_plan=True, **options)
+    third = sparse_sageattn(q, k, -v, plan=plan, attn_mask=mask, precision="fast")
     blocks = mask[::128] | mask[::128, None]
-    return first, *second, sparse_sageattn(q, k, v, block_mask=blocks, precision="fast")
+    return first, *second, third, sparse_sageattn(q, k, v, block_mask=blocks, precision="fast")
 
 
 def step_inputs(device, length, seed=0):
@@ -139,7 +158,8 @@ def test_compiled_whole_with_dynamic_shapes(device):
 def test_the_op_describes_its_results(device):
     q, k, v = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in clustered(device, 200, 300))
     rule = torch.full((2, 3), 0.5, device=device)
-    sparsity = rule, False, True, None, None, [0, 5], [], None, 0, 0, True, True
+    sparsity = Sparsity(rule, 256, regroup=True, exact_queries=[0, 5], exact_keys=[])
+    sparsity = sparsity._replace(with_density=True, with_order=True, with_ranking=True)
     op = torch.ops.sageattn._sparse_attention
     check_op(op, q, k, v, *sparsity, False, None, True, "fast")
 

@@ -27,8 +27,8 @@ def calls(monkeypatch):
         monkeypatch,
         1000,
         _attend=f"q k v mask q_offsets k_offsets out lse scratch {SCALARS}",
-        _regroup=f"{SIDES} scratch target recipe",
-        _attend_selected=f"q k v mask {SELECTION} out lse chosen scratch to_select {SCALARS}",
+        _regroup=f"{SIDES} diffuse_heads scratch target recipe",
+        _attend_selected=f"q k v mask {SELECTION} out lse chosen scratch {SCALARS}",
         _attend_blocks=f"q k v blocks block_keys out lse scratch {SCALARS}",
         _block_queries=lambda *_: 192,
         _regroup_bytes=lambda *_: 16,
@@ -93,8 +93,6 @@ def test_the_tensors_are_as_the_ops_need_them(calls, mask):
     sparse_sageattn(q, k, k, topk=0.25, attn_mask=mask, **ranges)
     regroup, selected = calls
     for tensor, shape, dtype in [
-        (regroup.qcentre, (2, 4, 8), torch.float32),
-        (regroup.kgain, (2, 2, 8), torch.float32),
         (regroup.qorder, (2, 4, 8200), torch.int32),
         (regroup.korder, (2, 2, 9000), torch.int32),
         (regroup.qspans, (2, 4, 2), torch.int32),
@@ -119,6 +117,25 @@ def test_a_plain_call_runs_no_torch_kernel(calls):
         sparse_sageattn(x, x, x, topk=0.5)
     assert ran(calls) == ["selected"] * 2
     assert {event.name for event in trace.events() if "empty" not in event.name} == set()
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "is_sparse"), [(4096, 8192, True), (4095, 8192, False), (9000, 8192, False)]
+)
+def test_the_switch_reaches_a_stream_on_its_past(calls, monkeypatch, queries, keys, is_sparse):
+    monkeypatch.setenv("SAGEATTN_SPARSE", "1")
+    sageattn(half(queries), half(keys), half(keys))
+    assert ran(calls) == (["regroup", "selected"] if is_sparse else ["dense"])
+
+
+@pytest.mark.parametrize(("rule", "probes"), [({"topk": 0.5}, 64), ({}, 256)])
+def test_a_plan_is_probed_but_neither_regrouped_nor_ranked(calls, rule, probes):
+    x = half(8192)
+    sparse_sageattn(x, x, x, plan=sparse_sageattn(x, x, x, return_plan=True, **rule)[1])
+    assert ran(calls) == ["regroup", "selected", "selected"]
+    _, first, second = calls
+    assert second.rule is None and second.tiers is first.tiers and second.limits is first.limits
+    assert second.key_order is first.key_order and first.probes == second.probes == probes
 
 
 def test_the_kernels_never_write_to_a_kept_order(calls):
@@ -152,7 +169,7 @@ def test_the_switches_reach_only_long_self_attention(calls, monkeypatch, is_comp
         return x
 
     run = compile_whole(model) if is_compiled else model
-    default = sparsity.rule_of(None, None, half(1))[0].tolist()
+    default = sparsity.rule_of(None, None, None, half(1))[0][0].tolist()
     for variable, sparse, rule in [
         ("", None, None),
         ("1", None, default),

@@ -28,6 +28,7 @@ CASES = [
     Case(every_call.two_calls, "fast", 128, queries=20, heads=1),
     Case(every_call.queries_later, "accurate", 64, queries=20),
     Case(every_call.sparse, "fast", 64, queries=20, keys=270, heads=1),
+    Case(every_call.planned, "fast", 64, queries=20, keys=270, heads=1),
     Case(every_call.block_mask, "accurate", 64, heads=1),
     Case(every_call.decode, "exact", 64, keys=70, batch=3, heads=4),
     Case(every_call.prefill, "exact", 64, queries=10, keys=40, batch=2, heads=1),

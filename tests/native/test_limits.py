@@ -42,7 +42,7 @@ def repeated(device, *shape):
 @pytest.mark.parametrize("call", every_call.KERNELS, ids=lambda call: call.__name__)
 def test_65800_heads_get_the_bits_of_seven(gpu, call, axis):
     skip_unless_free(gpu, 16)
-    keys = 300 if call is every_call.sparse else 30
+    keys = 300 if call in (every_call.sparse, every_call.planned) else 30
     few = gaussian(gpu, 10, keys, 8, **{"batch": 1, "heads": 1, axis: PERIOD})
     few = [(4 * x).round() / 4 for x in few]  # torch's sums of these are exact in any order
     recipe = "fast" if axis == "batch" else "accurate"

@@ -25,7 +25,7 @@ from sageattn._core.types import Options, Plan, Problem
 from sageattn._ops import dispatch
 from support import sparse_cases
 from support.bounds import COSINE
-from support.cases import assert_same_bits, check, cosine, gaussian, packed_alone, relative_l1
+from support.cases import check, cosine, gaussian, packed_alone, relative_l1
 from support.oracle import exact
 
 pytestmark = needs_llvm
@@ -278,14 +278,13 @@ def test_auto_runs_long_sparse_calls_sparse(target, recipe):
 
 
 @pytest.mark.parametrize("target", runtime.GENERATIONS)
-def test_a_long_order_equals_the_reference(target):
+def test_a_long_order_is_as_good_as_the_references(target):
     q, k, v = sparse_cases.clustered("cpu", 300, 9001, 64, heads=1)
     k[:, :, ::5, 2] = -torch.inf
     with machine.emulating(target, with_self_check=False):
         order = sparse_cases.attend(q, k, v, "fast", regroup=True, topk=0).order
-        rows = sparse_cases.block_queries(q, "fast")
+        sparse_cases.assert_as_good_as_the_references(order, q, k)
     assert "split" in machine.kernels_run()
-    assert_same_bits(order, sageattn.reference.regroup(q, k, block_queries=rows))
 
 
 def test_what_stays_dense_on_rdna3(monkeypatch):
@@ -315,7 +314,7 @@ def test_after_a_mismatch_a_block_mask_under_auto_uses_sdpa(broken):
 @pytest.mark.parametrize(
     ("op", "spoil", "message"),
     [
-        ("regroup", lambda given, _: given[2].order[..., :2].add_(1), "another order"),
+        ("regroup", lambda given, _: given[2].order[..., :2].add_(1), "lost a token"),
         ("launch_selected", lambda _, results: results[2].fill_(2), "other blocks"),
         ("launch_selected", lambda _, results: results[0].mul_(1.05), "sparse attention has"),
         ("launch_blocks", lambda _, results: results[0].mul_(1.05), "block-masked attention has"),

@@ -3,6 +3,7 @@
 import functools
 import re
 
+import numpy
 import pytest
 import torch
 
@@ -16,10 +17,9 @@ EXPRESSIONS = {
     "pack_bfloat16": "pack_bfloat16(x, y)",
     "pack_float16_in_range": "pack_float16_in_range(x, y)",
     "pack_bfloat16_in_range": "pack_bfloat16_in_range(x, y)",
-    "multiply_float16x2": "multiply_float16x2(a, b)",
+    "multiply_add_float16x2": "multiply_add_float16x2(a, b, b)",
     "nearest_integer": "nearest_integer(x)",
     "unchanged": "(sync_warp(), end_scheduling_window(), held(a))",
-    "dot_int8x4": "dot_int8x4(a, b, -5)",
     "counted_in_block": "counted_in_block(a % 3)",
     "count_bits": "count_bits(a)",
     "lowest_bit": "lowest_bit(a)",
@@ -156,8 +156,10 @@ def test_gfx11_refuses_to_compile_e4m3():
 def test_every_float16_widens_and_multiplies(target):
     halves = every_value(torch.float16)
     a, b = halves.view(torch.int32), halves.roll(12345).view(torch.int32)
-    product = evaluate(target, "multiply_float16x2", a, b, torch.float16)
-    assert_same(product, halves * halves.roll(12345))
+    x, y = (each.double().numpy() for each in (halves, halves.roll(12345)))
+    with numpy.errstate(all="ignore"):  # torch would round to float32 first
+        expected = torch.from_numpy((x * y + y).astype("float16"))
+    assert_same(evaluate(target, "multiply_add_float16x2", a, b, torch.float16), expected)
     assert_same(evaluate(target, "float16_to_float", halves.view(torch.int16).int()), halves)
 
 
@@ -201,8 +203,6 @@ def test_bytes_and_pairs(target):
     assert torch.equal(selected.view(-1, 4), both[:, [1, 4, 7, 2]])
     larger = torch.maximum(a.view(torch.int16), b.view(torch.int16))
     assert torch.equal(evaluate(target, "maximum_int16x2", a, b, torch.int16), larger)
-    products = (a.view(torch.int8).int() * b.view(torch.int8)).view(-1, 4)
-    assert_same(evaluate(target, "dot_int8x4", a, b, torch.int32), products.sum(1) - 5)
 
 
 @needs_llvm

@@ -17,6 +17,8 @@ _GPU_ALIGNMENT = 256  # of an allocation; on the CPU torch promises 64
 _CHANGED_IN_PLACE = {
     "query_order",
     "key_order",
+    "tiers",
+    "limits",
     "merged_out",
     "merged_lse",
     "mended_out",

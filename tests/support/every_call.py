@@ -61,6 +61,16 @@ def sparse(q, k, v, recipe):
     return sageattn.sparse_sageattn(q, k, v, **pattern, **_keywords(recipe))
 
 
+def planned(q, k, v, recipe):
+    """A budget, and then its plan. Two large channels keep a head from being diffuse."""
+    q = torch.cat([4 * q[..., :2], q[..., 2:] / 8], -1)
+    options = _keywords(recipe)
+    *_, plan = sageattn.sparse_sageattn(
+        q, k, v, max_error=0.5, regroup=True, return_plan=True, **options
+    )
+    return sageattn.sparse_sageattn(q, k, v, plan=plan, **options)
+
+
 def block_mask(q, k, v, recipe):
     blocks = q[..., ::64, :1] < k[..., None, ::64, 0] + 1
     pattern = {"block_mask": blocks, "block_size": 64}
@@ -125,7 +135,8 @@ KERNELS = {
     two_calls: "queries",
     queries_later: "attend",
     sparse: "split",
-    block_mask: "classify_mask",
+    planned: "scout",
+    block_mask: "classify_blocks",
     decode: "decode",
     prefill: "attend_exact",
     merge: "merge",
@@ -170,6 +181,7 @@ def small_cases():
             yield Case(dense, recipe, dim, keys=900, heads=1)
         for recipe in quantized:
             yield Case(sparse, recipe, dim, queries=200, keys=400, heads=1)
+            yield Case(planned, recipe, dim, queries=70, keys=400, heads=1)
         for index, call in enumerate((causal, window, bool_mask, additive_mask, block_mask)):
             yield Case(call, recipes[(index + turn) % len(recipes)], dim)
         yield Case(packed, quantized[turn % 2], dim - 3, torch.float16, batch=2, heads=1)

@@ -45,7 +45,7 @@ def attend(q, k, v, recipe, **options):
 
 
 def check(q, k, v, recipe, regroup=False, **options):
-    """Run a call and, on a GPU, compare its order, its map and its result with the reference's."""
+    """Run a call and, on a GPU, compare its map and its result with the reference's."""
     result = attend(q, k, v, recipe, regroup=regroup, **options)
     assert (result.order is not None) == regroup
     assert result.out.shape == q.shape and result.out.isfinite().all()
@@ -56,22 +56,41 @@ def check(q, k, v, recipe, regroup=False, **options):
 
 def assert_matches_reference(result, q, k, v, recipe, **options):
     rows = block_queries(q, recipe)
-    if result.order is not None:
-        names = options.keys() & {"attn_mask", "exact_queries", "exact_keys"}
-        order = reference.regroup(q, k, block_queries=rows, **{n: options[n] for n in names})
-        cases.assert_same_bits(result.order, order)
-
+    assert all(map(is_permutation, result.order or ()))
     name = "fast_int8" if cases.uses_int8_values(q, recipe) else recipe
     options |= {"recipe": name, "order": result.order, "block_queries": rows}
     blocks = reference.sparse(q, k, v, **options)[2]
     assert torch.equal(result.blocks == HIDDEN, blocks == HIDDEN)
-    # Tiles of nearly equal mass may change places, and a sum of masses may end one tile apart.
-    assert (result.blocks != blocks).sum() <= 2 + 0.02 * blocks.numel()
     counts = (result.blocks == COMPUTED).sum(-1) - (blocks == COMPUTED).sum(-1)
-    assert counts.abs().max() <= (0 if "topk" in options and "cdf" not in options else 1)
+    # Tiles of nearly equal mass may change places, and a sum of masses may end one tile apart.
+    if "max_error" in options or not options.keys() & {"topk", "cdf"}:  # or a budget one tier
+        assert (result.blocks != blocks).float().mean() <= 0.1
+    else:
+        assert (result.blocks != blocks).sum() <= 2 + 0.02 * blocks.numel()
+        assert counts.abs().max() <= ("cdf" in options)
 
     expected = reference.sparse(q, k, v, blocks=result.blocks, **options)
     cases.assert_near_reference(result[:2], expected[:2], recipe)
+
+
+def is_permutation(order):
+    return (order.sort().values == torch.arange(order.shape[2], device=order.device)).all()
+
+
+def spread(x, order, size, other):
+    """The variance of the scores within each run of `size` places, as a share of all of theirs."""
+    scores = x.float().take_along_dim(order.long()[..., None], 2) @ other.float().mT
+    runs = scores[:, :, : x.shape[2] // size * size].unflatten(2, (-1, size))
+    return runs.var(3).mean((2, 3)) / scores.var(2).mean(2)
+
+
+def assert_as_good_as_the_references(orders, q, k):
+    rows = block_queries(q, "fast")
+    expected = reference.regroup(q, k, block_queries=rows)
+    q, k = (x.nan_to_num(0, 0, 0) for x in (q, k))
+    for x, other, size, *pair in zip((q, k), (k, q), (rows, 32), orders, expected, strict=True):
+        ours, theirs = (spread(x, each, size, other[:, :, :200]).nan_to_num(0) for each in pair)
+        assert is_permutation(pair[0]) and ours <= 1.1 * theirs + 0.01
 
 
 def error(out, q, k, v, **options):

@@ -55,12 +55,12 @@ class Packer : StartsEarly {
     UNROLL for (int i = 0; i < kLaneRows; ++i) is_live[i] = live.has(first_key + lane_row(i));
     const Extent extent = pack_keys(Slices(raw_keys, params.k), is_live, gains,
                                     tile + warp_first_row() * Layout::kKeyRowBytes);
-    if (thread_index() >= kWarpLanes) return;
+    const float k_scale = extent.peak * reciprocal(extent.rounded_peak<Recipe>());
+    if (thread_index() == 0) params.k_scales[block_index()] = k_scale;
+    if (thread_index() >= kWarpLanes || params.packs_pools) return;  // the guard judges real keys
     row_sizes.raise<Recipe>(statistics.values.least,
                             [&](int key) { return live.has(start.row + key); });
     if (thread_index() != 0) return;
-    const float k_scale = extent.peak * reciprocal(extent.rounded_peak<Recipe>());
-    params.k_scales[block_index()] = k_scale;
     atomic_maximum(&statistics.key_limits.scale, absolute(k_scale));
     atomic_maximum(&statistics.key_limits.norm, absolute(extent.norm));
   }

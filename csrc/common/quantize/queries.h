@@ -31,18 +31,13 @@ class Queries {
                             QueryScales& scales) {
     if (!params.slabs)
       return quantize(params, work, raw, gains, true, operand, &scales, params.lse);
-    copy_slab(params, work, operand, scales);
+    const Slab& slab = slab_of(params, work);
+    copy<sizeof(slab.operand)>(operand, slab.operand);
+    copy<sizeof(slab.scales)>(&scales, &slab.scales);
     return 0;
   }
   static DEVICE LaneConstants<kDim> gains_of(const Params& params, const Work& work) {
     return LaneConstants<kDim>(statistics_of<kDim>(params, work.kv_head).query_gain);
-  }
-
-  static DEVICE void copy_slab(const Params& params, const Work& work, uint8_t* operand,
-                               QueryScales& scales) {
-    const Slab& slab = slab_of(params, work);
-    copy<sizeof(slab.operand)>(operand, slab.operand);
-    copy<sizeof(slab.scales)>(&scales, &slab.scales);
   }
 
   // The kernel. With no slabs to write, as for a sample of queries, it only tests them. Nothing can

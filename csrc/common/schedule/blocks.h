@@ -38,6 +38,17 @@ DEVICE int sparse_block_of(const Params& params, const Work& work, int queries) 
   return head * params.selection.query_blocks + work.first_query / queries;
 }
 
+DEVICE uint8_t* tiers_of(const Params& params, const Work& work) {
+  const int64_t block = sparse_block_of(params, work, params.selection.block_queries);
+  return params.selection.tiers + block * params.key_tiles;
+}
+// Null in a dense call.
+DEVICE const uint32_t* estimated_of(const Params& params, const Work& work, int queries) {
+  const int64_t block = sparse_block_of(params, work, queries);
+  const uint32_t* words = params.selection.estimated;
+  return words ? words + block * count_tail_tiles(params) : nullptr;
+}
+
 // A tile of a sample's keys, and its BlockFlags, in one register.
 class KeyBlock {
  public:
@@ -48,6 +59,7 @@ class KeyBlock {
   DEVICE bool exists() const { return bits_ != 0; }
   DEVICE int tile() const { return bits_ >> 8; }
   DEVICE bool has(uint32_t flags) const { return bits_ & flags; }
+  DEVICE bool is_whole() const { return exists() && !has(kNeedsMask); }
   DEVICE KeyBlock with(uint32_t flags) const { return {0, bits_ | flags}; }
   DEVICE KeyBlock of_lane(int lane) const { return {0, uint32_t(from_lane(bits_, lane))}; }
 
@@ -55,7 +67,7 @@ class KeyBlock {
   uint32_t bits_;
 };
 
-// The tiles that a block of queries visits.
+// The tiles that a block of queries visits: those that it computes, and then its tail.
 class KeyBlocks {
  public:
   KeyBlocks() = default;
@@ -65,9 +77,9 @@ class KeyBlocks {
     first_ = band.first(first_query) / kTileKeys, end_ = ceil_div(band.end(last_query), kTileKeys);
     first_whole_ = ceil_div(band.first(last_query), kTileKeys),
     end_whole_ = band.end(first_query) / kTileKeys;
-    const int64_t block = sparse_block_of(params, work, queries);
-    chosen_ =
-        params.selection.chosen ? params.selection.chosen + block * params.key_tiles : nullptr;
+    estimated_ = estimated_of(params, work, queries);
+    first_tail_ = first_tail_tile(params, work.kv_head);
+    end_steps_ = end_ + (estimated_ ? count_tail_tiles(params) : 0);
     stripes_ = 0;
     if (params.mask.type == MaskType::kNone) return;
     flags_ = MaskPlane(params, work.batch, work.head).flags(first_query);
@@ -75,13 +87,18 @@ class KeyBlocks {
     stripes_ = minimum(maximum(stripes_, 1), queries / kMaskRows);
   }
 
-  DEVICE int first_tile() const { return first_; }
-  DEVICE int end_tile() const { return end_; }
+  DEVICE int first_step() const { return first_; }
+  DEVICE int end_step() const { return end_steps_; }
 
-  // None if the tile is not computed.
-  DEVICE KeyBlock at(const Params& params, int tile) const {
-    const bool is_left_out = chosen_ && tile < end_ && Choice(chosen_[tile]) != Choice::kComputed;
-    return is_left_out ? KeyBlock::none() : seen_at(params, tile);
+  // A step is a tile, or after the last one a tail tile. None if there is nothing to compute.
+  DEVICE KeyBlock at(const Params& params, int step) const {
+    if (estimated_ && step < end_steps_) {
+      const int tail = step - end_;
+      const uint32_t word = estimated_[tail < 0 ? uint32_t(step) / kTailTiles : tail];
+      if (tail >= 0 && word) return {first_tail_ + tail, kSeen | kHidesRuns | kIsTail};
+      if (word >> step % kTailTiles & 1) return KeyBlock::none();
+    }
+    return seen_at(params, step);
   }
 
   // None if the queries see nothing of it.
@@ -91,35 +108,38 @@ class KeyBlocks {
     UNROLL for (int stripe = 0; stripe < kMostStripes; ++stripe) {
       if (stripe < stripes_) flags |= flags_[stripe * params.key_tiles + tile];
     }
-    flags &= kSeen | kHides | kBiased;
+    flags &= kOfMask;
     if (tile < first_whole_ || tile >= end_whole_) flags |= kEdge;
     return flags & kSeen ? KeyBlock(tile, flags) : KeyBlock::none();
   }
 
   // For queries that see no key: a mainloop needs one block, though all of it is hidden.
-  DEVICE KeyBlock hidden_block() const { return {0, stripes_ ? kEdge | kHides : kEdge}; }
+  DEVICE KeyBlock hidden_block(const Params& params) const {
+    return {0, kEdge | (params.mask.is_of_blocks ? kHidesRuns : stripes_ ? kHides : 0)};
+  }
 
  private:
   static constexpr int kMostStripes = 3;
 
-  const uint8_t *flags_, *chosen_;
+  const uint8_t* flags_;
+  const uint32_t* estimated_;
   int stripes_;  // of the mask's flags, that these queries span; 0 with no mask
-  int first_, end_, first_whole_, end_whole_;
+  int first_, end_, first_whole_, end_whole_, first_tail_, end_steps_;
 };
 
 // A warp's iterator over KeyBlocks. Its lanes look at 32 tiles at a time.
 class KeyBlockWalk {
  public:
   DEVICE KeyBlock first(const Params& params, const KeyBlocks& blocks) {
-    next_tile_ = from_first_lane(blocks.first_tile());
+    next_step_ = from_first_lane(blocks.first_step());
     const KeyBlock block = next(params, blocks);
-    return block.exists() ? block : blocks.hidden_block();
+    return block.exists() ? block : blocks.hidden_block(params);
   }
 
   DEVICE KeyBlock next(const Params& params, const KeyBlocks& blocks) {
-    NO_UNROLL for (; pending_ == 0; next_tile_ += kWarpLanes) {
-      if (any_lane(next_tile_ >= blocks.end_tile())) return KeyBlock::none();
-      own_ = blocks.at(params, next_tile_ + lane_index());
+    NO_UNROLL for (; pending_ == 0; next_step_ += kWarpLanes) {
+      if (any_lane(next_step_ >= blocks.end_step())) return KeyBlock::none();
+      own_ = blocks.at(params, next_step_ + lane_index());
       pending_ = lanes_where(own_.exists());
     }
     const int lane = lowest_bit(pending_);
@@ -130,7 +150,7 @@ class KeyBlockWalk {
  private:
   KeyBlock own_;
   uint32_t pending_ = 0;  // the lanes whose own block is still to come
-  int next_tile_;
+  int next_step_;
 };
 
 }  // namespace sageattn

@@ -5,13 +5,17 @@
 
 namespace sageattn {
 
-// What a block of scores needs. The first three come from the mask, and combine by OR.
+// What a block of scores needs. Those that come from the mask combine by OR.
 enum BlockFlags : uint32_t {
-  kSeen = 1,    // some entry is visible
-  kHides = 2,   // some entry inside the band is not
-  kBiased = 4,  // some visible entry's bias is not its row's peak
-  kEdge = 8,    // the band ends in it
-  kNeedsMask = kHides | kBiased | kEdge,
+  kSeen = 1,       // some entry is visible
+  kHides = 2,      // some entry inside the band is not
+  kBiased = 4,     // some visible entry's bias is not its row's peak
+  kHidesRuns = 8,  // runs of 4 keys are hidden, from at least 64 queries at a time
+  kEdge = 16,      // the band ends in it
+  kIsTail = 32,    // its keys are pools
+  kOfMask = kSeen | kHides | kBiased | kHidesRuns,
+  kNeedsFullMask = kHides | kBiased | kEdge,
+  kNeedsMask = kNeedsFullMask | kHidesRuns,
 };
 
 // The keys from `first` to `end` - 1, among keys 0 to 31.
@@ -40,6 +44,9 @@ class MaskPlane {
   }
   DEVICE KeyBits& visible(int query, int tile) const {
     return mask_.visible[(index() * params_.key_tiles + tile) * mask_.rows + row(query)];
+  }
+  DEVICE uint32_t* runs(int query) const {
+    return mask_.runs + (index() * mask_.rows + row(query)) * params_.key_tiles;
   }
   // Shared by the heads of a group.
   DEVICE KeyBits* live() const {

@@ -91,8 +91,7 @@ class MaskClassifier {
         UNROLL for (int word = 0; word < kWords; ++word) {
           const int key = first_key + word * kWarpLanes;
           in_band[i][word] = key >= band.first && key - band.first < band.count;
-          if (in_band[i][word])
-            entries[i][word] = mask.entries<Entry>(query(i))[key >> params.mask.key_shift];
+          if (in_band[i][word]) entries[i][word] = mask.entries<Entry>(query(i))[key];
         }
       }
       UNROLL for (int i = 0; i < kHeldRows; ++i) {
@@ -122,6 +121,44 @@ class MaskClassifier {
       if (lane_index() == 0) atomic_or(&mask.live()[tile].word[word], live.word[word]);
     }
     if (lane_index() == 0) mask.flags(first_query)[tile] = flags;
+  }
+};
+
+// For a mask of blocks. A warp takes some of its rows by 32 tiles, with a lane for each tile.
+struct BlockMaskClassifier {
+  static DEVICE void run(const Params& params) {
+    const int scan = block_index() * kQuantizerWarps + thread_index() / kWarpLanes;
+    if (scan >= count_block_mask_scans(params)) return;
+    const int across = ceil_div(params.key_tiles, kWarpLanes);
+    const int down = ceil_div(params.mask.rows, kBlockMaskRows), plane = scan / across / down;
+    const MaskPlane mask(params, plane / params.mask.heads, plane % params.mask.heads);
+    const int tile = scan % across * kWarpLanes + lane_index();
+    const int first_row = scan / across % down * kBlockMaskRows;
+    const bool exists = tile < params.key_tiles;
+
+    KeyBits live = {};
+    NO_UNROLL for (int row = first_row; row < minimum(first_row + kBlockMaskRows, params.mask.rows);
+                   ++row) {
+      const int query = row * kMaskRows;
+      const Span band = band_of_row(params, query);
+      uint32_t runs = 0;
+      int count = 0;
+      UNROLL for (int word = 0; word < 4; ++word) {
+        const int key = tile * kTileKeys + 32 * word;
+        if (key >= params.k.rows || !mask.entries<uint8_t>(query)[key / (kTileKeys / 2)]) continue;
+        const uint32_t visible = bits_between(band.first - key, band.first + band.count - key);
+        runs |= 0xffu << 8 * word, live.word[word] |= visible, count += count_bits(visible);
+      }
+      if (exists) {
+        mask.runs(query)[tile] = runs;
+        mask.flags(query)[tile] = (count ? kSeen : 0) | (~runs ? kHidesRuns : 0);
+      }
+      count = warp_sum(count);
+      if (lane_index() == 0 && params.mask.counts) atomic_add(&mask.count(query), count);
+    }
+    UNROLL for (int word = 0; word < 4; ++word) {
+      if (live.word[word]) atomic_or(&mask.live()[tile].word[word], live.word[word]);
+    }
   }
 };
 

@@ -15,15 +15,6 @@ DEVICE void store_lse(const Params& params, const Work& work, int place, float l
   params.lse[head * params.q.rows + queries.first + row] = lse;
 }
 
-// Null if the block left nothing out.
-template <int kDim>
-DEVICE const Estimate<kDim>* estimate_of(const Params& params, const Work& work) {
-  if (!params.selection.chosen) return nullptr;
-  const auto* estimate =
-      estimates_of<kDim>(params) + sparse_block_of(params, work, params.selection.block_queries);
-  return estimate->log2_weight > minus_infinity() ? estimate : nullptr;
-}
-
 // The log-sum-exp of one of the lane's rows, in log2 units. P was scaled by 2^log2_gain.
 template <int kDim>
 DEVICE float log2_sum_of(const WeightedSums<kDim>& sums, int row, float log2_gain) {
@@ -59,26 +50,15 @@ DEVICE void find_results(const Params& params, Work work, const WeightedSums<kDi
                          float log2_gain, const QueryScales& scales,
                          const ValueScales<kDim>& values, typename RowSlices<kDim>::Raw& out) {
   LaneConstants<kDim> v_channel_scale(values.channel_scale);
-  const Estimate<kDim>* estimate = estimate_of<kDim>(params, work);
   bool saw_keys[kLaneRows];
-  float normaliser[kLaneRows], estimated[kLaneRows] = {};
+  float normaliser[kLaneRows];
   UNROLL for (int row = 0; row < kLaneRows; ++row) {
     saw_keys[row] = sums.total(row) != 0;
     normaliser[row] = saw_keys[row] ? reciprocal(sums.total(row)) : 0;
   }
-  if (estimate || params.lse) {
+  if (params.lse) {
     UNROLL for (int row = 0; row < kLaneRows; ++row) {
-      float log2_sum = log2_sum_of(sums, row, log2_gain);
-      if (estimate) {
-        const float larger = maximum(log2_sum, estimate->log2_weight);
-        const float own = power_of_two(log2_sum - larger);
-        const float other = power_of_two(estimate->log2_weight - larger);
-        normaliser[row] *= own * reciprocal(own + other);
-        estimated[row] = other * reciprocal(own + other);
-        log2_sum = larger + binary_logarithm(own + other);
-      }
-      if (!params.lse) continue;
-      const float lse = log2_sum * kLn2 + scales.lse_shift[lane_row(row)];
+      const float lse = log2_sum_of(sums, row, log2_gain) * kLn2 + scales.lse_shift[lane_row(row)];
       store_lse(params, work, work.first_query + lane_row(row),
                 saw_keys[row] ? lse : minus_infinity());
     }
@@ -103,17 +83,7 @@ DEVICE void find_results(const Params& params, Work work, const WeightedSums<kDi
   if constexpr (Recipe::kValueType == Number::kInt8) {
     for_each_result(LaneConstants<kDim>(statistics_of<kDim>(params, work.kv_head).value_centre),
                     [&](float& result, int row, int, float centre) {
-                      result = multiply_add(centre, saw_keys[row] - estimated[row], result);
-                    });
-  }
-  // An estimate is a mean, and so is smaller than what it stands for. Its blocks' outputs tell
-  // nothing of cancellation.
-  OutputLimits least = values.least;
-  if (estimate) {
-    least.of_cancellation = 0;
-    for_each_result(LaneConstants<kDim>(estimate->value),
-                    [&](float& result, int row, int, float value) {
-                      result = multiply_add(value, estimated[row], result);
+                      result = multiply_add(centre, saw_keys[row], result);
                     });
   }
   float sizes[kLaneRows] = {};
@@ -121,7 +91,7 @@ DEVICE void find_results(const Params& params, Work work, const WeightedSums<kDi
     UNROLL for (float result : results[i]) sizes[i / kChunks] += absolute(result);
   }
   pack(params.out, &results[0][0], out);
-  test_outputs(params, work, least, sizes, saw_keys);
+  test_outputs(params, work, values.least, sizes, saw_keys);
 }
 
 template <int kDim>

@@ -17,12 +17,32 @@ class Masker {
   using NegScores = NegScore[kCount];
 
   Masker() = default;
-  DEVICE Masker(const Params& params, const Work& work)
+  // `queries` are those of the work item, of which `work` may be a part.
+  DEVICE Masker(const Params& params, const Work& work, int queries)
       : band_(params, work.batch), first_query_(work.first_query) {
     const MaskPlane mask(params, work.batch, work.head);
     visible_ = &mask.visible(0, 0), peaks_ = &mask.peak(0), entries_ = mask.address(0);
+    const uint32_t* estimated = estimated_of(params, work, queries);
+    runs_ = estimated ? estimated - first_tail_tile(params, work.kv_head) : mask.runs(0);
   }
 
+  // For kHidesRuns. A tail tile shows the pools of the tiles that were left out, with the weight of
+  // all their keys. This takes so few registers that a product may be in flight.
+  DEVICE void hide_runs(NegScores& neg_scores, ScoreMap& map, const Params& params, KeyBlock block,
+                        uint32_t first_key) const {
+    const bool is_tail = block.has(kIsTail);
+    const int row = is_tail ? 0 : mask_row(params.mask, first_query());
+    const uint32_t visible = runs_[row * params.key_tiles + block.tile()] >>
+                             (first_key % kTileKeys + first_column()) / kTilePools;
+    UNROLL for (int n = 0; n < kColumns; ++n) {
+      if (visible >> column_after_first(n) / kTilePools & 1) continue;
+      UNROLL for (int i = 0; i < kLaneRows; ++i) neg_scores[element(i, n)] = Encoding::hidden();
+    }
+    fill(map.base, is_tail ? kLog2PoolKeys : 0);
+  }
+
+  // For kNeedsFullMask.
+  //
   // Between add_bias() and encode_again(), `neg_scores` holds the bits of biased float scores. They
   // are in natural units, as SDPA's are, so a huge bias rounds them alike and cannot overflow.
   DEVICE void apply(NegScores& neg_scores, ScoreMap& map, const Mask& mask, KeyBlock block,
@@ -129,6 +149,7 @@ class Masker {
 
   Band band_;
   const KeyBits* visible_;
+  const uint32_t* runs_;
   const float* peaks_;
   const void* entries_;
   int first_query_;

@@ -1,5 +1,7 @@
-// The kernel that takes the mean of each block of queries, and of each tile's values.
+// The kernel that takes means: of each pool of keys and of its values, and of each block of
+// queries. A warp takes one mean.
 #pragma once
+#include "common/base/reduce.h"
 #include "common/schedule/live_keys.h"
 
 namespace sageattn {
@@ -8,61 +10,82 @@ template <int kDim>
 class Pooler {
  public:
   static DEVICE void run(const Params& params) {
-    const Selection& selection = params.selection;
-    const int query_blocks = selection.query_blocks, channel = thread_index();
-    const int tile = block_index() - params.batch * params.query_heads * query_blocks;
+    static_assert(kQuantizerWarps == 2 * kTilePools);
+    const int warp = from_first_lane(thread_index() / kWarpLanes);
+    // The blocks of queries take longest, so they start first.
+    const int blocks = count_mean_queries(params);
+    const int tile = block_index() - ceil_div(blocks, kQuantizerWarps);
+    const int block = block_index() * kQuantizerWarps + warp;
     if (tile >= 0) {
-      const int batch = tile / params.key_tiles / params.kv_heads;
-      const int head = tile / params.key_tiles % params.kv_heads;
-      const LiveKeys live(params, batch, head);
-      const float mean = mean_of(key_rows(params, params.v, batch, head),
-                                 {tile % params.key_tiles * kTileKeys, kTileKeys},
-                                 [&](int key) { return live.row(key); });
-      if (channel < kDim) selection.value_means[int64_t(tile) * kDim + channel] = mean;
-    } else {
-      const int index = block_index() / query_blocks;
-      const int batch = index / params.query_heads, head = index % params.query_heads;
-      const int first = block_index() % query_blocks * selection.block_queries;
-      const float mean = mean_of(query_rows(params, params.q, batch, head),
-                                 {first, minimum(selection.block_queries, params.q.rows - first)},
-                                 [&](int place) { return query_row(params, batch, head, place); });
-      const uint16_t bits = params.q.is_bfloat16 ? pack_bfloat16(mean, 0) : pack_float16(mean, 0);
-      if (channel < kDim) selection.query_means[int64_t(block_index()) * kDim + channel] = bits;
+      pool_keys(params, tile * kTilePools + warp % kTilePools, warp / kTilePools);
+    } else if (block < blocks) {
+      pool_queries(params, block);
     }
   }
 
  private:
-  static constexpr int kRowThreads = kDim / kChunkChannels;
-  static constexpr int kRowGroups = kQuantizerThreads / kRowThreads;
-  static constexpr int kHeld = 4;
+  static constexpr int kRowLanes = kDim / kChunkChannels, kRowsAtOnce = kWarpLanes / kRowLanes;
+  static constexpr int kHeld = 8;
 
-  // Thread c gets channel c.
+  static DEVICE int channel() { return lane_index() % kRowLanes * kChunkChannels; }
+
+  // A key that is not live counts as the centre of K, which packing turns into zeros.
+  static DEVICE void pool_keys(const Params& params, int pool, bool takes_values) {
+    const int pools = params.key_tiles * kTilePools, kv_head = pool / pools;
+    const int batch = kv_head / params.kv_heads, head = kv_head % params.kv_heads;
+    LiveKeys::Run run = LiveKeys(params, batch, head).run_from(pool % pools * kPoolKeys);
+    if (is_diffuse(params, kv_head)) run.bits = 0;
+    const Tensor& tensor = takes_values ? params.v : params.k;
+    ChannelConstants mean = constants_at(statistics_of<kDim>(params, kv_head).centre, channel());
+    const float share = takes_values ? 0 : (kPoolKeys - count_bits(run.bits)) * (1.0f / kPoolKeys);
+    UNROLL for (float& each : mean.of) each *= share;
+    add_mean(mean, key_rows(params, tensor, batch, head), kPoolKeys,
+             [&](int i) { return run.row(i); });
+    const Selection& selection = params.selection;
+    store(mean, tensor, takes_values ? selection.value_pools : selection.key_pools, pool);
+  }
+
+  static DEVICE void pool_queries(const Params& params, int block) {
+    const Selection& selection = params.selection;
+    const int index = block / selection.query_blocks;
+    const int batch = index / params.query_heads, head = index % params.query_heads;
+    if (is_diffuse(params, index / (params.query_heads / params.kv_heads))) return;
+    const int first = block % selection.query_blocks * selection.block_queries;
+    const int count = minimum(selection.block_queries, params.q.rows - first);
+    ChannelConstants mean = {};
+    add_mean(mean, query_rows(params, params.q, batch, head), count,
+             [&](int i) { return i < count ? query_row(params, batch, head, first + i) : kNoRow; });
+    store(mean, params.q, selection.query_means, block);
+  }
+
   template <class RowOf>
-  static DEVICE float mean_of(const Rows& rows, Span places, RowOf row_of) {
-    const int group = thread_index() / kRowThreads;
-    const int channel = thread_index() % kRowThreads * kChunkChannels;
-    const float weight = 1.0f / places.count;
+  static DEVICE void add_mean(ChannelConstants& mean, const Rows& rows, int count, RowOf row_of) {
+    const float weight = reciprocal(count);
     float sum[kChunkChannels] = {};
-    NO_UNROLL for (int first = group; first < places.count; first += kHeld * kRowGroups) {
+    NO_UNROLL for (int first = 0; first < count; first += kHeld * kRowsAtOnce) {
       int own[kHeld];
       UNROLL for (int i = 0; i < kHeld; ++i) {
-        const int place = first + i * kRowGroups;
-        own[i] = place < places.count ? row_of(places.first + place) : kNoRow;
+        own[i] = row_of(first + i * kRowsAtOnce + lane_index() / kRowLanes);
       }
       Chunk chunks[kHeld];
-      rows.load(chunks, [&](int i) { return Position{own[i], channel}; });
+      rows.load(chunks, [&](int i) { return Position{own[i], channel()}; });
       float x[kHeld * kChunkChannels];
       rows.unpack(chunks, x);
       UNROLL for (int i = 0; i < kHeld * kChunkChannels; ++i) {
         sum[i % kChunkChannels] = multiply_add(x[i], weight, sum[i % kChunkChannels]);
       }
     }
-    SHARED float partial[kRowGroups][kDim];
-    UNROLL for (int c = 0; c < kChunkChannels; ++c) partial[group][channel + c] = sum[c];
-    sync_block();
-    float mean = 0;
-    UNROLL for (const auto& each : partial) mean += each[thread_index() % kDim];
-    return mean;
+    UNROLL for (int c = 0; c < kChunkChannels; ++c) {
+      mean.of[c] += across_warp<kRowLanes>(sum[c], Add());
+    }
+  }
+
+  static DEVICE void store(const ChannelConstants& mean, const Tensor& like, uint16_t* means,
+                           int64_t row) {
+    Chunk chunk[1];
+    pack(like, mean.of, chunk);
+    if (lane_index() < kRowLanes)
+      *reinterpret_cast<Chunk*>(means + row * kDim + channel()) = *chunk;
   }
 };
 

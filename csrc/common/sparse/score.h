@@ -1,134 +1,99 @@
-// The kernel that runs each block's mean query against every key, for the weight of each tile: the
-// log2 of its sum of exponentials. Unlike a mean key, that finds one high score among low ones.
-//
-// Here the queries are the mean ones, in slabs. A thread block takes some, and a run of tiles.
+// The two kernels that find how much each block of queries wants each tile.
 #pragma once
-#include "common/quantize/queries.h"
-#include "common/softmax/scores.h"
+#include "common/sparse/scan.h"
 
 namespace sageattn {
 
-constexpr int kScorerThreads = kScoredQueries / kWarpRows * kWarpLanes;
+DEVICE Demand* demands_of(const Params& params, int in_round, int block) {
+  const int64_t row = in_round * params.selection.query_blocks + block;
+  return params.selection.demands + row * params.key_tiles;
+}
 
+// Runs each block's mean query against every key. Unlike a mean key, that finds one high score
+// among low ones. Here the queries are the mean ones.
 template <int kDim, class Recipe, class Mma>
-class Scorer {
-  using Layout = Tile<kDim, Recipe>;
-  static constexpr int kRowBytes = Layout::kKeyRowBytes;
-  static constexpr int kWarps = kScoredQueries / kWarpRows;
+struct Scorer {
+  static DEVICE void run(const Params& params) {
+    const ScanPart part(params, params.q.rows);
+    const Work& work = part.work;
+    if (is_diffuse(params, work.kv_head)) return;
+    const Scanner<kDim, Recipe, Mma> scanner(params, work,
+                                             query_rows(params, params.q, work.batch, work.head),
+                                             [&](int row) { return work.first_query + row; });
+    scanner.for_each_tile(part.first_tile, part.end_tile, [&](int tile, const TileScores& scores) {
+      UNROLL for (int row = 0; row < kLaneRows; ++row) {
+        Mass mass;
+        mass.add(scores, row);
+        const Demand demand = {mass.log2_of_row(), 0};
+        const int block = work.first_query + lane_row(row);
+        if (lane_in_row() == 0 && block < params.q.rows) {
+          demands_of(params, part.in_round, block)[tile] = demand;
+        }
+      }
+    });
+  }
+};
 
+// Runs every query against the pools, twice: for its total, and then for each pool's share. That
+// finds the tiles that a query needs although it is unlike the rest of its block.
+template <int kDim, class Recipe, class Mma>
+class Scout {
  public:
   static DEVICE void run(const Params& params) {
-    const int runs = ceil_div(params.key_tiles, kScoredTiles);
-    const int groups = ceil_div(params.q.rows, kScoredQueries);
-    const int in_round = block_index() / runs / groups,
-              index = params.selection.first_head + in_round;
-    const int warp = thread_index() / kWarpLanes, group = params.query_heads / params.kv_heads;
-    const Work work = {index / params.query_heads, index % params.query_heads, index / group,
-                       int(block_index() % groups) * kScoredQueries + warp * kWarpRows};
+    const int groups = ceil_div(params.q.rows, kScannedQueries), in_round = block_index() / groups;
+    const int group = block_index() % groups, warp = thread_index() / kWarpLanes;
+    const Work work = work_in_round(params, in_round, group * kScannedQueries + warp * kWarpRows);
+    if (is_diffuse(params, work.kv_head)) return;
+    const Scanner<kDim, Recipe, Mma> scanner(
+        params, work, query_rows(params, params.q, work.batch, work.head),
+        [&](int row) { return query_row(params, work.batch, work.head, work.first_query + row); });
+    const int first = first_tail_tile(params, work.kv_head), end = first + count_tail_tiles(params);
 
-    SHARED QuerySlab<kDim, Recipe> slabs[kWarps];
-    Queries<kDim, Recipe>::copy_slab(params, work, slabs[warp].operand, slabs[warp].scales);
-    const int first = block_index() / groups % runs * kScoredTiles;
-    const int end = minimum(first + kScoredTiles, params.key_tiles);
-    const auto keys_of = [&](int tile) {
-      return params.tiles + int64_t(work.kv_head * params.key_tiles + tile) * Layout::kBytes;
-    };
-    Part next;
-    next.load(keys_of(first));
-    NO_UNROLL for (int tile = first; tile < end; ++tile) {
-      const float k_scale = params.k_scales[work.kv_head * params.key_tiles + tile];
-      Weight weights[kLaneRows];
-      NO_UNROLL for (int byte = kPartBytes; byte <= Layout::kKeyBytes; byte += kPartBytes) {
-        const uint8_t* keys = next.share();
-        next.load(byte < Layout::kKeyBytes ? keys_of(tile) + byte
-                                           : keys_of(minimum(tile + 1, end - 1)));
-        weigh(weights, slabs[warp], keys, k_scale);
-      }
-      UNROLL for (int row = 0; row < kLaneRows; ++row) {
-        const float weight = weights[row].of_row();
-        const int block = work.first_query + lane_row(row);
-        if (lane_in_row() != 0 || block >= params.q.rows) continue;
-        params.selection
-            .weights[(int64_t(in_round) * params.q.rows + block) * params.key_tiles + tile] =
-            weight;
-      }
+    Mass masses[kLaneRows];
+    scanner.for_each_tile(first, end, [&](int, const TileScores& scores) {
+      UNROLL for (int row = 0; row < kLaneRows; ++row) masses[row].add(scores, row);
+    });
+    float log2_total[kLaneRows];
+    UNROLL for (int row = 0; row < kLaneRows; ++row) {
+      const float of_row = masses[row].log2_of_row();
+      const bool exists = work.first_query + lane_row(row) < params.q.rows;
+      log2_total[row] = exists ? of_row : -minus_infinity();
     }
+
+    Demand* demands =
+        demands_of(params, in_round, group * kScannedQueries / params.selection.block_queries);
+    scanner.for_each_tile(first, end, [&](int tail_tile, const TileScores& scores) {
+      const float share = power_of_two(highest_of_own_tile(scores, log2_total));
+      const int tile = (tail_tile - first) * kTailTiles + lane_index();
+      if (tile < params.key_tiles) atomic_maximum(&demands[tile].most_share, share);
+    });
   }
 
  private:
-  using NegScore = typename EncodingOf<Recipe, IntegerEncoding<0, 0>>::Type;
-  static constexpr int kPartBytes = 8192, kPartKeys = kPartBytes / kRowBytes;
-  static constexpr int kColumns = kPartKeys / kRowLanes;
+  // The pools of one tile that a lane has side by side.
+  static constexpr int kRun = kProductColumns / kRowLanes < kTilePools ? 2 : kTilePools;
 
-  // A lane's running sum of 2^(score - row_max).
-  struct Weight {
-    float row_max = kLowestFloat, sum = 0;
-
-    DEVICE void raise(float to) { sum *= power_of_two(row_max - to), row_max = to; }
-    DEVICE float of_row() {
-      raise(row_maximum(row_max));
-      return row_max + binary_logarithm(row_sum(sum));
+  // Lane i gets the highest log2 share that any of the warp's rows gives a pool of the i-th tile.
+  static DEVICE float highest_of_own_tile(const TileScores& scores,
+                                          const float (&log2_total)[kLaneRows]) {
+    SHARED float of_warps[kScanWarps][kWarpRows / kLaneRows][kTileKeys / kRun + 4];  // 4 for banks
+    auto& of_runs = of_warps[thread_index() / kWarpLanes];
+    UNROLL for (int first = 0; first < kTileColumns; first += kRun) {
+      float highest = kLowestFloat;
+      UNROLL for (int i = 0; i < kLaneRows * kRun; ++i) {
+        const int row = i / kRun;
+        highest = maximum(highest, scores[element(row, first + i % kRun)] - log2_total[row]);
+      }
+      of_runs[lane_row(0)][first_column() / kRun + column_after_first(first) / kRun] = highest;
     }
-  };
-
-  // A thread's share of some keys, on their way to shared memory.
-  struct Part {
-    static constexpr int kChunks = kPartBytes / 16 / kScorerThreads;
-
-    DEVICE void load(const uint8_t* keys) {
-      UNROLL for (int i = 0; i < kChunks; ++i) {
-        const Chunk chunk = reinterpret_cast<const Chunk*>(keys)[own(i)];
-        UNROLL for (int j = 0; j < 4; ++j) held[i][j] = chunk.pair[j];
+    sync_warp();
+    float highest = kLowestFloat;
+    UNROLL for (const auto& of_row : of_runs) {
+      UNROLL for (int i = 0; i < kTilePools / kRun; ++i) {
+        highest = maximum(highest, of_row[lane_index() * (kTilePools / kRun) + i]);
       }
     }
-    DEVICE const uint8_t* share() const {
-      SHARED alignas(128) Chunk keys[kPartBytes / 16];
-      sync_block();
-      UNROLL for (int i = 0; i < kChunks; ++i)
-          keys[own(i)] = {{held[i][0], held[i][1], held[i][2], held[i][3]}};
-      sync_block();
-      return reinterpret_cast<const uint8_t*>(keys);
-    }
-
-    static DEVICE int own(int i) { return i * kScorerThreads + thread_index(); }
-
-    uint32_t held[kChunks][4];
-  };
-
-  static DEVICE void weigh(Weight (&weights)[kLaneRows], const QuerySlab<kDim, Recipe>& slab,
-                           const uint8_t* keys, float k_scale) {
-    NegScore neg_scores[kLaneRows * kColumns];
-    multiply(neg_scores, slab.operand, keys);
-    UNROLL for (int row = 0; row < kLaneRows; ++row) {
-      const float scale = slab.scales.q_scale[lane_row(row)] * -k_scale;
-      const NegScore lowest = lane_minimum(neg_scores, row);
-      // Where scores are so large that rounding takes the sum out of range, the tile is computed.
-      Weight& weight = weights[row];
-      weight.raise(maximum(weight.row_max, lowest * scale));
-      UNROLL for (int n = 0; n < kColumns; ++n) {
-        weight.sum +=
-            power_of_two(multiply_add(neg_scores[element(row, n)], scale, -weight.row_max));
-      }
-    }
-  }
-
-  static DEVICE void multiply(NegScore (&neg_scores)[kLaneRows * kColumns], const uint8_t* queries,
-                              const uint8_t* keys) {
-    const typename Mma::template Reader<kRowBytes, true> query_reader(queries);
-    const typename Mma::template Reader<kRowBytes, false> key_reader(keys);
-    fill(neg_scores, 0);
-    UNROLL for (int byte = 0; byte < kRowBytes; byte += 64) {
-      uint32_t a[2][Mma::kARegisters], b[2 * Mma::kBRegisters];
-      UNROLL for (int slice = 0; slice < 2; ++slice)
-          query_reader.load(a[slice], 0, byte + 32 * slice);
-      UNROLL for (int key = 0; key < kPartKeys; key += kProductColumns) {
-        key_reader.load(b, key * kRowBytes, byte);
-        NegScore* d = neg_scores + key / 2;
-        UNROLL for (int slice = 0; slice < 2; ++slice) {
-          Mma::template multiply<Recipe::kKeyType>(d, a[slice], b + slice * Mma::kBRegisters, d);
-        }
-      }
-    }
+    return highest;
   }
 };
 

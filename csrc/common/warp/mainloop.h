@@ -58,7 +58,11 @@ class WarpAttention {
       }
       if (any_lane(step.block.has(kNeedsMask))) {
         UNROLL for (int i = 0; i < kSlabs; ++i) {
-          slabs[i].masker.apply(neg_scores[i], maps[i], params.mask, step.block, step.first_key());
+          const Masking& masker = slabs[i].masker;
+          if (any_lane(step.block.has(kHidesRuns))) {
+            masker.hide_runs(neg_scores[i], maps[i], params, step.block, step.first_key());
+          }
+          masker.apply(neg_scores[i], maps[i], params.mask, step.block, step.first_key());
         }
       }
       Sums::exponentiate(sums, neg_scores, maps, feed.v_row_scales(step));
@@ -115,7 +119,7 @@ class WarpAttention {
     work.first_query += index * kWarpRows;
     Slab& slab = shared.slabs[index];
     const Queries<kDim, Recipe> queries(params, work);
-    if (lane_index() == 0) slab.work = work, slab.masker = {params, work};
+    if (lane_index() == 0) slab.work = work, slab.masker = {params, work, Tiling::kQueries};
     if constexpr (kIsExact<Recipe>) {
       queries.store_exact(params, shared.queries[index]);
     } else {

@@ -52,7 +52,8 @@ struct Steps {
     start_scores(), await_scores<0>();
     NO_UNROLL for (;;) {
       sums.rescale_if_needed();
-      if (tile_has(kNeedsMask)) {
+      if (tile_has(kHidesRuns)) hide_runs();
+      if (tile_has(kNeedsFullMask)) {
         await_products<0>(), sums.add_product();  // masking needs the registers of PV(j-1)
         mask_scores();
         sums.clear_product();
@@ -83,7 +84,8 @@ struct Steps {
   DEVICE void run_serial() {
     start_scores(), await_scores<0>(), ring.release(cursor);
     NO_UNROLL for (;;) {
-      if (tile_has(kNeedsMask)) mask_scores();
+      if (tile_has(kHidesRuns)) hide_runs();
+      if (tile_has(kNeedsFullMask)) mask_scores();
       ring.await_filled(cursor);
       bool is_plain;
       NO_UNROLL do {
@@ -119,6 +121,7 @@ struct Steps {
   DEVICE void await_scores() {
     await_products<kLaterProducts>(), pin(neg_scores);
   }
+  DEVICE void hide_runs() { item.masker.hide_runs(neg_scores, map, params, info.block, 0); }
   DEVICE void mask_scores() {
     item.masker.apply(neg_scores, map, params.mask, info.block, info.block.tile() * kTileKeys);
   }

@@ -22,7 +22,7 @@ class Producer {
           !(kIsExact<Recipe> && has_nothing_to_redo<Ring::kQueries>(params, work));
       if (has_queries) {
         if (params.k.rows <= kFewKeys && !params.slabs) prefetch_queries(params, work);
-        post({work, {params, work}}, ring, cursor, turn++);
+        post({work, {params, work, Ring::kQueries}}, ring, cursor, turn++);
       }
       await_earlier_kernels();  // for the tiles, and for the counter that claim() uses
       if (has_queries) stream_tiles(params, work, ring, cursor, ring.item(turn - 1));

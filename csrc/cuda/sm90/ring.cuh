@@ -32,7 +32,7 @@ struct Ring {
                                                       : 4;
   static constexpr int kOnesBytes = kHasOwnOnes ? 0 : 8 * Layout::kValueRowBytes;  // after each V
   static constexpr bool kExchangesInStage = !kIsExact<Recipe>;
-  static constexpr uint32_t kIsLast = 32;  // beside a block's own flags
+  static constexpr uint32_t kIsLast = 64;  // beside a block's own flags
   static constexpr int kNoWork = -1;       // in place of a batch
 
   struct Stage {

@@ -23,6 +23,7 @@ void point_into(uint8_t* scratch, const ScratchLayout& layout, const Sizes& size
   if (params.mask.rows > 1) point(params.mask.counts, scratch, layout.mask_counts);
   point(params.mask.flags, scratch, layout.mask_flags);
   point(params.mask.visible, scratch, layout.mask_visible);
+  point(params.mask.runs, scratch, layout.mask_visible);
   point(params.mask.live, scratch, layout.mask_live);
   point(params.statistics, scratch, layout.statistics);
   point(params.k_scales, scratch, layout.k_scales);
@@ -62,12 +63,17 @@ void prepare_keys(const Gpu& gpu, const Kernels& kernels, const Format& format,
     gpu.launch(kernels.clear, ceil_div(entries, kQuantizerThreads), &params);
   }
   if (mask.peaks) gpu.launch(kernels.find_mask_peaks, count_mask_rows(mask), &params);
-  if (is_masked) {
+  if (mask.is_of_blocks) {
+    gpu.launch(kernels.classify_blocks, ceil_div(count_block_mask_scans(params), kQuantizerWarps),
+               &params);
+  } else if (is_masked) {
     gpu.launch(kernels.classify_mask, ceil_div(count_mask_blocks(params), kQuantizerWarps),
                &params);
   }
   if (format.is_exact) return;
   gpu.launch(kernels.statistics, params.batch * params.kv_heads * statistics_jobs(params), &params);
+  // A pack kernel loads its rows while the kernel before it runs, so the pools come two ahead.
+  if (params.selection.estimated) launch_pooling(gpu, kernels, params);
   gpu.launch(kernels.pack, tensor_batch(params) * params.kv_heads * params.key_tiles, &params);
 }
 
@@ -140,7 +146,7 @@ void launch_attention(int gpu_index, Variant variant, const Sizes& sizes, int ta
   if (tasks & kPackQueries) {
     gpu.launch(kernels.queries, count_work(params, kQuantizerWarps * kWarpRows), &params);
   }
-  if (params.selection.chosen) launch_selection(gpu, kernels, format, params);
+  if (params.selection.estimated) launch_selection(gpu, kernels, format, params);
   if (tasks & kAttend) attend(gpu, kernels.attend, format, params);
   if (tasks & kAttendFewKeys) attend(gpu, kernels.attend_few_keys, format, params);
   if (params.guard.blocks) redo_tripped_blocks(gpu, variant, sizes, scale, params);

@@ -40,6 +40,7 @@ Kernels load_kernels(Gpu& gpu, int target, const Format& format) {
   kernels.clear = load("clear");
   kernels.find_mask_peaks = load("find_mask_peaks");
   kernels.classify_mask = load("classify_mask");
+  kernels.classify_blocks = load("classify_blocks");
   kernels.attend = load("attend_" + recipe, attend_bytes);
   if (format.has_few_keys_kernel) {
     kernels.attend_few_keys = load("attend_" + recipe + "_few_keys", attend_bytes);
@@ -47,8 +48,12 @@ Kernels load_kernels(Gpu& gpu, int target, const Format& format) {
   if (!format.is_exact) {
     kernels.pack = load("pack_" + recipe);
     kernels.statistics = load("statistics"), kernels.queries = load("queries_" + recipe);
-    kernels.sketch = load("sketch"), kernels.split = load("split"), kernels.pool = load("pool");
-    kernels.score = load("score_" + recipe), kernels.select = load("select");
+    const std::string keys = format.key_type == Number::kInt8 ? "int8" : "e4m3";
+    kernels.project = load("project"), kernels.sketch = load("sketch");
+    kernels.split = load("split"), kernels.pool = load("pool");
+    kernels.score = load("score_" + keys), kernels.scout = load("scout_" + keys);
+    kernels.rank = load("rank"), kernels.probe = load("probe_" + keys);
+    kernels.judge = load("judge"), kernels.choose = load("choose");
   }
   return kernels;
 }

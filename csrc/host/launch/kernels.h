@@ -7,10 +7,11 @@ namespace sageattn {
 
 // Of one variant and head dim.
 struct Kernels {
-  Kernel find_sequences, clear, find_mask_peaks, classify_mask;
+  Kernel find_sequences, clear, find_mask_peaks, classify_mask, classify_blocks;
   Kernel attend, attend_few_keys;
-  Kernel statistics, pack, queries, sketch, split, pool, score,
-      select;  // of quantized recipes only
+  // Of quantized recipes only.
+  Kernel statistics, pack, queries;
+  Kernel project, sketch, split, pool, score, scout, rank, probe, judge, choose;
 };
 
 const Kernels& kernels_for(Gpu& gpu, Variant variant, const Format& format);

@@ -22,7 +22,7 @@ int64_t Sizes::key_tiles() const {
 
 void check_sizes(const Sizes& sizes) {
   const auto [batch, heads, queries, head_dim, kv_heads, keys, mask_batch, mask_heads, mask_rows,
-              offsets, keeps_queries] = sizes;
+              offsets, keeps_queries, has_tails] = sizes;
   require(0 < head_dim && head_dim <= kMaxHeadDim, "unsupported head dim");
   require(is_countable({queries}) && is_countable({keys}) && is_countable({offsets}) &&
               is_countable({batch, heads, queries / 64 + 2 + offsets}) &&
@@ -55,7 +55,8 @@ ScratchLayout::ScratchLayout(const Format& format, const Sizes& sizes) {
   mask_live = take(sizes.mask_batch * live_heads(sizes.mask_heads, sizes.kv_heads) * key_tiles *
                    sizeof(KeyBits));
   statistics = take(sizes.samples() * sizes.kv_heads * format.statistics_bytes);
-  const int64_t tile_count = format.is_exact ? 0 : sizes.batch * sizes.kv_heads * key_tiles;
+  const int64_t of_head = key_tiles + (sizes.has_tails ? ceil_div(key_tiles, kTailTiles) : 0);
+  const int64_t tile_count = format.is_exact ? 0 : sizes.batch * sizes.kv_heads * of_head;
   k_scales = take(tile_count * sizeof(float));
   tiles = take(tile_count * format.tile_bytes);
   const int64_t slab_count = sizes.batch * sizes.heads * ceil_div(sizes.queries, kWarpRows);

@@ -16,6 +16,7 @@ struct Sizes {
   int64_t mask_batch, mask_heads, mask_rows;  // 0 with no mask
   int64_t offsets;                            // of a packed batch, whose `batch` is 1; else 0
   bool keeps_queries;
+  bool has_tails = false;
 
   // Offsets cut the rows into one more piece than there are offsets.
   int64_t samples() const { return offsets ? offsets + 1 : batch; }

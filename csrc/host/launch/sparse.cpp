@@ -6,33 +6,71 @@ namespace sageattn {
 namespace {
 
 constexpr int64_t kMostRegroupedRows = 1 << 24;  // a label holds a row and a byte
-constexpr int64_t kWeightBytes = 128 << 20;      // of a round of heads, unless one takes more
+constexpr int64_t kMostTiles = 1 << 23;          // of all heads, which a KeyBlock can count
+constexpr int64_t kRoundBytes = 128 << 20;       // of a round of heads, unless one takes more
+
+// What the pool kernel has written, in the type of `like`.
+Tensor means(uint16_t* data, int64_t heads, int rows, int dim, const Tensor& like) {
+  const int64_t head_stride = int64_t(rows) * dim;
+  return {data, heads * head_stride, head_stride, dim, 1, rows, dim, like.is_bfloat16, true};
+}
 
 // The same call, with each block's mean query in place of its queries.
 Params with_mean_queries(Params params, const Format& format) {
-  const int64_t rows = params.selection.query_blocks, head_stride = rows * format.dim;
-  params.q = {params.selection.query_means,
-              params.query_heads * head_stride,
-              head_stride,
-              format.dim,
-              1,
-              int32_t(rows),
-              format.dim,
-              params.q.is_bfloat16,
-              true};
+  const Selection& selection = params.selection;
+  params.q = means(selection.query_means, params.query_heads, selection.query_blocks, format.dim,
+                   params.q);
   params.query_order = nullptr;
-  params.guard = {};
-  params.slabs = params.selection.mean_slabs;
   return params;
+}
+
+// The same call with the pools for keys, all of them live, and the tails for tiles.
+Params with_pools(Params params, const Format& format) {
+  const int pools = params.key_tiles * kTilePools, first_tile = first_tail_tile(params, 0);
+  params.k = means(params.selection.key_pools, params.kv_heads, pools, format.dim, params.k);
+  params.v = means(params.selection.value_pools, params.kv_heads, pools, format.dim, params.v);
+  params.tiles += first_tile * format.tile_bytes, params.k_scales += first_tile;
+  params.key_tiles = count_tail_tiles(params);
+  params.mask = {}, params.guard = {}, params.key_order = nullptr;
+  params.is_causal = false, params.window_left = params.window_right = kMaxCount;
+  params.packs_pools = true;
+  return params;
+}
+
+int count_scan_parts(const Params& params, int queries) {
+  return params.selection.round_heads * ceil_div(queries, kScannedQueries) *
+         ceil_div(params.key_tiles, kScannedTiles);
+}
+
+void select_round(const Gpu& gpu, const Kernels& kernels, const Format& format,
+                  const Params& params) {
+  const Selection& selection = params.selection;
+  const int heads = selection.round_heads, blocks = selection.query_blocks;
+  if (!selection.reuses_plan) {
+    const Params of_means = with_mean_queries(params, format);
+    gpu.launch(kernels.score, count_scan_parts(params, blocks), &of_means);
+    if (selection.probes == kProbes) {
+      gpu.launch(kernels.scout, heads * ceil_div(params.q.rows, kScannedQueries), &params);
+    }
+    gpu.launch(kernels.rank, ceil_div(heads * blocks, kQuantizerWarps), &params);
+  }
+  if (selection.probes) {
+    gpu.launch(kernels.probe, count_scan_parts(params, selection.probes), &params);
+    gpu.launch(kernels.judge, heads * selection.probes / kQuantizerWarps, &params);
+  }
+  gpu.launch(kernels.choose, heads * ceil_div(blocks, kQuantizerWarps), &params);
 }
 
 }  // namespace
 
 RegroupLayout::RegroupLayout(int padded_dim, const Sizes& sizes) {
+  require(std::min(sizes.queries, sizes.keys) > 0, "no rows to regroup");
   require(std::max(sizes.queries, sizes.keys) <= kMostRegroupedRows, "too many rows to regroup");
   const int64_t rows[] = {sizes.heads * sizes.queries, sizes.kv_heads * sizes.keys};
   for (const int side : {0, 1}) {
-    sketches[side] = take(sizes.batch * rows[side] * padded_dim);
+    projections[side] =
+        take(sizes.batch * sizes.kv_heads * padded_dim * kSketchDim * sizeof(float));
+    sketches[side] = take(sizes.batch * rows[side] * kSketchDim * sizeof(float));
     labels[side] = take(sizes.batch * rows[side] * sizeof(uint32_t));
   }
 }
@@ -43,6 +81,7 @@ void launch_regrouping(int gpu_index, Variant variant, const Sizes& sizes, Param
   const RegroupLayout layout(format.dim, sizes);
   params.batch = sizes.batch, params.query_heads = sizes.heads, params.kv_heads = sizes.kv_heads;
   for (const int side : {0, 1}) {
+    point(params.groupings[side].projections, scratch, layout.projections[side]);
     point(params.groupings[side].sketches, scratch, layout.sketches[side]);
     point(params.groupings[side].labels, scratch, layout.labels[side]);
     params.groupings[side].block_rows = side == 0 ? format.block_queries : kTileKeys;
@@ -50,59 +89,76 @@ void launch_regrouping(int gpu_index, Variant variant, const Sizes& sizes, Param
   const int64_t heads = sizes.batch * (sizes.heads + sizes.kv_heads);
   const int64_t most_blocks =
       std::max(ceil_div(sizes.queries, format.block_queries), ceil_div(sizes.keys, kTileKeys));
-  require(heads * most_blocks <= kMaxCount, "too many heads or rows");
+  require(2 * heads * most_blocks <= kMaxCount, "too many heads or rows");
 
   Gpu& gpu = Gpu::at(variant.vendor(), gpu_index);
   const Kernels& kernels = kernels_for(gpu, variant, format);
-  const int sketch_blocks = sizes.heads * ceil_div(sizes.queries, kSketchRows) +
-                            sizes.kv_heads * ceil_div(sizes.keys, kSketchRows);
-  gpu.launch(kernels.sketch, sizes.batch * sketch_blocks, &params);
-  for (params.level = 0; 1 << params.level < most_blocks; ++params.level) {
-    gpu.launch(kernels.split, heads << params.level, &params);
-  }
+  const auto launch = [&](const Kernel& kernel, int query_blocks, int key_blocks) {
+    gpu.launch(kernel, sizes.batch * (sizes.heads * query_blocks + sizes.kv_heads * key_blocks),
+               &params);
+  };
+  const auto split = [&] {
+    launch(kernels.split, count_segments(params, 0), count_segments(params, 1));
+  };
+  launch(kernels.project, 0, 2);
+  launch(kernels.sketch, ceil_div(sizes.queries, kQuantizerThreads),
+         ceil_div(sizes.keys, kQuantizerThreads));
+  for (params.level = 0; 1 << params.level < most_blocks; ++params.level) split();
+  for (params.cut_keys = kTileKeys / 2; params.cut_keys >= kPoolKeys; params.cut_keys /= 2) split();
 }
 
-SelectionLayout::SelectionLayout(const Format& format, const Sizes& sizes)
+SelectionLayout::SelectionLayout(const Format& format, const Sizes& sizes, int64_t probes)
     : query_blocks(ceil_div(sizes.queries, format.block_queries)) {
   const int64_t heads = sizes.batch * sizes.heads, tiles = sizes.key_tiles();
-  const int64_t head_bytes = query_blocks * tiles * sizeof(float);
-  require(query_blocks > 0 && query_blocks * tiles <= kMaxCount,
+  const int64_t tail_tiles = ceil_div(tiles, kTailTiles), kv_heads = sizes.batch * sizes.kv_heads;
+  require(probes == 0 || probes == kFewProbes || probes == kProbes, "bad number of probes");
+  require(query_blocks > 0 && query_blocks * tiles <= kMaxCount &&
+              kv_heads * (tiles + tail_tiles) < kMostTiles,
           "no blocks, or too many, to choose from");
-  round_heads = std::clamp<int64_t>(kWeightBytes / head_bytes, 1, heads);
-  estimates = take(heads * query_blocks * format.estimate_bytes);
-  query_means = take(heads * query_blocks * format.dim * sizeof(uint16_t));
-  slabs = take(heads * ceil_div(query_blocks, kWarpRows) * format.slab_bytes);
-  value_means = take(sizes.batch * sizes.kv_heads * tiles * format.dim * sizeof(float));
-  weights = take(round_heads * head_bytes);
+  const int64_t demand_bytes = query_blocks * tiles * sizeof(Demand);
+  const int64_t probe_bytes = probes * tiles * sizeof(ProbedTile),
+                verdict_bytes = probes * sizeof(Verdict);
+  round_heads =
+      std::clamp<int64_t>(kRoundBytes / (demand_bytes + probe_bytes + verdict_bytes), 1, heads);
+  const int64_t row_bytes = format.dim * sizeof(uint16_t);
+  estimated = take(heads * query_blocks * tail_tiles * sizeof(uint32_t));
+  query_means = take(heads * query_blocks * row_bytes);
+  key_pools = take(kv_heads * tiles * kTilePools * row_bytes);
+  value_pools = take(kv_heads * tiles * kTilePools * row_bytes);
+  demands = take(round_heads * demand_bytes);
+  probed_tiles = take(round_heads * probe_bytes);
+  verdicts = take(round_heads * verdict_bytes);
 }
 
-void place_selection(const Format& format, const Sizes& sizes, uint8_t* scratch,
+void place_selection(const Format& format, const SelectionLayout& layout, uint8_t* scratch,
                      Selection& selection) {
-  const SelectionLayout layout(format, sizes);
-  point(selection.estimates, scratch, layout.estimates);
+  point(selection.estimated, scratch, layout.estimated);
   point(selection.query_means, scratch, layout.query_means);
-  point(selection.mean_slabs, scratch, layout.slabs);
-  point(selection.value_means, scratch, layout.value_means);
-  point(selection.weights, scratch, layout.weights);
+  point(selection.key_pools, scratch, layout.key_pools);
+  point(selection.value_pools, scratch, layout.value_pools);
+  point(selection.demands, scratch, layout.demands);
+  point(selection.probed_tiles, scratch, layout.probed_tiles);
+  point(selection.verdicts, scratch, layout.verdicts);
+  selection.tile_bytes = format.tile_bytes;
   selection.block_queries = format.block_queries;
   selection.query_blocks = layout.query_blocks;
   selection.round_heads = layout.round_heads;
 }
 
-void launch_selection(const Gpu& gpu, const Kernels& kernels, const Format& format, Params params) {
-  Selection& selection = params.selection;
-  const int heads = params.batch * params.query_heads, blocks = selection.query_blocks;
-  gpu.launch(kernels.pool, heads * blocks + params.batch * params.kv_heads * params.key_tiles,
-             &params);
-  Params means = with_mean_queries(params, format);
-  gpu.launch(kernels.queries, count_work(means, kQuantizerWarps * kWarpRows), &means);
+void launch_pooling(const Gpu& gpu, const Kernels& kernels, const Params& params) {
+  const int tiles = params.batch * params.kv_heads * params.key_tiles;
+  gpu.launch(kernels.pool, ceil_div(count_mean_queries(params), kQuantizerWarps) + tiles, &params);
+}
 
-  const int scorers = ceil_div(blocks, kScoredQueries) * ceil_div(params.key_tiles, kScoredTiles);
+void launch_selection(const Gpu& gpu, const Kernels& kernels, const Format& format, Params params) {
+  const Params pools = with_pools(params, format);
+  gpu.launch(kernels.pack, params.batch * params.kv_heads * pools.key_tiles, &pools);
+  params.lse = nullptr;  // or quantizing a query would also find its shift
+  Selection& selection = params.selection;
+  const int heads = params.batch * params.query_heads;
   for (; selection.first_head < heads; selection.first_head += selection.round_heads) {
     selection.round_heads = std::min(selection.round_heads, heads - selection.first_head);
-    means.selection = selection;
-    gpu.launch(kernels.score, selection.round_heads * scorers, &means);
-    gpu.launch(kernels.select, ceil_div(selection.round_heads * blocks, kQuantizerWarps), &params);
+    select_round(gpu, kernels, format, params);
   }
 }
 

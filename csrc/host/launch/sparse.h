@@ -7,7 +7,7 @@ namespace sageattn {
 
 struct RegroupLayout : Parts {
   RegroupLayout(int padded_dim, const Sizes& sizes);
-  int64_t sketches[2], labels[2];
+  int64_t projections[2], sketches[2], labels[2];
 };
 
 // `params` has q, k, and the groupings' inputs.
@@ -15,16 +15,18 @@ void launch_regrouping(int gpu_index, Variant variant, const Sizes& sizes, Param
                        uint8_t* scratch);
 
 struct SelectionLayout : Parts {
-  SelectionLayout(const Format& format, const Sizes& sizes);
+  SelectionLayout(const Format& format, const Sizes& sizes, int64_t probes);
   int64_t query_blocks;  // of one head
-  int64_t round_heads;   // whose weights are held at once
-  int64_t estimates, query_means, slabs, value_means, weights;
+  int64_t round_heads;   // whose selection is under way at once
+  int64_t estimated, query_means, key_pools, value_pools, demands, probed_tiles, verdicts;
 };
 
-// `selection` has its inputs and `chosen`. This gives it the rest.
-void place_selection(const Format& format, const Sizes& sizes, uint8_t* scratch,
+// `selection` has the caller's tensors and its number of probes. This gives it the rest.
+void place_selection(const Format& format, const SelectionLayout& layout, uint8_t* scratch,
                      Selection& selection);
-// Fills `chosen` and the estimates, once K is packed.
+// Once the statistics are known.
+void launch_pooling(const Gpu& gpu, const Kernels& kernels, const Params& params);
+// Packs the tails and chooses the tiles, once K is packed.
 void launch_selection(const Gpu& gpu, const Kernels& kernels, const Format& format, Params params);
 
 }  // namespace sageattn

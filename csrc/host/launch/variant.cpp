@@ -13,12 +13,12 @@ constexpr Format make_format(const char* name) {
   using Tiling = typename Loop::template Tiling<kDim, Recipe, kIsAmd>;
   return {name,
           kDim,
+          Recipe::kKeyType,
           Recipe::kValueType,
           kIsExact<Recipe>,
           kIsExact<Recipe> ? 0 : sizeof(HeadStatistics<kDim>),
           Tile<kDim, Recipe>::kBytes,
           sizeof(QuerySlab<kDim, Recipe>),
-          sizeof(Estimate<kDim>),
           Tiling::kQueries,
           Tiling::kDynamicSharedBytes,
           Loop::kIsPersistent,

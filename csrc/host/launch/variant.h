@@ -28,9 +28,9 @@ constexpr int kMaxHeadDim = 256;
 struct Format {
   const char* recipe_name;  // in its kernels' names
   int dim;                  // padded
-  Number value_type;
+  Number key_type, value_type;
   bool is_exact;
-  int64_t statistics_bytes, tile_bytes, slab_bytes, estimate_bytes;
+  int64_t statistics_bytes, tile_bytes, slab_bytes;
   int block_queries;  // of a work item
   int shared_bytes;   // dynamic, or kAllSharedBytes
   bool is_persistent, has_few_keys_kernel;

@@ -95,30 +95,52 @@ class Call {
         by_head<int32_t>(of_queries, ScalarType::Int, sizes_.heads, sizes_.queries);
     params_.key_order = by_head<int32_t>(of_keys, ScalarType::Int, sizes_.kv_heads, sizes_.keys);
   }
-  void select_blocks(const TorchTensor& rules, const MaybeTensor& pinned_queries,
-                     const MaybeTensor& pinned_keys, const TorchTensor& chosen,
+  // Bools for each KV head, which regrouping writes and a selection reads.
+  void use_diffuse_heads(const MaybeTensor& heads) {
+    params_.diffuse_heads = by_head<uint8_t>(heads, ScalarType::Bool, sizes_.kv_heads, 1);
+  }
+  void read_pins(const MaybeTensor& of_queries, const MaybeTensor& of_keys) {
+    const int64_t blocks = ceil_div(sizes_.queries, format().block_queries);
+    Selection& selection = params_.selection;
+    selection.pinned_queries = by_head<uint8_t>(of_queries, ScalarType::Bool, sizes_.heads, blocks);
+    selection.pinned_keys =
+        by_head<uint8_t>(of_keys, ScalarType::Bool, sizes_.kv_heads, sizes_.key_tiles());
+  }
+  // What a selection adds to the call's scratch memory: its tail tiles, and its own parts after
+  // all.
+  int64_t selection_bytes(int64_t probes) const {
+    require_quantized();
+    Sizes with_tails = sizes_;
+    with_tails.has_tails = true;
+    const int64_t of_tails =
+        ScratchLayout(format(), with_tails).end - ScratchLayout(format(), sizes_).end;
+    return of_tails + SelectionLayout(format(), sizes_, probes).end;
+  }
+  // With no rules, the tiers and the limits are those of an earlier call.
+  void select_blocks(const MaybeTensor& rules, int64_t probes, const TorchTensor& tiers,
+                     const TorchTensor& limits, const TorchTensor& chosen,
                      const TorchTensor& scratch) {
     require_quantized();
-    const SelectionLayout layout(format(), sizes_);
-    const int64_t blocks = layout.query_blocks, tiles = sizes_.key_tiles();
+    sizes_.has_tails = true;
+    const int64_t first = ScratchLayout(format(), sizes_).end;
+    const SelectionLayout layout(format(), sizes_, probes);
+    const int64_t blocks = layout.query_blocks * sizes_.key_tiles();
     Selection& selection = params_.selection;
-    selection.rules = tensors_.flat<Rule>(rules, ScalarType::Float, 3 * sizes_.heads);
-    selection.pinned_queries =
-        by_head<uint8_t>(pinned_queries, ScalarType::Bool, sizes_.heads, blocks);
-    selection.pinned_keys = by_head<uint8_t>(pinned_keys, ScalarType::Bool, sizes_.kv_heads, tiles);
-    selection.chosen = by_head<uint8_t>(chosen, ScalarType::Byte, sizes_.heads, blocks * tiles);
-    place_selection(format(), sizes_, bytes(scratch, layout.end), selection);
+    if (rules) selection.rules = tensors_.flat<Rule>(*rules, ScalarType::Float, 3 * sizes_.heads);
+    selection.reuses_plan = !rules, selection.probes = probes;
+    selection.tiers = by_head<uint8_t>(tiers, ScalarType::Byte, sizes_.heads, blocks);
+    selection.limits = by_head<Errors>(limits, ScalarType::Float, sizes_.heads, 2);
+    selection.chosen = by_head<Choice>(chosen, ScalarType::Byte, sizes_.heads, blocks);
+    place_selection(format(), layout, bytes(scratch, first + layout.end) + first, selection);
   }
 
   // `side` is 0 for Q and 1 for K.
-  void read_grouping(int side, const TorchTensor& rows, const TorchTensor& centre,
-                     const TorchTensor& gain, const TorchTensor& order, const TorchTensor& spans) {
+  void read_grouping(int side, const TorchTensor& rows, const TorchTensor& order,
+                     const TorchTensor& spans) {
     const int64_t heads = side ? sizes_.kv_heads : sizes_.heads,
                   count = side ? sizes_.keys : sizes_.queries;
     (side ? params_.k : params_.q) = input(rows, heads, count);
     Grouping& grouping = params_.groupings[side];
-    grouping.centre = by_head<float>(centre, ScalarType::Float, heads, sizes_.head_dim);
-    grouping.gain = by_head<float>(gain, ScalarType::Float, heads, sizes_.head_dim);
     grouping.order = by_head<int32_t>(order, ScalarType::Int, heads, count);
     grouping.spans = by_head<Span>(spans, ScalarType::Int, heads, 2);
   }

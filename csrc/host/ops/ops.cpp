@@ -67,33 +67,35 @@ int64_t regroup_bytes(TorchTensor q, TorchTensor k) {
   return Call(q, k, {}, {Variant::kPtx, 0}).regroup_bytes();  // any variant gives the same
 }
 
-void regroup(TorchTensor q, TorchTensor query_centre, TorchTensor query_gain,
-             TorchTensor query_order, TorchTensor query_spans, TorchTensor k,
-             TorchTensor key_centre, TorchTensor key_gain, TorchTensor key_order,
-             TorchTensor key_spans, TorchTensor scratch, int64_t target, int64_t recipe) {
+void regroup(TorchTensor q, TorchTensor query_order, TorchTensor query_spans, TorchTensor k,
+             TorchTensor key_order, TorchTensor key_spans, MaybeTensor diffuse_heads,
+             TorchTensor scratch, int64_t target, int64_t recipe) {
   Call call(q, k, {}, checked_variant(target, recipe));
-  call.read_grouping(0, q, query_centre, query_gain, query_order, query_spans);
-  call.read_grouping(1, k, key_centre, key_gain, key_order, key_spans);
+  call.read_grouping(0, q, query_order, query_spans);
+  call.read_grouping(1, k, key_order, key_spans);
+  call.use_diffuse_heads(diffuse_heads);
   call.regroup(scratch);
 }
 
-int64_t selection_bytes(TorchTensor q, TorchTensor k, int64_t target, int64_t recipe) {
-  const Variant variant = checked_variant(target, recipe);
-  const Sizes sizes = Call(q, k, {}, variant).sizes();
-  return SelectionLayout(format_of(variant, sizes.head_dim), sizes).end;
+int64_t selection_bytes(TorchTensor q, TorchTensor k, int64_t probes, int64_t target,
+                        int64_t recipe) {
+  return Call(q, k, {}, checked_variant(target, recipe)).selection_bytes(probes);
 }
 
 void attend_selected(TorchTensor q, TorchTensor k, TorchTensor v, MaybeTensor mask,
-                     TorchTensor rule, MaybeTensor query_order, MaybeTensor key_order,
-                     MaybeTensor pinned_queries, MaybeTensor pinned_keys, TorchTensor out,
-                     MaybeTensor lse, TorchTensor chosen, TorchTensor scratch,
-                     TorchTensor to_select, int64_t target, int64_t recipe, bool is_causal,
-                     int64_t left, int64_t right, double scale, MaybeTensor tripped) {
+                     MaybeTensor rule, int64_t probes, TorchTensor tiers, TorchTensor limits,
+                     MaybeTensor query_order, MaybeTensor key_order, MaybeTensor pinned_queries,
+                     MaybeTensor pinned_keys, MaybeTensor diffuse_heads, TorchTensor out,
+                     MaybeTensor lse, TorchTensor chosen, TorchTensor scratch, int64_t target,
+                     int64_t recipe, bool is_causal, int64_t left, int64_t right, double scale,
+                     MaybeTensor tripped) {
   Call call(q, k, mask, checked_variant(target, recipe));
   call.read_queries(q);
   call.read_keys(k, v);
   call.read_orders(query_order, key_order);
-  call.select_blocks(rule, pinned_queries, pinned_keys, chosen, to_select);
+  call.read_pins(pinned_queries, pinned_keys);
+  call.use_diffuse_heads(diffuse_heads);
+  call.select_blocks(rule, probes, tiers, limits, chosen, scratch);
   call.write_results(out, lse);
   call.report_trips_in(tripped);
   call.launch(kPrepareKeys | kAttend, scratch, is_causal, left, right, scale);
@@ -160,15 +162,17 @@ STABLE_TORCH_LIBRARY(sageattn, library) {
   library.def("_block_queries(int target, int recipe, int head_dim) -> int");
   library.def("_regroup_bytes(Tensor q, Tensor k) -> int");
   library.def(
-      "_regroup(Tensor q, Tensor query_centre, Tensor query_gain, Tensor(a!) query_order, "
-      "Tensor query_spans, Tensor k, Tensor key_centre, Tensor key_gain, Tensor(b!) key_order, "
-      "Tensor key_spans, Tensor(c!) scratch, int target, int recipe) -> ()");
-  library.def("_selection_bytes(Tensor q, Tensor k, int target, int recipe) -> int");
+      "_regroup(Tensor q, Tensor(a!) query_order, Tensor query_spans, Tensor k, "
+      "Tensor(b!) key_order, Tensor key_spans, Tensor(c!)? diffuse_heads, Tensor(d!) scratch, "
+      "int target, int recipe) -> ()");
   library.def(
-      "_attend_selected(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor rule, "
-      "Tensor? query_order, Tensor? key_order, Tensor? pinned_queries, Tensor? pinned_keys, "
-      "Tensor(a!) out, Tensor(b!)? lse, Tensor(c!) chosen, Tensor(d!) scratch, "
-      "Tensor(e!) to_select, " GUARDED ") -> ()");
+      "_selection_bytes(Tensor q, Tensor k, int probes, int target, int recipe) -> "
+      "int");
+  library.def(
+      "_attend_selected(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? rule, int probes, "
+      "Tensor(e!) tiers, Tensor(f!) limits, Tensor? query_order, Tensor? key_order, "
+      "Tensor? pinned_queries, Tensor? pinned_keys, Tensor? diffuse_heads, Tensor(a!) out, "
+      "Tensor(b!)? lse, Tensor(c!) chosen, Tensor(d!) scratch, " GUARDED ") -> ()");
   library.def(
       "_attend_blocks(Tensor q, Tensor k, Tensor v, Tensor blocks, int block_keys, "
       "Tensor(a!) out, Tensor(b!)? lse, Tensor(c!) scratch, " GUARDED ") -> ()");

@@ -49,10 +49,12 @@ class Tensors {
     mask.batch_stride = strides[0], mask.head_stride = strides[1], mask.row_stride = strides[2];
     mask.batch = sizes.mask_batch, mask.heads = sizes.mask_heads, mask.rows = sizes.mask_rows;
     mask.type = mask_type(tensor.scalar_type());
-    mask.row_shift = sizes.mask_row_shift(), mask.key_shift = key_shift;
+    mask.row_shift = sizes.mask_row_shift(), mask.is_of_blocks = key_shift > 0;
     require(
         mask.row_shift || key_shift ? mask.type == MaskType::kBool : mask.type != MaskType::kNone,
         "unsupported dtype of mask");
+    require(!key_shift || mask.rows == ceil_div(sizes.queries, kMaskRows),
+            "the mask's shape does not match");
     mask.entry_bytes = mask.type == MaskType::kBool ? 1 : mask.type == MaskType::kFloat32 ? 4 : 2;
     return mask;
   }

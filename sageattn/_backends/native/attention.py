@@ -125,10 +125,11 @@ def scratch_for(
     mask: Tensor | None,
     offsets: int = 0,
     keeps_queries: bool = False,
+    more: int = 0,
 ) -> Tensor:
     mask_shape = (0, 0, 0) if mask is None else mask.shape[:3]
     size = _scratch_bytes(variant, q.shape, k.shape, mask_shape, offsets, keeps_queries)
-    return q.new_empty(size, dtype=torch.uint8)
+    return q.new_empty(size + more, dtype=torch.uint8)
 
 
 @functools.lru_cache(maxsize=1024)

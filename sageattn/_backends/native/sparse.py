@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..._core import memory_order, watch
-from ..._core.grouping import Grouping
+from ..._core.grouping import Grouping, Order
 from ..._core.recipes import TILE
 from ..._core.sparsity import Selection
 from ..._core.types import Options, Plan, Result
@@ -19,10 +19,12 @@ def block_queries(plan: Plan, q: Tensor) -> int:
     return int(ops._block_queries(*variant_of(plan, q.dtype), q.shape[3]))
 
 
-def regroup(plan: Plan, queries: Grouping, keys: Grouping) -> None:
-    """Reorder both spans in place, so that similar rows share a block."""
+def regroup(plan: Plan, queries: Grouping, keys: Grouping, diffuse_heads: Tensor | None) -> Order:
+    """Reorder both spans in place. Heads that it marks in `diffuse_heads` keep their order."""
     scratch = keys.rows.new_empty(ops._regroup_bytes(queries.rows, keys.rows), dtype=torch.uint8)
-    ops._regroup.default(*queries, *keys, scratch, *variant_of(plan, keys.rows.dtype))
+    variant = variant_of(plan, keys.rows.dtype)
+    ops._regroup.default(*queries, *keys, diffuse_heads, scratch, *variant)
+    return queries.order, keys.order
 
 
 def launch_selected(
@@ -40,11 +42,11 @@ def launch_selected(
     where computed. `mask` and the band apply to places, so with orders the mask is already ordered.
     """
     variant, mask = variant_of(plan, q.dtype), compact(mask, q.shape[2], k.shape[2], options)
-    to_select = q.new_empty(ops._selection_bytes(q, k, *variant), dtype=torch.uint8)
+    to_select = ops._selection_bytes(q, k, selection.probes, *variant)
     out, lse = memory_order.empty_results(q, options.with_lse)
     blocks = -(-q.shape[2] // block_queries(plan, q)), max(1, -(-k.shape[2] // TILE))
     chosen = q.new_empty((*q.shape[:2], *blocks), dtype=torch.uint8)
-    written = out, lse, chosen, scratch_for(variant, q, k, mask), to_select
+    written = out, lse, chosen, scratch_for(variant, q, k, mask, more=to_select)
     ops._attend_selected.default(
         q, k, v, mask, *selection, *written, *variant, *scalars(q, options), watch.new_entry(q)
     )

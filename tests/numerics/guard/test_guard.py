@@ -24,7 +24,11 @@ from support.tracing import captured, compile_whole
 pytestmark = [pytest.mark.thinned_on_cpu, pytest.mark.emulated]
 
 HARD_HEADS = [[False, False, False], [False, True, False]]
-CALLS = [call for call in every_call.KERNELS if call.__name__ not in ("decode", "prefill", "merge")]
+CALLS = [
+    call
+    for call in every_call.KERNELS
+    if call.__name__ not in ("planned", "decode", "prefill", "merge")
+]
 
 
 def with_a_hard_head(device, queries=200, keys=300, dim=64):

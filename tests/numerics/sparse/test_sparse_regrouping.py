@@ -5,59 +5,37 @@ import math
 import pytest
 import torch
 
-from sageattn import reference, sparse_sageattn
-from sageattn._core.grouping import groupings
-from sageattn._core.recipes import sampled_ranks
-from sageattn.reference import _regrouping
+from sageattn import sparse_sageattn
 from support import cases
-from support.sparse_cases import attend, block_queries, check, clustered, error
+from support.sparse_cases import (
+    assert_as_good_as_the_references,
+    attend,
+    block_queries,
+    check,
+    clustered,
+    error,
+    spread,
+)
 
 pytestmark = pytest.mark.emulated(count=1)
 
 
-def halved(sketch, order, first, end, block):
-    """One head's recursion, written apart from the package."""
-    low, high = first // block, math.ceil(end / block)
-    if high - low <= 1:
-        return
-    cut, rows = (low + high + 1) // 2 * block, order[first:end].clone()
-    y = sketch[rows[sampled_ranks(end - first, "cpu")]]
-    right = torch.arange(256) == 128
-    for _ in range(5):
-        d = 256 * y[right].sum(0) - right.sum() * y.sum(0)
-        d = d.sign() * (d.abs() * 127 // max(1, d.abs().max()))
-        right = 256 * (y @ d) > y.sum(0) @ d
-    least, most = int((y @ d).min()), int((y @ d).max())
-    bins = (sketch[rows] @ d).clamp(least, most) - least >> max(0, (most - least).bit_length() - 8)
-    sides = bins.argsort(stable=True).tensor_split([cut - first])
-    order[first:end] = torch.cat([rows[side.sort().values] for side in sides])
-    halved(sketch, order, first, cut, block)
-    halved(sketch, order, cut, end, block)
+def in_a_subspace(device, queries, keys, dim, **shape):
+    """Scores depend on two directions. Q and K vary far more in others, which the other ignores."""
+    q, k, v = (x.float() for x in cases.gaussian(device, queries, keys, dim, **shape))
+    q[..., 2 : dim // 2] *= 4
+    k[..., dim // 2 :] *= 4
+    q[..., dim // 2 :], k[..., 2 : dim // 2] = 0, 0
+    turn = torch.linalg.qr(cases.gaussian("cpu", dim, 1, dim)[0][0, 0].float()).Q.to(device)
+    return [x.bfloat16() for x in (q @ turn, k @ turn + 3, v)]
 
 
-@pytest.mark.parametrize("block", [64, 192])
-def test_the_levels_equal_the_recursion(block):
-    q, k, _ = clustered("cpu", 10, 1500, 40, batch=2)
-    mask = (torch.arange(1500) % 7 < torch.tensor([[5], [7]]))[:, None, None]
-    keys = groupings(q, k, mask, (), [(1000, 1100)])[1]
-    order = _regrouping.regrouped(keys, block)
-    for head in [(0, 0), (0, 1), (1, 1)]:
-        sketch = ((k[head].float() - keys.centre[head]) * keys.gain[head]).round().clamp(-127, 127)
-        expected, (first, count) = keys.order[head].long(), keys.spans[head].tolist()
-        halved(sketch.long(), expected, first, first + count, block)
-        assert torch.equal(order[head].long(), expected)
-        assert not torch.equal(order[head], keys.order[head])
-
-
-def test_the_sketch_weighs_a_channel_by_the_other_side():
-    q, k, _ = cases.gaussian("cpu", 256, 256, 8, heads=4, kv_heads=2, dtype=torch.float32)
-    q[..., 0] *= 10
-    queries, keys = groupings(q, k, None, (), ())
-    of_q, of_k = ((x - x.mean(2, True)).abs().mean(2) for x in (q, k))
-    pairs = (queries, of_q, of_k[:, [0, 0, 1, 1]]), (keys, of_k, (of_q[:, ::2] + of_q[:, 1::2]) / 2)
-    for grouping, own, other in pairs:
-        torch.testing.assert_close(grouping.centre, grouping.rows.mean(2))
-        torch.testing.assert_close(grouping.gain, other * 127 / 3 / (own * other).amax(-1, True))
+@pytest.mark.parametrize("dim", [64, 128, 256, 36])
+def test_blocks_and_pools_are_alike_in_their_scores(device, dim):
+    q, k, v = in_a_subspace(device, 800, 1100, dim, heads=2, kv_heads=1)
+    queries, keys = attend(q, k, v, "fast", regroup=True, topk=0.5).order
+    assert spread(q, queries, block_queries(q, "fast"), k - k.mean(2, True)).max() < 0.5
+    assert spread(k, keys, 128, q[:, :1]).max() < 0.3 and spread(k, keys, 32, q[:, :1]).max() < 0.15
 
 
 def test_pinned_tokens_go_first_and_hidden_keys_last(device):
@@ -106,14 +84,13 @@ def test_an_order_is_used_again(device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["clusters", "gaussian", "repeats", "zeros", "not finite"])
 @pytest.mark.parametrize(("length", "dim"), [(33000, 128), (9001, 64), (5000, 256), (3000, 36)])
-def test_long_orders_equal_the_reference(kind, length, dim):
+def test_long_orders_are_as_good_as_the_references(kind, length, dim):
     make = cases.gaussian if kind == "gaussian" else clustered
-    q, k, v = make("cuda", length, length, dim, kv_heads=1)
+    q, k, v = make("cuda", length, length, dim, heads=1)
     if kind == "repeats":
         q, k = (x[:, :, torch.arange(length, device="cuda") % 5] for x in (q, k))
     elif kind == "zeros":
         k = k * 0
     elif kind == "not finite":
         q[:, :, ::3, 1], k[:, :, ::5, 2] = math.nan, -math.inf
-    order = attend(q, k, v, "fast", regroup=True, topk=0.1).order
-    cases.assert_same_bits(order, reference.regroup(q, k, block_queries=block_queries(q, "fast")))
+    assert_as_good_as_the_references(attend(q, k, v, "fast", regroup=True, topk=0.1).order, q, k)

@@ -47,14 +47,14 @@ def test_keeping_everything_gives_the_dense_bits(device, quantized, rule, is_cau
     cases.assert_same_bits(result[:2], cases.attend(q, k, v, quantized, is_causal=is_causal))
 
 
-def test_the_estimate_is_exact_where_blocks_are_uniform(device):
-    """With one query a block and one key a tile, the means lose nothing."""
-    q, k, v = cases.gaussian(device, 2, 6)
-    v = cases.gaussian(device, 1, 768)[2] + v.repeat_interleave(128, 2)
-    q, k = q.repeat_interleave(384, 2), k.repeat_interleave(128, 2) + 3
-    result = check(q, k, v, "accurate", topk=0.3)
-    assert (computed(result) == 2).all()
-    cases.assert_close_to_exact(result[:2], q, k, v, "accurate")
+@pytest.mark.parametrize("keys", [768, 4500], ids=["one tail tile", "two"])
+def test_the_estimate_is_exact_for_any_query_where_pools_are_uniform(device, precision, keys):
+    q, k, v = cases.gaussian(device, 200, keys, heads=1)
+    k, v = (x[:, :, torch.arange(keys) // 32] for x in (k, v + 1))
+    v = v + cases.gaussian(device, 1, keys, heads=1, seed=1)[2]
+    result = check(q, k + 3, v, precision, topk=0.3)
+    assert (result.blocks == COMPUTED).float().mean() < 0.35
+    cases.assert_close_to_exact(result[:2], q, k + 3, v, precision)
 
 
 @pytest.mark.parametrize("scale", [0.02, -0.1, 0.3])
@@ -83,17 +83,6 @@ def test_equal_masses_keep_the_first_tiles(device):
     result = check(q * 0, k, v, "accurate", topk=0.5)
     assert (result.blocks[..., :4] == COMPUTED).all() and (computed(result) == 4).all()
     cases.assert_close_to_exact(result[:2], q * 0, k, v, "accurate")
-
-
-def test_the_default_keeps_all_of_gaussians_and_skips_where_it_is_safe(device):
-    gaussians = cases.gaussian(device, 1024, 2048, heads=1)
-    assert (check(*gaussians, "fast", regroup=True).blocks == COMPUTED).all()
-    q, k, v = clustered(device, 1536, 2048, clusters=4, heads=1)
-    q = 2 * q[:, :, q[0, 0] @ q[0, 0, 0] > 32]  # those of one cluster
-    result = check(q, k, v, "accurate", regroup=True)
-    assert (result.blocks == COMPUTED).float().mean() < 0.75
-    dense = cases.attend(q, k, v, "accurate")[0]
-    assert error(result.out, q, k, v) <= error(dense, q, k, v) + 0.005
 
 
 def test_one_dominant_key_among_unlike_keys_is_kept(device, precision):
@@ -184,8 +173,9 @@ def test_the_reference_merges_the_estimate_that_a_map_asks_for():
     q, k = q + 0.5, k + 0.5
     blocks = torch.tensor([COMPUTED, ESTIMATED], dtype=torch.uint8).expand(1, 2, 1, 2)
     out, lse, _ = reference.sparse(q, k, v, sm_scale=0.1, recipe="exact", blocks=blocks)
-    centre = k.mean(2, keepdim=True)  # the sample holds all 256 keys
-    mass = (q.mean(2, keepdim=True) @ (k - centre)[:, :, 128:].mT * 0.1).logsumexp(-1, True)
-    scores = torch.cat([q @ k[:, :, :128].mT * 0.1, mass + q @ centre.mT * 0.1], -1)
-    values = torch.cat([v[:, :, :128], v[:, :, 128:].mean(2, keepdim=True)], 2)
+    pools = [x[:, :, 128:].unflatten(2, (4, 32)).mean(3).repeat_interleave(32, 2) for x in (k, v)]
+    keys, values = (
+        torch.cat([x[:, :, :128], pool], 2) for x, pool in zip((k, v), pools, strict=True)
+    )
+    scores = q @ keys.mT * 0.1
     torch.testing.assert_close((out, lse), (scores.softmax(-1) @ values, scores.logsumexp(-1)))

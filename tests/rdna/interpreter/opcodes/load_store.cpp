@@ -160,6 +160,7 @@ void take_cache_policy(Statement& statement) {
   for (const char* name : {"glc", "slc", "dlc", "th", "scope"}) statement.take_flag(name);
 }
 
+template <int kBytes>  // of each register
 Step decode_scalar_load(Statement& statement) {
   take_cache_policy(statement);
   return
@@ -167,12 +168,12 @@ Step decode_scalar_load(Statement& statement) {
         const Value base = wave.scalar(x[1]), index = wave.scalar(x[2]);
         require(!base.poison && !index.poison, "poison reaches an address");
         const uint64_t address = base.bits + index.bits + offset;
-        require(address % 4 == 0, "misaligned access");
-        wave.global.require_ordered(address, 4 * x[0].count, wave.index);
-        const Bytes from = wave.global.at(address, 4 * x[0].count, Access::kRead);
+        require(address % kBytes == 0, "misaligned access");
+        wave.global.require_ordered(address, kBytes * x[0].count, wave.index);
+        const Bytes from = wave.global.at(address, kBytes * x[0].count, Access::kRead);
         const Ticket ticket = wave.counters.issue(kScalarLoads);
         for (int i = 0; i < x[0].count; ++i)
-          wave.set_scalar(x[0].index + i, read_word<4>(from, i), ticket);
+          wave.set_scalar(x[0].index + i, read_word<kBytes>(from, i), ticket);
       };
 }
 
@@ -256,7 +257,8 @@ Step decode_vector_access(Statement& statement, Space space, std::string name) {
 
 Step decode_memory(Statement& statement) {
   std::string name = statement.opcode;
-  if (name.starts_with("s_load_b")) return decode_scalar_load(statement);
+  if (name.starts_with("s_load_b")) return decode_scalar_load<4>(statement);
+  if (name == "s_load_u8") return decode_scalar_load<1>(statement);
   // `src_shared_base` and its like are refused, so a flat address can only be a global one. Then
   // its data comes back in order with global loads, whatever it does to the counter of LDS.
   if (strip_prefix(name, "flat_")) {

@@ -1,0 +1,65 @@
+// The numbers and the records of sparse attention. docs/contributing/sparse.md explains the steps.
+#pragma once
+#include <cstdint>
+
+#include "abi/recipe.h"
+
+namespace sageattn {
+
+// A tile that a block of queries leaves out counts as its pools: the means of runs of its keys, and
+// of their values. The pools of kTailTiles tiles are packed as one more tile, called a tail tile.
+constexpr int kPoolKeys = 32, kTilePools = kTileKeys / kPoolKeys,
+              kTailTiles = kTileKeys / kTilePools;
+constexpr float kLog2PoolKeys = 5;
+
+constexpr int kSketchDim = 16;
+// A head is diffuse, and has nothing to skip, if its sketches miss this share of the variance of
+// its scores. The last kHeldOut directions of a sketch measure that.
+constexpr float kDiffuseShare = 0.6f;
+constexpr int kHeldOut = 6;
+
+constexpr int kScannedQueries = 64, kScannedTiles = 8;  // by one thread block
+
+// A tile's demand is its share of the mean query's attention, or kStrayWeight of the share that any
+// one query gives one of its pools. Tier 1 ends below kFirstTierDemand times the mean tile's.
+constexpr int kTiers = 32;
+constexpr float kStrayWeight = 1.0f / 12, kFirstTierDemand = 4, kTiersInOctave = 1.5f;
+
+constexpr int kProbes = 256, kFewProbes = 64;  // for a budget, and for a plan that has none
+constexpr float kRowBudgets = 6;  // a probe fails if its own error is over so many budgets
+// A head takes a spare tier for each kTiersPerSpare in which only kFewFailures probes or fewer
+// fail.
+constexpr int kFewFailures = 7, kTiersPerSpare = 4;
+// A plan with no budget may reach kStaleFactor times its first error, plus kStaleError.
+constexpr float kStaleFactor = 1.25f, kStaleError = 0.01f;
+
+// A block of queries computes its heaviest tiles until it has both a `topk` share of their number
+// and a `cdf` share of their mass. A head adds tiers until its error is at most `max_error`.
+struct Rule {
+  float topk, cdf, max_error;
+};
+enum class Choice : uint8_t { kHidden, kEstimated, kComputed };
+
+struct alignas(8) Demand {
+  float mass;        // log2 of the mean query's sum of exponentials; the ranker makes it a share
+  float most_share;  // of any query, for any of the tile's pools
+};
+
+// Attention over some keys alone, in 8 channels of V's own type.
+struct PartialResult {
+  uint32_t pairs[4];
+  float log2_mass;
+};
+struct alignas(8) ProbedTile {
+  PartialResult of[2];  // in full, and by its pools
+};
+// A probe's L1 error with each last tier. The very last has none, and holds its output's L1 norm.
+struct Verdict {
+  float of[kTiers];
+};
+// Relative L1 errors: of all probes together, and of the worst.
+struct Errors {
+  float of_head, of_row;
+};
+
+}  // namespace sageattn

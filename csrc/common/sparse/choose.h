@@ -1,0 +1,99 @@
+// The kernel that picks the last tier that a head computes, and tells the mainloop which tiles that
+// leaves out. A warp takes one block of queries, and a thread block keeps to one head.
+#pragma once
+#include "common/sparse/scan.h"
+
+namespace sageattn {
+
+class Chooser {
+ public:
+  static DEVICE void run(const Params& params) {
+    const Selection& selection = params.selection;
+    const int groups = ceil_div(selection.query_blocks, kQuantizerWarps);
+    const int in_round = block_index() / groups;
+    const int block = block_index() % groups * kQuantizerWarps + thread_index() / kWarpLanes;
+    const Work work = work_in_round(params, in_round, block * selection.block_queries);
+    const int last_tier = selection.probes ? pick_tier(params, work, in_round) : 0;
+    if (block >= selection.query_blocks) return;
+
+    const KeyBlocks blocks(params, work, selection.block_queries);
+    const int64_t index = sparse_block_of(params, work, selection.block_queries);
+    const uint8_t* tiers = tiers_of(params, work);
+    const int tail_tiles = count_tail_tiles(params);
+    NO_UNROLL for (int word = 0; word < tail_tiles; ++word) {
+      const int tile = word * kTailTiles + lane_index();
+      const KeyBlock seen = blocks.seen_at(params, tile);
+      const bool is_estimated = seen.is_whole() && minimum(tiers[tile], kTiers - 1) > last_tier;
+      const uint32_t estimated = lanes_where(is_estimated);
+      if (lane_index() == 0) selection.estimated[index * tail_tiles + word] = estimated;
+      const Choice choice = is_estimated    ? Choice::kEstimated
+                            : seen.exists() ? Choice::kComputed
+                                            : Choice::kHidden;
+      if (tile < params.key_tiles) selection.chosen[index * params.key_tiles + tile] = choice;
+    }
+  }
+
+ private:
+  // What the probes find if the lane's tier is the last.
+  struct Findings {
+    Errors errors;
+    int failures;  // the probes whose own error is over the limit
+  };
+
+  static DEVICE int pick_tier(const Params& params, const Work& work, int in_round) {
+    const Selection& selection = params.selection;
+    Errors& of_plan = selection.limits[selection.first_head + in_round];
+    const float budget = selection.reuses_plan ? 0 : selection.rules[work.head].max_error;
+    const Errors limits = selection.reuses_plan ? of_plan : Errors{budget, kRowBudgets * budget};
+    const auto [errors, failures] =
+        is_diffuse(params, work.kv_head) ? Findings{} : measure(selection, in_round, limits.of_row);
+
+    if (!selection.reuses_plan && work.first_query == 0 && lane_index() == 0) {
+      // With no budget, a plan is stale once it does much worse than tier 0 does now.
+      const Errors when_stale = {kStaleFactor * errors.of_head + kStaleError,
+                                 kStaleFactor * errors.of_row + kStaleError * kRowBudgets};
+      of_plan = is_finite(budget) ? limits : when_stale;
+    }
+    if (!is_finite(budget)) return 0;
+    // Rows that no probe stands for may still fail. The more slowly failures die out from tier to
+    // tier, the further past the last one the head must go.
+    const int with_none = first_from(failures == 0),
+              with_few = first_from(failures <= kFewFailures);
+    return maximum(first_from(errors.of_head <= limits.of_head),
+                   with_none + ceil_div(with_none - with_few, kTiersPerSpare));
+  }
+
+  // The first tier from which a condition holds in all. The very last is the truth itself.
+  static DEVICE int first_from(bool holds) {
+    return warp_maximum(holds || lane_index() == kTiers - 1 ? 0 : lane_index() + 1);
+  }
+
+  static DEVICE Findings measure(const Selection& selection, int in_round, float row_limit) {
+    const int warp = thread_index() / kWarpLanes;
+    const Verdict* verdicts = selection.verdicts + in_round * selection.probes;
+    constexpr int kHeld = kFewProbes / kQuantizerWarps;
+    Findings own = {};
+    NO_UNROLL for (int first = warp * kHeld; first < selection.probes; first += kFewProbes) {
+      UNROLL for (int i = 0; i < kHeld; ++i) {
+        const float error = verdicts[first + i].of[lane_index()];
+        const float share = error * reciprocal(verdicts[first + i].of[kTiers - 1]);
+        own = joined(own, {{error, share}, share > row_limit});
+      }
+    }
+    SHARED Findings of_warps[kQuantizerWarps][kTiers];
+    of_warps[warp][lane_index()] = own;
+    sync_block();
+    Findings all = {};
+    UNROLL for (const auto& of_warp : of_warps) all = joined(all, of_warp[lane_index()]);
+    const float size = from_common_lane(all.errors.of_head, kTiers - 1);
+    if (all.errors.of_head != 0) all.errors.of_head *= reciprocal(size);
+    return all;
+  }
+
+  static DEVICE Findings joined(Findings a, Findings b) {
+    return {{a.errors.of_head + b.errors.of_head, maximum(a.errors.of_row, b.errors.of_row)},
+            a.failures + b.failures};
+  }
+};
+
+}  // namespace sageattn
