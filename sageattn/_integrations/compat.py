@@ -3,17 +3,21 @@
 import os
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._api.keywords import for_dense
+from .._backends.native import library
 from .._core import checks, settings
-from .._core.checks import check_dense, finite_number, probability, regular
+from .._core.checks import check_dense, choice, finite_number, probability, regular
 from .._core.shapes import swapped
 from .._core.types import scale_of
 from .._ops import attention
 
 __all__ = [
+    "architecture_of",
     "check_dense",
+    "choice",
     "finite_number",
     "probability",
     "regular",
@@ -21,6 +25,10 @@ __all__ = [
     "swapped",
     "with_fp16_values",
 ]
+
+
+def architecture_of(device: torch.device) -> str:
+    return library.hardware_of(device).name
 
 
 def with_fp16_values(

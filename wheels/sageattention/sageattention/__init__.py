@@ -1,4 +1,4 @@
-"""SageAttention's public functions, served by sageattn. This is not the SageAttention project."""
+"""SageAttention's functions, served by sageattn. This is not the SageAttention project."""
 
 try:
     from . import core
@@ -8,6 +8,9 @@ except Exception as error:  # ComfyUI imports this at every start, and catches o
     raise ImportError(f"sageattention cannot import sageattn: {error!r}") from error
 
 from .core import (
+    _qattn_sm80,
+    _qattn_sm89,
+    _qattn_sm90,
     sageattn,
     sageattn_qk_int8_pv_fp8_cuda,
     sageattn_qk_int8_pv_fp8_cuda_sm90,
@@ -17,6 +20,9 @@ from .core import (
 )
 
 __all__ = [
+    "_qattn_sm80",
+    "_qattn_sm89",
+    "_qattn_sm90",
     "core",
     "sageattn",
     "sageattn_qk_int8_pv_fp8_cuda",

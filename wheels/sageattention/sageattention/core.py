@@ -3,17 +3,52 @@
 A name only chooses between 8-bit and float16 PV. Its hints have no effect, and other keywords are
 sageattn's, though the fp16 names take no `precision` or `qk_dtype`. Hosts inspect these signatures
 for `attn_mask`, so they must stay plain functions.
+
+Hosts also import the original's private names from here.
 """
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from sageattn import sageattn as _attention
 from sageattn import sageattn_varlen as _packed_attention
-from sageattn._integrations.compat import with_fp16_values
+from sageattn._integrations.compat import architecture_of, with_fp16_values
 
+from . import sm80_compile, sm89_compile, sm90_compile
 from ._adapters import Result, in_one_dtype
+from .quant import per_block_int8 as per_block_int8_cuda
+from .quant import per_channel_fp8, sub_mean
+from .quant import per_warp_int8 as per_warp_int8_cuda
+from .triton.attn_qk_int8_per_block import forward as attn_false
+from .triton.attn_qk_int8_per_block_causal import forward as attn_true
+from .triton.quant_per_block import per_block_int8 as per_block_int8_triton
+from .triton.quant_per_thread import per_thread_int8 as per_thread_int8_triton
+
+__all__ = [
+    "attn_false",
+    "attn_true",
+    "get_cuda_arch_versions",
+    "per_block_int8_cuda",
+    "per_block_int8_triton",
+    "per_channel_fp8",
+    "per_thread_int8_triton",
+    "per_warp_int8_cuda",
+    "sageattn",
+    "sageattn_qk_int8_pv_fp8_cuda",
+    "sageattn_qk_int8_pv_fp8_cuda_sm90",
+    "sageattn_qk_int8_pv_fp16_cuda",
+    "sageattn_qk_int8_pv_fp16_triton",
+    "sageattn_varlen",
+    "sub_mean",
+]
+_qattn_sm80, _qattn_sm89, _qattn_sm90 = sm80_compile, sm89_compile, sm90_compile
+
+
+def get_cuda_arch_versions() -> list[str]:
+    """The true architecture of each GPU, such as "sm89" or "gfx1201"."""
+    return [architecture_of(torch.device("cuda", i)) for i in range(torch.cuda.device_count())]
 
 
 def sageattn(

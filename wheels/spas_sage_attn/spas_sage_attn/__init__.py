@@ -1,4 +1,4 @@
-"""SpargeAttn's public functions, served by sageattn. This is not the SpargeAttn project."""
+"""SpargeAttn's functions, served by sageattn. This is not the SpargeAttn project."""
 
 try:
     from . import autotune, core

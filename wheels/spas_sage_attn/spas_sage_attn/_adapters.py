@@ -27,9 +27,7 @@ def attend(
 ) -> Result:
     """`pattern` is a rule, a block mask, or None for every block. `options` are `sageattn`'s."""
     q, k, v = in_half(q, k, v)
-    is_quantized = explain(q, k, v, **options).qk_dtype is not None  # it also checks the arguments
-    if has_fp16_values and is_quantized:
-        options["precision"] = "accurate"
+    options["precision"] = precision_for(q, k, v, has_fp16_values, options)
     if options.get("attn_mask") is not None or 0 in (q.numel(), k.numel()):
         pattern = None  # block means know nothing of a mask, and could keep only hidden blocks
 
@@ -44,11 +42,19 @@ def attend(
         queries, keys, _ = compat.regular(q.detach(), k.detach(), v, None, options["tensor_layout"])
         is_causal, scale = options["is_causal"], compat.scale_of(q, options["sm_scale"])
         kept = _blocks.choose(queries, keys, is_causal, scale, pattern)
-        out = sparse_sageattn(q, k, v, block_mask=kept, block_size=_blocks.BLOCK_SIZE, **options)
-        reached = _blocks.causal_blocks(queries, keys)[0].float().mean() if is_causal else 1
-        sparsity = 1 - kept.float().mean() / reached
+        out = sparse_sageattn(q, k, v, block_mask=kept, block_size=pattern.block_size, **options)
+        reached, _ = _blocks.causal_blocks(queries, keys, pattern.block_size)
+        sparsity = 1 - kept.float().mean() / (reached.float().mean() if is_causal else 1)
     out = out.to(output_dtype or out.dtype)
     return (out, float(sparsity)) if return_sparsity else out
+
+
+def precision_for(
+    q: Tensor, k: Tensor, v: Tensor, has_fp16_values: bool, options: dict[str, Any]
+) -> str:
+    """That of a sparse call with `sageattn`'s options. It also checks the arguments."""
+    is_quantized = explain(q, k, v, **options).qk_dtype is not None
+    return "accurate" if has_fp16_values and is_quantized else "auto"
 
 
 def in_half(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:

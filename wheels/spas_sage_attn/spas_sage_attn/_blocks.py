@@ -1,6 +1,7 @@
 """SpargeAttn's choice of blocks, from block means. It never waits for the GPU."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -11,7 +12,6 @@ from sageattn._integrations import compat
 
 PerHead = float | Tensor
 
-BLOCK_SIZE = _QUERIES, _KEYS = 128, 64
 _ENTRIES_AT_ONCE = 2**25
 
 
@@ -20,38 +20,42 @@ class Rule(NamedTuple):
     cdf: PerHead | None
     topk: PerHead | None
     keeps_sink: bool
+    block_size: tuple[int, int] = 128, 64  # queries, keys
 
 
 def choose(q: Tensor, k: Tensor, is_causal: bool, scale: float, rule: Rule) -> Tensor:
     """Bool (batch, heads, query blocks, key blocks), from 4-D HND tensors."""
     batch, heads, queries, head_dim = q.shape
     limits = [
-        _per_head(name, value, q)
-        for name, value in (
-            ("simthreshd1", rule.similarity),
-            ("cdfthreshd", 0 if rule.cdf is None else rule.cdf),
-            ("topk", 0 if rule.topk is None else rule.topk),
+        per_head(name, value, heads, q.device, check)
+        for name, value, check in (
+            ("simthreshd1", rule.similarity, compat.finite_number),
+            ("cdfthreshd", 0 if rule.cdf is None else rule.cdf, compat.probability),
+            ("topk", 0 if rule.topk is None else rule.topk, compat.probability),
         )
     ]
-    reached, crossed = causal_blocks(q, k) if is_causal else (None, None)
+    size = rule.block_size
+    reached, crossed = causal_blocks(q, k, size) if is_causal else (None, None)
     group, length = heads // k.shape[1], max(queries, k.shape[2])
-    entries = batch * group * length * max(head_dim, length // (_QUERIES * _KEYS))
+    entries = batch * group * length * max(head_dim, length // math.prod(size))
     step = max(1, _ENTRIES_AT_ONCE // entries)
     parts = zip(*(x.split(step * group, 1) for x in (q, *limits)), k.split(step, 1), strict=True)
     with torch.autocast("cuda" if q.is_cuda else "cpu", enabled=False):
-        kept = torch.cat([_choose(*part, scale=scale, reached=reached) for part in parts], 1)
+        kept = torch.cat(
+            [_choose(*part, size=size, scale=scale, reached=reached) for part in parts], 1
+        )
     if rule.keeps_sink:
         kept[..., 0].fill_(True)
     # Without its diagonal, a block's first queries could be left with no key.
     return kept if reached is None or crossed is None else (kept | crossed) & reached
 
 
-def causal_blocks(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+def causal_blocks(q: Tensor, k: Tensor, size: tuple[int, int]) -> tuple[Tensor, Tensor]:
     """The blocks that a causal mask reaches, and those of them that its edge crosses."""
-    first_query = torch.arange(0, q.shape[2], _QUERIES, device=q.device)[:, None]
-    first_key = torch.arange(0, k.shape[2], _KEYS, device=q.device)
-    reached = first_key < (first_query + _QUERIES).clamp_max(q.shape[2])
-    return reached, reached & (first_key >= first_query)
+    first_query = torch.arange(0, q.shape[2], size[0], device=q.device)[:, None]
+    first_key = torch.arange(0, k.shape[2], size[1], device=q.device)
+    reached = first_key < (first_query + size[0]).clamp_max(q.shape[2])
+    return reached, reached & (first_key + size[1] > first_query)
 
 
 def _choose(
@@ -61,13 +65,14 @@ def _choose(
     topk: Tensor,
     k: Tensor,
     *,
+    size: tuple[int, int],
     scale: float,
     reached: Tensor | None,
 ) -> Tensor:
-    mean_q, q_likeness = _pooled(q.float(), _QUERIES)
+    mean_q, q_likeness = _pooled(q.float(), size[0])
     mean_k, k_likeness = (
         x.repeat_interleave(q.shape[1] // k.shape[1], 1)
-        for x in _pooled(k - k.mean(2, keepdim=True, dtype=torch.float32), _KEYS)
+        for x in _pooled(k - k.mean(2, keepdim=True, dtype=torch.float32), size[1])
     )
     is_row_predictable, is_column_predictable = q_likeness > similarity, k_likeness.mT > similarity
     is_ranked = is_column_predictable if reached is None else is_column_predictable & reached
@@ -88,12 +93,16 @@ def _pooled(x: Tensor, block: int) -> tuple[Tensor, Tensor]:
     return blocks.sum(3) / rows, mean_direction.square().sum(-1, keepdim=True)
 
 
-def _per_head(name: str, value: PerHead, q: Tensor) -> Tensor:
-    """float32 (1, heads, 1, 1)."""
-    heads = q.shape[1]
+def per_head(
+    name: str,
+    value: PerHead,
+    heads: int,
+    device: torch.device,
+    check: Callable[[str, object], float],
+) -> Tensor:
+    """float32 (1, heads, 1, 1). `check` is for a value that is not a tensor."""
     if not isinstance(value, Tensor):
-        check = compat.finite_number if name == "simthreshd1" else compat.probability
-        return q.new_full((1, heads, 1, 1), check(name, value), dtype=torch.float32)
+        return torch.full((1, heads, 1, 1), check(name, value), dtype=torch.float32, device=device)
     if value.dim() > 1 or value.numel() not in (1, heads):
         raise ValueError(f"{name} must have 1 or {heads} entries; got {tuple(value.shape)}")
-    return value.detach().to(q.device, torch.float32).view(1, -1, 1, 1).expand(1, heads, 1, 1)
+    return value.detach().to(device, torch.float32).view(1, -1, 1, 1).expand(1, heads, 1, 1)

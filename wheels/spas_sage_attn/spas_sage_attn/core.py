@@ -12,7 +12,9 @@ from ._adapters import Result, attend
 from ._blocks import PerHead, Rule
 
 
-def _by_cdf(name: str, by_either: Callable[..., Result]) -> Callable[..., Result]:
+def by_cdf(
+    name: str, by_either: Callable[..., Result], similarity: float = 0.6, cdf: float = 0.98
+) -> Callable[..., Result]:
     def function(
         q: Tensor,
         k: Tensor,
@@ -22,8 +24,8 @@ def _by_cdf(name: str, by_either: Callable[..., Result]) -> Callable[..., Result
         is_causal: bool = False,
         scale: float | None = None,
         smooth_k: bool = True,
-        simthreshd1: PerHead = 0.6,
-        cdfthreshd: PerHead = 0.98,
+        simthreshd1: PerHead = similarity,
+        cdfthreshd: PerHead = cdf,
         pvthreshd: PerHead = 50,
         attention_sink: bool = False,
         tensor_layout: str = "HND",
@@ -84,10 +86,10 @@ def _by_topk(name: str, has_fp16_values: bool) -> Callable[..., Result]:
 
 spas_sage_attn_meansim_topk_cuda = _by_topk("spas_sage_attn_meansim_topk_cuda", True)
 spas_sage2_attn_meansim_topk_cuda = _by_topk("spas_sage2_attn_meansim_topk_cuda", False)
-spas_sage_attn_meansim_cuda = _by_cdf(
+spas_sage_attn_meansim_cuda = by_cdf(
     "spas_sage_attn_meansim_cuda", spas_sage_attn_meansim_topk_cuda
 )
-spas_sage2_attn_meansim_cuda = _by_cdf(
+spas_sage2_attn_meansim_cuda = by_cdf(
     "spas_sage2_attn_meansim_cuda", spas_sage2_attn_meansim_topk_cuda
 )
 

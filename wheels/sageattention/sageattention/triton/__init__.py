@@ -1,0 +1,1 @@
+"""The names of the original's Triton kernels and quantizers. None of them needs Triton here."""

@@ -1,0 +1,7 @@
+"""Causal attention on the results of `quant_per_block_varlen`."""
+
+from functools import partial
+
+from ._forward import packed
+
+forward = partial(packed, True)
