@@ -12,7 +12,7 @@ def main(arguments: list[str] | None = None) -> int:
     )
     commands = parser.add_subparsers(dest="command")
     commands.add_parser("info", help="print the GPU, the build and its kernels, for a bug report")
-    commands.add_parser("check", help="test each precision, decoding and merging on this machine")
+    commands.add_parser("check", help="test every kind of call, and the installation")
     bench.add_arguments(commands.add_parser("bench", help="time each precision beside SDPA"))
 
     options = parser.parse_args(arguments)

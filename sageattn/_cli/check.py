@@ -11,7 +11,7 @@ from .. import explain, reference, sageattn
 from .._backends.native import library
 from .._core.recipes import EXACT, RECIPES, Recipe
 from .._core.types import NO_WINDOW
-from . import check_decoding, info, measure
+from . import check_decoding, check_packages, check_patterns, info, measure
 from .check_decoding import Outcome
 from .shapes import Shape
 
@@ -29,6 +29,19 @@ _BROKEN_SDPA = (
     "torch's own SDPA is broken on this machine: the lines that say 'on sdpa' ran none of "
     "sageattn's kernels. precision='auto' sends short calls to it, so try another build of torch."
 )
+_CPU_TORCH = (
+    "This torch was built without GPU support, so sageattn cannot speed anything up and no kernel "
+    "was tested. Uninstall torch, and install its CUDA build for NVIDIA or its ROCm build for AMD."
+)
+_NO_GPU = (
+    "torch finds no GPU, so sageattn cannot speed anything up and no kernel was tested. Update the "
+    "GPU's driver, make sure that this torch is the build for that GPU, and unset any variable "
+    "such as CUDA_VISIBLE_DEVICES that hides it."
+)
+_NO_KERNELS = (
+    "sageattn has no kernels for this GPU, so none was tested and every call goes to torch's SDPA. "
+    "docs/hardware.md lists the GPUs that it supports."
+)
 
 
 def run() -> int:
@@ -39,18 +52,38 @@ def run() -> int:
     for name, shape, dtype, attempt in _checks(device):
         try:
             passed, backend, details = attempt(shape, dtype, device)
-        except RuntimeError as error:
+        except (RuntimeError, ImportError) as error:
             passed, backend, details = False, device, str(error)
         failed += [] if passed else [backend]
         print(
-            f"{'ok' if passed else 'FAILED':7}{f'{name} on {backend}':22}{shape!s:25}"
+            f"{'ok' if passed else 'FAILED':7}{f'{name} on {backend}':27}{shape!s:25}"
             f"{str(dtype).removeprefix('torch.'):9} {details}",
             flush=True,
         )
+    for absence in filter(None, map(check_packages.absence, check_packages.CHECKS)):
+        print(absence)
+    warnings = [_lack_of_gpu(device), *map(check_packages.conflict, check_packages.CHECKS)]
+    for warning in filter(None, warnings):
+        print(f"WARNING: {warning}")
     if "sdpa" in failed:
         print(_BROKEN_SDPA)
-    print(f"{len(failed)} checks failed." if failed else "All checks passed.")
+    if failed:
+        print(f"{len(failed)} checks failed.")
+    else:
+        print(
+            "No check failed, but read the warnings above."
+            if any(warnings)
+            else "All checks passed."
+        )
     return 1 if failed else 0
+
+
+def _lack_of_gpu(device: str) -> str | None:
+    if library.hardware_of(torch.device(device)).target:
+        return None
+    if torch.cuda.is_available():
+        return _NO_KERNELS
+    return _NO_GPU if torch.version.cuda or torch.version.hip else _CPU_TORCH
 
 
 def _checks(device: str) -> Iterator[tuple[str, Shape, torch.dtype, Callable[..., Outcome]]]:
@@ -61,6 +94,12 @@ def _checks(device: str) -> Iterator[tuple[str, Shape, torch.dtype, Callable[...
             yield recipe.label, shape, dtype, functools.partial(_try, recipe, NO_WINDOW)
         if target:
             yield EXACT.label, shape, dtype, functools.partial(_try, EXACT, _WINDOW)
+    default = RECIPES[quantized[0]]
+    for name, (shape, attempt) in check_patterns.CHECKS.items():
+        yield name, shape, torch.bfloat16, functools.partial(attempt, default)
+    for name, attempt in check_packages.CHECKS.items():
+        if check_packages.is_ours(name):
+            yield name, check_patterns.SHAPE, torch.bfloat16, functools.partial(attempt, default)
     for shape, dtype in itertools.product(check_decoding.CACHE_SHAPES, _DTYPES):
         yield "cache", shape, dtype, check_decoding.try_cache
     for dtype in (*_DTYPES, torch.float32):

@@ -144,10 +144,8 @@ def test_check_passes_and_can_fail(capsys, monkeypatch):
     monkeypatch.setattr(_cli.check, "sageattn", with_a_wrong_scale)
     assert _cli.main(["check"]) == 1
     lines = capsys.readouterr().out.splitlines()
-    assert {line.split()[1] for line in lines if line.startswith("ok")} - {"mend"} == {
-        "cache",
-        "merge",
-    }
+    passed = {line.split()[1] for line in lines if line.startswith("ok")}
+    assert passed >= {"cache", "merge"} and not passed & {"fast", "accurate", "fp8", "exact"}
 
 
 def test_check_names_a_broken_sdpa_and_blames_no_kernel(capsys, monkeypatch):

@@ -93,6 +93,8 @@ def test_a_merge_that_is_one_bit_off_gives_way_to_the_reference(monkeypatch):
 def report(monkeypatch, capsys):
     """The verdict, call and backend of each kind of line that `python -m sageattn check` prints."""
     monkeypatch.setattr(check_command, "_SHAPES", [])
+    for module in (check_command.check_patterns, check_command.check_packages):
+        monkeypatch.setattr(module, "CHECKS", {})
 
     def run(status):
         assert check_command.run() == status

@@ -354,6 +354,8 @@ def test_other_amd_gpus_get_sdpa_and_one_notice(name, monkeypatch):
 def one_small_shape(monkeypatch):
     monkeypatch.setattr(check_command, "_SHAPES", [Shape(1, 1, 40, 150, 64)])
     monkeypatch.setattr(check_command.check_decoding, "CACHE_SHAPES", [])  # see test_rdna_decode
+    for module in (check_command.check_patterns, check_command.check_packages):
+        monkeypatch.setattr(module, "CHECKS", {})
 
 
 def test_the_check_command_passes_on_our_kernels(rdna4, one_small_shape, capsys):

@@ -29,7 +29,8 @@ def is_shim_installed(name):
         site = importlib.metadata.distribution(name).locate_file("")
     except importlib.metadata.PackageNotFoundError:
         return False
-    copies = {path: site / name / path.name for path in (WHEELS / name / name).glob("*.py")}
+    project = WHEELS / name
+    copies = {path: site / path.relative_to(project) for path in (project / name).rglob("*.py")}
     return all(b.is_file() and a.read_bytes() == b.read_bytes() for a, b in copies.items())
 
 
