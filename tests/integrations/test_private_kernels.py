@@ -29,6 +29,16 @@ def sage(sageattention, monkeypatch):
     return lambda name: importlib.import_module(f"sageattention.{name}")
 
 
+@pytest.mark.parametrize(
+    ("heads", "tokens", "sizes"),
+    [(12, 32760, {2}), (40, 75600, {5, 6}), (12, 12288, {4}), (24, 4608, {12}), (8, 100, {8})],
+)
+def test_parts_are_small_and_still_fill_a_gpu(sageattention, heads, tokens, sizes):
+    parts = [range(heads)[x] for x in sageattention._kernels.parts(6, heads, heads * tokens * 128)]
+    assert [head for part in parts for head in part] == list(range(heads))
+    assert {len(part) for part in parts} == sizes
+
+
 def test_the_true_architecture_is_reported(sage, monkeypatch):
     gpus = [SimpleNamespace(major=x, minor=0, multi_processor_count=1) for x in (9, 12)]
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
@@ -155,7 +165,7 @@ def test_v_can_be_freed_and_its_outliers_harm_no_other_entry(sage, device):
     v = gaussian(device, 1, 2000)[2].clone()
     v[:, :, 7] *= 1000
     v[..., 3] *= 1000
-    v[..., 5], v[:, :, 9] = 0, 0
+    v[..., 5], v[:, :, 9], v[:, :, :1900, 6] = 0, 0, 0
     expected, alive = v.float(), weakref.ref(v.untyped_storage())
     rounded, scales, _ = sage("quant").per_channel_fp8(v)
     del v

@@ -23,14 +23,16 @@ BlockSize = tuple[int, int]  # queries, keys
 # A part needs up to 5.5 times the bytes of its queries in 16 bits. So 6 parts fit in the memory
 # that a host frees by rounding q and k, and more would leave the GPU idle between launches.
 _PARTS = 6
-_LEAST_ENTRIES = 2**22  # of a part, so that a small call is not cut up to save a few megabytes
+_LEAST_ENTRIES = 5 * 2**20  # of a part: enough to fill a GPU, without which `auto` takes SDPA
 _THREADS = {PER_BLOCK: (1, 1), PER_WARP: (1, 1), PER_THREAD: (8, 4)}  # with a scale, in q and in k
 
 
 def parts(count: int, heads: int, entries: int) -> Iterator[slice]:
-    """Cuts the heads of a tensor with so many entries into about `count` parts."""
-    step = max(1, heads // count, _LEAST_ENTRIES * heads // max(1, entries))
-    return (slice(first, first + step) for first in range(0, heads, step))
+    """Cuts a tensor's heads into at least `count` parts, or as many as its entries can fill."""
+    most_heads = max(1, heads // count)
+    least_heads = max(1, math.ceil(_LEAST_ENTRIES * heads / max(1, entries)))
+    count = max(1, min(math.ceil(heads / most_heads), heads // least_heads))
+    return (slice(heads * i // count, heads * (i + 1) // count) for i in range(count))
 
 
 def layout_named(number: int) -> str:

@@ -41,14 +41,13 @@ class Operand(NamedTuple):
     offset: Tensor | None = None
 
     def widened(self, heads: slice, dtype: torch.dtype) -> Tensor:
-        if not self.scales and self.offset is None:
-            return self.data[:, heads].to(dtype)
-        wide = self.data[:, heads].to(torch.float32, copy=True)
-        for scale in self.scales:
-            wide *= scale[:, heads]
-        if self.offset is not None:
-            wide += self.offset[:, heads]
-        return wide.to(dtype)
+        x = self.data[:, heads]
+        if self.scales:
+            x = x.to(dtype) if x.is_floating_point() else x  # torch promotes no 8-bit float
+            for scale in self.scales[:-1]:
+                x = x * scale[:, heads]
+            x = torch.mul(x, self.scales[-1][:, heads], out=torch.empty_like(x, dtype=dtype))
+        return (x if self.offset is None else x + self.offset[:, heads]).to(dtype)
 
 
 def in_hnd(name: str, x: Tensor, tensor_layout: str) -> Tensor:

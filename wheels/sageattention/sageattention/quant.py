@@ -64,8 +64,10 @@ def per_channel_fp8(
     v = in_hnd("v", v, tensor_layout)
     rounded = v.new_empty(v.shape, dtype=torch.int8)
     rows = v.new_empty((*v.shape[:3], 1), dtype=torch.float32)
-    # A channel's peak, or even its mean, would follow an outlying key. This norm hardly does.
-    channels = vector_norm(v, 0.5, 2, keepdim=True, dtype=torch.float32).clamp_min_(_TINY)
+    # A channel's peak would follow one outlying key, and leave few steps for the others.
+    channels = vector_norm(v, 1, 2, keepdim=True, dtype=torch.float32)
+    # A channel that is mostly 0 must not be amplified until it crowds out the rest of a row.
+    channels.clamp_min_(channels.mean(3, keepdim=True) / 4 + _TINY)
     for heads in parts(_PARTS, v.shape[1], v.numel()):
         part = v[:, heads] / channels[:, heads]
         rows[:, heads] = vector_norm(part, math.inf, 3, keepdim=True).div_(127).clamp_min_(_TINY)
