@@ -174,6 +174,15 @@ def test_v_can_be_freed_and_its_outliers_harm_no_other_entry(sage, device):
     assert relative_l1(widened[:, :, 8:, 4:], expected[:, :, 8:, 4:]) < 0.008
 
 
+def test_v_keeps_its_zeros_and_its_nans(sage, device):
+    v = torch.zeros(1, 2, 2000, 64, dtype=torch.float16, device=device)
+    v[0, 0, 1], v[0, 1, 0, 0] = 60000, torch.nan
+    rounded, scales, _ = sage("quant").per_channel_fp8(v)
+    widened = (rounded * scales.rows * scales.channels).half()
+    assert torch.equal(widened[0, 0], v[0, 0])
+    assert widened[0, 1, 0].isnan().all() and not widened[0, 1, 1:].any()
+
+
 def test_a_compiled_host_gets_the_same_bits(sage, device):
     kernel, quant, fused = getattr(sage("sm89_compile"), FP8), sage("quant"), sage("_fused")
 

@@ -18,6 +18,7 @@ from ._operands import Int8Scales, Unrounded, in_hnd
 QueriesAndKeys = tuple[Tensor, Unrounded, Tensor, Unrounded]
 
 _PARTS = 16  # each is held in float32 while the caller still holds v
+_SAMPLED_KEYS = 256
 _TINY = torch.finfo(torch.float32).tiny
 
 
@@ -64,10 +65,7 @@ def per_channel_fp8(
     v = in_hnd("v", v, tensor_layout)
     rounded = v.new_empty(v.shape, dtype=torch.int8)
     rows = v.new_empty((*v.shape[:3], 1), dtype=torch.float32)
-    # A channel's peak would follow one outlying key, and leave few steps for the others.
-    channels = vector_norm(v, 1, 2, keepdim=True, dtype=torch.float32)
-    # A channel that is mostly 0 must not be amplified until it crowds out the rest of a row.
-    channels.clamp_min_(channels.mean(3, keepdim=True) / 4 + _TINY)
+    channels = _channel_scales(v)
     for heads in parts(_PARTS, v.shape[1], v.numel()):
         part = v[:, heads] / channels[:, heads]
         rows[:, heads] = vector_norm(part, math.inf, 3, keepdim=True).div_(127).clamp_min_(_TINY)
@@ -75,3 +73,14 @@ def per_channel_fp8(
         del part  # before the next part allocates
     mean = torch.zeros_like(channels[:, :, 0]) if smooth_v else None
     return compat.swapped(rounded, tensor_layout), Int8Scales(rows, channels), mean
+
+
+def _channel_scales(v: Tensor) -> Tensor:
+    """Each channel's typical size, against the mean channel's, from a sample of an HND v.
+
+    torch's reduction over all keys would allocate a megabyte for each multiprocessor.
+    """
+    sample = v[:, :, :: max(1, v.shape[2] // _SAMPLED_KEYS)].float().abs()
+    sizes = (sample / sample.sum(3, keepdim=True)).nansum(2, keepdim=True)  # keys count equally
+    # A channel that is mostly 0 must not be amplified until it crowds out the rest of a row.
+    return (sizes / sizes.mean(3, keepdim=True)).nan_to_num_(1).clamp_min_(1 / 4)
