@@ -6,6 +6,7 @@ for `attn_mask`, so they must stay plain functions.
 
 Hosts also import the original's private names from here.
 """
+# ruff: noqa: F401
 
 from typing import Any
 
@@ -26,23 +27,6 @@ from .triton.attn_qk_int8_per_block_causal import forward as attn_true
 from .triton.quant_per_block import per_block_int8 as per_block_int8_triton
 from .triton.quant_per_thread import per_thread_int8 as per_thread_int8_triton
 
-__all__ = [
-    "attn_false",
-    "attn_true",
-    "get_cuda_arch_versions",
-    "per_block_int8_cuda",
-    "per_block_int8_triton",
-    "per_channel_fp8",
-    "per_thread_int8_triton",
-    "per_warp_int8_cuda",
-    "sageattn",
-    "sageattn_qk_int8_pv_fp8_cuda",
-    "sageattn_qk_int8_pv_fp8_cuda_sm90",
-    "sageattn_qk_int8_pv_fp16_cuda",
-    "sageattn_qk_int8_pv_fp16_triton",
-    "sageattn_varlen",
-    "sub_mean",
-]
 _qattn_sm80, _qattn_sm89, _qattn_sm90 = sm80_compile, sm89_compile, sm90_compile
 
 

@@ -20,6 +20,7 @@ def dense(
     q_scale: Scales,
     k_scale: Scales,
     tensor_layout: str = "HND",
+    *,
     attn_mask: Tensor | None = None,
     output_dtype: torch.dtype = torch.float16,
     return_lse: bool = False,
