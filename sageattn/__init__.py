@@ -11,16 +11,25 @@ from ._api.sparse import sparse_sageattn
 from ._api.two_calls import attend, quantize
 from ._api.varlen import sageattn_varlen
 from ._core.watch import watch_guard
+from ._integrations.enable import disable, enable, register
+from ._integrations.report import Report
+from ._integrations.report import start_if_the_variable_asks as _start_report
+from ._integrations.schedule import Schedule
 from ._integrations.sdpa_patch import patch_sdpa, scaled_dot_product_attention
 
 __all__ = [
+    "Report",
+    "Schedule",
     "attend",
     "attention_with_kvcache",
+    "disable",
+    "enable",
     "explain",
     "merge_attention_states",
     "patch_sdpa",
     "quantize",
     "reference",
+    "register",
     "sageattn",
     "sageattn_varlen",
     "scaled_dot_product_attention",
@@ -28,3 +37,5 @@ __all__ = [
     "watch_guard",
 ]
 __version__ = "0.1.0"
+
+_start_report()

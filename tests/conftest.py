@@ -32,6 +32,7 @@ def pytest_addoption(parser):
         action="store_true",
         help="run the tests marked thinned_on_cpu or emulated in full, which takes hours",
     )
+    parser.addoption("--comfyui", metavar="PATH", help="a checkout of ComfyUI to run the nodes in")
     parser.addoption(
         "--fuzz-factor", type=int, default=1, help="run the fuzz test so many times as long"
     )

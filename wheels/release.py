@@ -14,6 +14,7 @@ from native_build.ninja_file import Job
 from native_build.systems import LINUX, WINDOWS, System
 from native_build.targets import TARGETS
 from native_build.torch_headers import fetch_oldest_torch
+from node_pack import pack_nodes
 from toolchain import Toolchain
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -60,6 +61,7 @@ def release(scratch: Path) -> Path:
     shutil.copy(package(ROOT, scratch, SAGEATTN_PREBUILT=str(windows))[1], files)
     for wheel in sorted(files.glob("*.whl")):
         audit(wheel)
+        pack_nodes(wheel, files)
 
     for recipe in ROOT.glob("wheels/*/pyproject.toml"):
         shutil.copy(package(recipe.parent, scratch)[1], files)

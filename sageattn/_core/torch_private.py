@@ -32,6 +32,8 @@ current_graph_task_id = torch._C._current_graph_task_id
 # Torch function modes and tensor subclasses.
 pop_function_mode = torch._C._pop_torch_function_stack
 push_function_mode = torch._C._push_on_torch_function_stack
+count_function_modes = torch._C._len_torch_function_stack
+function_mode_at = torch._C._get_function_stack_at
 are_subclass_hooks_enabled = torch._C._is_torch_function_enabled
 without_function_hooks = torch._C.DisableTorchFunction
 DefaultDeviceMode = DeviceContext  # torch.set_default_device, and `with torch.device(...)`

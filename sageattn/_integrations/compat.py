@@ -1,6 +1,5 @@
 """All that the `sageattention` and `spas_sage_attn` packages use beyond the public names."""
 
-import os
 from typing import Any
 
 from torch import Tensor
@@ -37,7 +36,7 @@ def with_fp16_values(
     **keywords: Any,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`auto` with "accurate" for its recipe. precision="accurate" would refuse to fall back."""
-    recipe = "exact" if os.environ.get(settings.PRECISION) == "exact" else "accurate"
+    recipe = "exact" if settings.unchecked_precision() == "exact" else "accurate"
     options = checks.options(
         tensor_layout, is_causal, scale, return_lse, window_size, "auto", "int8"
     )._replace(auto_precision=recipe)

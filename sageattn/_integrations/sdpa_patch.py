@@ -5,20 +5,36 @@ import inspect
 import math
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .._core import checks, settings, shapes, torch_private, tracing
-from .._core.recipes import PRECISIONS
-from .._core.types import NO_WINDOW, Options
-from .._ops import attention, dispatch
+from .._core.recipes import EXACT, PRECISIONS
+from .._core.types import NO_WINDOW, Options, Plan
+from .._ops import attention, dispatch, recording
 from . import hooks
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter, *torch_private.TRACER_TENSORS)
 _MOST_UNFUSED_SCORES = 2**24  # torch's math path holds them all
+_IS_SPECIAL = "its tensors are of a subclass or on another device, or TorchScript traces them"
+_IS_UNUSUAL = "only torch takes such arguments"
+TRAINS = "it needs gradients or dropout"
+
+
+class Checked(NamedTuple):
+    """A call that both `sageattn` and every kernel of torch's take."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    mask: Tensor | None
+    options: Options
+    enable_gqa: bool
+    tensors: checks.Signature
+    needs_gradients: bool
 
 
 @functools.cache  # one function for each setting, so that compiled code knows it again
@@ -31,23 +47,20 @@ def _stand_in(auto_precision: str | None, auto_sparse: str | None) -> Callable[.
         """
         if hooks.are_active((*args, *kwargs.values())):
             return hooks.dispatch(scaled_dot_product_attention, args, kwargs)  # type: ignore[no-any-return]
-        out = _run_if_ours(auto_precision, auto_sparse, *args, **kwargs)
-        return torch_private.sdpa(*args, **kwargs) if out is None else out
+        call = checked(*args, **kwargs)
+        out = call if isinstance(call, str) else _run_if_ours(call, auto_precision, auto_sparse)
+        return leave_to_torch(out, args, kwargs) if isinstance(out, str) else out
 
     stand_in = scaled_dot_product_attention
     stand_in.__qualname__ = stand_in.__name__
-    of_torch = inspect.signature(functools.partial(_run_if_ours, None, None))
-    stand_in.__signature__ = of_torch.replace(return_annotation=Tensor)  # type: ignore[attr-defined]
+    stand_in.__signature__ = inspect.signature(checked).replace(return_annotation=Tensor)  # type: ignore[attr-defined]
     # TorchScript cannot read this function, and gets torch's.
     torch_private.register_torchscript_builtin(stand_in, "aten::scaled_dot_product_attention")
     hooks.SDPA_FUNCTIONS.append(stand_in)
     return stand_in
 
 
-def _run_if_ours(
-    auto_precision: str | None,
-    auto_sparse: str | None,
-    /,
+def checked(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -57,41 +70,59 @@ def _run_if_ours(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
-) -> Tensor | None:
-    """The output, or None for a call that torch should get as it came."""
+) -> Checked | str:
+    """The call, or why torch should get it as it came."""
     q, k, v, mask = query, key, value, attn_mask
     if not (type(q) in _PLAIN_TYPES and type(k) in _PLAIN_TYPES and type(v) in _PLAIN_TYPES):
-        return None
+        return _IS_SPECIAL
     if mask is not None and type(mask) not in _PLAIN_TYPES:
-        return None
+        return _IS_SPECIAL
     if not (q.is_cuda or q.is_cpu) or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
-        return None
+        return _IS_SPECIAL
     try:
         options = Options(
             checks.flag("is_causal", is_causal),
             NO_WINDOW,
             None if scale is None else checks.finite_number("scale", scale),
             dropout_p=checks.probability("dropout_p", dropout_p),
-            auto_precision=auto_precision,
-            auto_sparse=auto_sparse,
             is_stand_in=True,
         )
         checks.flag("enable_gqa", enable_gqa)
         q, k, v, mask = checks.inputs(q, k, v, mask)
     except (TypeError, ValueError, NotImplementedError):
-        return None
-    is_traced, tensors = tracing.is_traced(q), checks.signature(q, k, v, mask)
-    if not (_is_valid if is_traced else _is_known_valid)(tensors, is_causal, enable_gqa):
-        return None
+        return _IS_UNUSUAL
+    tensors = checks.signature(q, k, v, mask)
+    if not (_is_valid if tracing.is_traced(q) else _is_known_valid)(tensors, is_causal, enable_gqa):
+        return _IS_UNUSUAL
     needs_gradients = tracing.needs_gradients(q, k, v, mask, "auto")
+    return Checked(q, k, v, mask, options, enable_gqa, tensors, needs_gradients)
+
+
+def leave_to_torch(reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    if torch.compiler.is_compiling() or not recording.logs:
+        return torch_private.sdpa(*args, **kwargs)
+    q = args[0] if args else kwargs["query"]
+    with recording.Measurement(Plan(EXACT, "sdpa", reason), q.device):
+        return torch_private.sdpa(*args, **kwargs)
+
+
+def _run_if_ours(
+    call: Checked, auto_precision: str | None, auto_sparse: str | None
+) -> Tensor | str:
+    """The output, or why torch should get the call as it came."""
+    q, k, v, mask, options, enable_gqa, tensors, needs_gradients = call
+    if auto_precision or auto_sparse:
+        options = options._replace(auto_precision=auto_precision, auto_sparse=auto_sparse)
     # Planning also gives the notice, if gradients or dropout cost a gain.
-    route = None if is_traced else dispatch.route(tensors, "HND", options, needs_gradients)
+    route = (
+        None if tracing.is_traced(q) else dispatch.route(tensors, "HND", options, needs_gradients)
+    )
     if route and route.sdpa_layout and (enable_gqa or not route.sdpa_layout.is_grouped):
-        return None
+        return route.plan.reason
     if needs_gradients or options.dropout_p:
-        return None
+        return TRAINS
     if (route is None or route.sdpa_layout) and _is_short_broadcast(q, k, v, enable_gqa):
-        return None
+        return "it is short, and its inputs broadcast"
     out = attention.run(q, k, v, mask, "HND", options)[0]
     return out if out.dim() == 4 else out.contiguous()  # as torch's unfused path leaves it
 
@@ -139,10 +170,12 @@ class Patch:
     _lock = threading.Lock()
     _active: "list[Patch]" = []  # noqa: RUF012
 
-    def __init__(self, stand_in: Callable[..., Tensor]) -> None:
+    def __init__(self, precision: str | None, sparse: str | None) -> None:
         with self._lock:
             self._replaced: Any = F.scaled_dot_product_attention
-            F.scaled_dot_product_attention = stand_in
+            self._settings = precision, sparse
+            F.scaled_dot_product_attention = _stand_in(*self._settings)
+            settings.patch(*self._settings)
             self._active.append(self)
 
     def restore(self) -> None:
@@ -156,6 +189,7 @@ class Patch:
                 self._active[place]._replaced = self._replaced
             else:
                 F.scaled_dot_product_attention = self._replaced
+                settings.patch(*self._active[-1]._settings if self._active else (None, None))
 
     def __enter__(self) -> "Patch":
         return self
@@ -167,7 +201,8 @@ class Patch:
 def patch_sdpa(*, precision: str | None = None, sparse: bool | float | None = None) -> Patch:
     """Route torch.nn.functional.scaled_dot_product_attention through sageattn, in every thread.
 
-    Call it once, or use it in a `with` statement. The result's `restore()` undoes it.
+    Call it once, or use it in a `with` statement. The result's `restore()` undoes it. Meanwhile
+    its arguments also govern programs that call sageattn or sageattention themselves.
 
     Args:
         precision: the recipe to use where quantizing pays, in place of SAGEATTN_PRECISION.
@@ -185,16 +220,4 @@ def patch_sdpa(*, precision: str | None = None, sparse: bool | float | None = No
     # torch lists its overridable functions once, from the names in F. Listed under the patch, its
     # own SDPA would be missing for good, and torch.compile would show it to no hook.
     torch.overrides.get_overridable_functions()
-    return Patch(_stand_in(precision, _setting_of(sparse)))
-
-
-def _setting_of(sparse: object) -> str | None:
-    """As SAGEATTN_SPARSE would spell it."""
-    if sparse is None:
-        return None
-    if isinstance(sparse, bool):
-        return settings.DEFAULT_RULE if sparse else settings.DENSE
-    topk = checks.finite_number("sparse", sparse)
-    if not 0 < topk < 1:
-        raise ValueError(f"sparse must be True, False or a topk above 0 and below 1; got {sparse}")
-    return repr(topk)
+    return Patch(precision, settings.spelled(sparse))

@@ -10,7 +10,7 @@ from .._backends import sdpa, sparse
 from .._backends.native import attention as native
 from .._core import checks, masks, memory_order, shapes, sparsity, tracing, watch
 from .._core.types import Options, Plan, Result, scale_of
-from . import define, dispatch
+from . import define, dispatch, recording
 from .dispatch import Route
 
 
@@ -40,16 +40,24 @@ def _run_in_any_memory(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, route: Route
 ) -> Result:
     """If its scratch cannot be had, "auto" takes one KV head at a time, or else SDPA."""
+    run = _run_recorded if recording.logs else _run_route
     try:
-        return _run_route(q, k, v, mask, route)
+        return run(q, k, v, mask, route)
     except torch.OutOfMemoryError:
         if route.sdpa_layout or route.options.precision != "auto":
             raise
     # Outside the handler, whose traceback holds all that the attempt allocated.
-    with contextlib.suppress(torch.OutOfMemoryError):
+    with contextlib.suppress(torch.OutOfMemoryError), recording.Measurement(route.plan, q.device):
         return _run_by_heads(q, k, v, mask, route)
     without_scratch = route.options._replace(lacks_memory=True)
-    return _run_route(q, k, v, mask, dispatch.regular_route(q, k, v, mask, without_scratch))
+    return run(q, k, v, mask, dispatch.regular_route(q, k, v, mask, without_scratch))
+
+
+def _run_recorded(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, route: Route) -> Result:
+    with recording.Measurement.of(route.plan, q, k, v, mask, route.options) as measured:
+        result = _run_route(q, k, v, mask, route)
+        measured.out = result[0]
+    return result
 
 
 def _run_route(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, route: Route) -> Result:
@@ -61,7 +69,10 @@ def _run_route(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, route: Rout
         return _run_folded(q, k, v, mask, route)
     if plan.is_sparse:
         pattern = sparse.Pattern(sparsity.rule_of(plan.topk, None, q))
-        return sparse.run_selected(plan, q, k, v, mask, options, pattern)[:2]
+        selected = sparse.run_selected(plan, q, k, v, mask, options, pattern)
+        if measured := recording.current.get():
+            measured.density = sparse.density(selected.blocks)
+        return selected[:2]
     if plan.backend == "reference":
         return run_reference(plan, q, k, v, mask, options)
     return native.launch(plan, q, k, v, mask, options)

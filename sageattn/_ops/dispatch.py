@@ -1,6 +1,7 @@
 """Planning a call in this process: with its settings, its GPU, its self-checks and its notices."""
 
 import functools
+import logging
 import math
 import warnings
 from typing import NamedTuple
@@ -107,6 +108,7 @@ def plan(options: Options, device: torch.device, problem: Problem) -> Plan:
         )
     hardware = library.hardware_of(device)
     chosen = planner.choose(options, hardware, problem)
+    _announce(device, hardware)
     if device.type == "cuda" and (message := planner.notice(options, hardware, problem)):
         notice(message)
     fault = self_check.of_plan(chosen, hardware, device, problem.dtype, problem.q[3])
@@ -131,6 +133,14 @@ def _mend_target(
     if not can_mend or not hardware.target or decode_check.of_mending(hardware, device):
         return None
     return hardware.target.name
+
+
+@functools.cache
+def _announce(device: torch.device, hardware: Hardware) -> None:
+    kernels = f"its {hardware.target.name} kernels" if hardware.target else "no kernels"
+    logging.getLogger("sageattn").info(
+        "sageattn is on, with %s for %s (%s)", kernels, device, hardware.name
+    )
 
 
 @functools.cache

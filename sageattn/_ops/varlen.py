@@ -2,15 +2,16 @@
 
 import itertools
 import math
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._backends.native import attention as native
-from .._core import masks, memory_order, shapes, tracing
+from .._core import masks, memory_order, settings, shapes, tracing
 from .._core.types import NO_WINDOW, Options, Plan, Problem
-from . import attention, define, dispatch
+from . import attention, define, dispatch, recording
 
 _LARGEST_OFFSET = 2**31 - 1
 
@@ -42,11 +43,14 @@ def _kernel(
         q.dtype, q_shape, k_shape, v.shape[2], None, False, needs_gradients, sequences
     )
     plan = dispatch.plan(options, q.device, problem)
+    if plan.qk_dtype and options.precision == "auto" and settings.sparse() != settings.DENSE:
+        dispatch.notice("sageattn keeps packed batches dense, whatever `sparse` is set to")
     if sequences == 0 or q.numel() == 0 or k.numel() == 0 or q.is_meta:
         return _one_by_one(q, k, v, [(slice(0), slice(0))], options)
     if plan.backend not in ("sdpa", "reference"):
         try:
-            return _by_kernels(plan, q, k, v, (q_offsets, k_offsets), options)
+            with recording.Measurement(plan, q.device) if recording.logs else nullcontext():
+                return _by_kernels(plan, q, k, v, (q_offsets, k_offsets), options)
         except torch.OutOfMemoryError:
             if options.precision != "auto":
                 raise

@@ -15,10 +15,12 @@ from diffusers.models import attention_dispatch
 from ring_attention import make_inputs, make_ring, shard, start
 
 import sageattention
+import sageattn
 from support.cases import cosine, relative_l1
 from support.diffusers_models import build
 from support.host_fixtures import make_auto_quantize
 from support.oracle import exact_output
+from support.schedules import kind_of, sparse_calls
 from support.witness import recipes_run
 
 
@@ -90,12 +92,36 @@ def measure_wan(device, config):
     }
 
 
+def measure_enabled(device, degree):
+    """Flux joins its text to each shard of the image. `degree` names the kind of parallelism."""
+    model, inputs = build(diffusers, "flux", device.type)
+    for name, dim in (("hidden_states", 1), ("img_ids", 0)):
+        inputs[name] = inputs[name].narrow(dim, 0, inputs[name].shape[dim] // 2 * 2)
+    attended = []
+    attention = model.transformer_blocks[0].attn
+    attention.register_forward_hook(lambda _, __, outs: attended.append(outs[0]))
+    model(**inputs)
+
+    sageattn.enable(model, sparse=0.99, sparse_steps=(0, 1), exact_layers=[1], min_tokens=100)
+    with mock.patch("torch.accelerator.device_count", return_value=1):
+        model.enable_parallelism(config=diffusers.ContextParallelConfig(**{degree: 2}))
+    with sageattn.Report() as report, sparse_calls() as calls:
+        model(**inputs, return_dict=False)
+    return {
+        "kinds": [kind_of(call) for call in report.calls],
+        "exact_tokens": calls[0].exact_keys,
+        "error": float(relative_l1(attended[1], shard(attended[0]))),
+    }
+
+
 @torch.no_grad()
 def main(folder):
     device = start()
     make_auto_quantize(pytest.MonkeyPatch())
     config = make_ring(device)
     results = measure_attention(device, config) | {"wan": measure_wan(device, config)}
+    if device.type == "cpu":  # gloo has no all-to-all for a GPU's tensors
+        results |= {x: measure_enabled(device, f"{x}_degree") for x in ("ring", "ulysses")}
     Path(folder, f"{dist.get_rank()}.json").write_text(json.dumps(results))
     dist.destroy_process_group()
 

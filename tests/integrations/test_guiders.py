@@ -5,7 +5,7 @@ import contextlib
 import pytest
 import torch
 
-from sageattn import patch_sdpa
+from sageattn import enable, patch_sdpa
 from support.cases import relative_l1
 from support.witness import recipes_run
 
@@ -64,14 +64,19 @@ def effect_of(guider, model, inputs):
 
 
 @pytest.mark.filterwarnings("ignore:.*experimental")
-@pytest.mark.parametrize("name", GUIDERS)
-def test_a_guider_s_effect(diffusers, device, name, request, record_property):
+@pytest.mark.parametrize(
+    ("name", "way"), [*((name, "patch") for name in GUIDERS), ("perturbed attention", "enable")]
+)
+def test_a_guider_s_effect(diffusers, device, name, way, request, record_property):
     if device == "cpu":
         request.getfixturevalue("auto_quantizes")
     model, inputs = unet(diffusers, device)
 
+    def enabled():
+        return contextlib.nullcontext(enable(model))
+
     effects = []
-    for scope in (contextlib.nullcontext, patch_sdpa):
+    for scope in (contextlib.nullcontext, patch_sdpa if way == "patch" else enabled):
         with scope(), recipes_run(device) as recipes:
             effects.append(effect_of(GUIDERS[name](diffusers), model, inputs))
     unpatched, patched = effects

@@ -73,6 +73,21 @@ def test_a_transformer_with_parallelism_enabled(ranks):
         assert result["error"] <= RELATIVE_L1["fast"] and result["cosine"] >= 0.999
 
 
+@pytest.mark.parametrize(
+    ("kind", "kinds", "exact_tokens"),
+    [
+        ("ring", ["sparse"] * 2 + ["SDPA"] * 2, [[0, 64], [89, 153]]),
+        ("ulysses", ["sparse", "SDPA"], [[0, 64], [89, 217], [242, 306]]),
+    ],
+)
+def test_an_enabled_model_keeps_its_schedule(ranks, device, kind, kinds, exact_tokens):
+    if device == "cuda":
+        pytest.skip("two processes that share a GPU cannot exchange their heads")
+    for result in (rank[kind] for rank in ranks):
+        assert (result["kinds"], result["exact_tokens"]) == (kinds, exact_tokens)
+        assert result["error"] <= RELATIVE_L1["fast"]
+
+
 def test_the_example(sageattention, device):
     printed = torchrun(device, EXAMPLES / "ring_attention.py")
     recipe = "fast" if device == "cuda" else "exact"

@@ -124,3 +124,35 @@ def build(diffusers, name, device):
         if torch.is_tensor(x) and x.is_floating_point():
             inputs[key] = x.bfloat16()
     return model.bfloat16().to(device).eval().requires_grad_(False), inputs
+
+
+def wan_pipeline(diffusers, device, layers=3):
+    """All of it but the text encoder, and the arguments of a run of five steps with guidance."""
+    size = size_of("wan", device)
+    torch.manual_seed(0)
+    transformer = diffusers.WanTransformer3DModel(
+        num_attention_heads=size.heads, num_layers=layers, **wan(size)[0]
+    )
+    vae = diffusers.AutoencoderKLWan(base_dim=4, dim_mult=[1, 1, 1, 1], num_res_blocks=1)
+    scheduler = diffusers.UniPCMultistepScheduler(
+        prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0
+    )
+    pipeline = diffusers.WanPipeline(
+        tokenizer=None,
+        text_encoder=None,
+        vae=vae.eval(),
+        scheduler=scheduler,
+        transformer=transformer.bfloat16().eval(),
+    )
+    pipeline.set_progress_bar_config(disable=True)
+    prompts = torch.randn(2, 1, size.text_tokens, TEXT_DIM).to(device)
+    return pipeline.to(device), {
+        "prompt_embeds": prompts[0],
+        "negative_prompt_embeds": prompts[1],
+        "latents": torch.randn(1, 16, size.frames, 2 * size.side, 2 * size.side),
+        "height": 16 * size.side,
+        "width": 16 * size.side,
+        "num_frames": 4 * size.frames - 3,
+        "num_inference_steps": 5,
+        "output_type": "latent",
+    }
