@@ -23,7 +23,7 @@ _log = logging.getLogger("sageattn")
 class ModelPatch:
     """One node's settings, with the state of the sampling that is under way."""
 
-    def __init__(self, schedule: Schedule, is_reported: bool) -> None:
+    def __init__(self, schedule: Schedule, frees_inputs: bool, is_reported: bool) -> None:
         self.schedule, self.is_reported = schedule, is_reported
         self.report: Report | None = None  # of the last sampling
         self._layers, self._is_checked = _Layers(), False
@@ -31,10 +31,9 @@ class ModelPatch:
         # Each is made once, because compiled code guards on it, and runs outside the graph,
         # because it depends on the step.
         self._override = torch.compiler.disable(lambda _, *a, **k: self._of_tensors(*a, **k))
-        self._override.container_function = torch.compiler.disable(self._of_containers)
-        self._chained = torch.compiler.disable(
-            lambda _, *a, **k: self._other_override(self._of_tensors, *a, **k)
-        )
+        if frees_inputs:
+            self._override.container_function = torch.compiler.disable(self._of_containers)
+        self._chained = torch.compiler.disable(self._after_the_other)
 
     def applied_to(self, model: Any, key: str) -> Any:
         """A clone of the ModelPatcher, in which this replaces any earlier patch of ours."""
@@ -91,6 +90,9 @@ class ModelPatch:
                 "The sageattn node has no effect: another attention node takes every call, "
                 "or this model does not use ComfyUI's attention."
             )
+
+    def _after_the_other(self, _own_attention: object, *args: Any, **kwargs: Any) -> Any:
+        return self._other_override(self._of_tensors, *args, **kwargs)
 
     def _of_tensors(self, q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return self._attention([q, k, v], False, *args, **kwargs)

@@ -22,6 +22,10 @@ def _choice(choices: list[str], tip: str) -> Any:
     return choices, {"default": choices[0], "tooltip": tip}
 
 
+def _switch(default: bool, tip: str) -> Any:
+    return "BOOLEAN", {"default": default, "tooltip": tip}
+
+
 def _layers(tip: str) -> Any:
     return "STRING", {"default": "", "tooltip": f"{tip} Count from 0, as in '0, 1, 38-39'."}
 
@@ -58,10 +62,12 @@ _INPUTS = {
         "which saves GPU memory.",
     ),
     "min_tokens": _number("INT", 8192, 1, 2**30, 1, "Shorter attention stays dense."),
-    "report": (
-        "BOOLEAN",
-        {"default": False, "tooltip": "Measure attention for the report node. It slows sampling."},
+    "free_inputs": _switch(
+        True,
+        "Free the inputs of long dense attention early, where ComfyUI allows it. That lowers the "
+        "peak of GPU memory. Off is faster, if you have memory to spare.",
     ),
+    "report": _switch(False, "Measure attention for the report node. It slows sampling."),
 }  # fmt: skip
 
 
@@ -88,6 +94,7 @@ class SageAttnModel:
         exact_layers: str,
         plan_steps: int,
         min_tokens: int,
+        free_inputs: bool,
         report: bool,
     ) -> tuple[Any]:
         try:  # not at start-up, so that workflows still open and the message reaches the browser
@@ -109,7 +116,7 @@ class SageAttnModel:
             plan_steps=plan_steps,
             min_tokens=min_tokens,
         )
-        return (ModelPatch(schedule, report).applied_to(model, KEY),)
+        return (ModelPatch(schedule, free_inputs, report).applied_to(model, KEY),)
 
 
 class SageAttnReport:

@@ -8,16 +8,17 @@ import functools
 import inspect
 import re
 import sys
-from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
+from torch import Tensor
 from torch.nn import Module
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.masking_utils import sdpa_mask
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from .._core import torch_private
+from .._ops import recording
 from . import numbering
 from .layer_op import Layer, LayerMode, Owner, ScheduledLayer
 from .model_settings import SPARSE_STEPS, ModelSettings
@@ -57,12 +58,12 @@ def attach(model: Any, _target: object, schedule: Schedule, undo: ExitStack) -> 
 
 
 def register() -> None:
-    sdpa, layer = ALL_ATTENTION_FUNCTIONS["sdpa"], Layer()
+    sdpa = ALL_ATTENTION_FUNCTIONS["sdpa"]
 
-    def attention(module: Module, *args: Any, **kwargs: Any) -> Any:
+    def attention(module: Module, query: Tensor, *args: Any, **kwargs: Any) -> Any:
         _check_takes_the_name(type(module))
-        with LayerMode(layer):
-            return sdpa(module, *args, **kwargs)
+        with _scope_of(Layer(), query):
+            return sdpa(module, query, *args, **kwargs)
 
     def mask(*args: Any, config: Any = None, **kwargs: Any) -> Any:
         _check_takes_the_name(type(config))
@@ -75,16 +76,21 @@ def register() -> None:
 @functools.cache
 def _wrap_sdpa() -> None:
     """The modules of other models pass through."""
-    sdpa: Callable[..., Any] = ALL_ATTENTION_FUNCTIONS["sdpa"]
+    sdpa = ALL_ATTENTION_FUNCTIONS["sdpa"]
 
-    def attention(module: Module, *args: Any, **kwargs: Any) -> Any:
+    def attention(module: Module, query: Tensor, *args: Any, **kwargs: Any) -> Any:
         layer = getattr(module, _LAYER, None)
-        if layer is None:
-            return sdpa(module, *args, **kwargs)
-        with LayerMode(layer):
-            return sdpa(module, *args, **kwargs)
+        with nullcontext() if layer is None else _scope_of(layer, query):
+            return sdpa(module, query, *args, **kwargs)
 
     AttentionInterface.register("sdpa", attention)
+
+
+def _scope_of(layer: Layer, query: Tensor) -> Any:
+    """Decoding gains nothing from quantizing, and would feel the time that planning takes."""
+    if query.shape[2] == 1:
+        return recording.left_to_torch("it decodes one token", query)
+    return LayerMode(layer)
 
 
 def _attends(module: Module) -> bool:

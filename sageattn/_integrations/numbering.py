@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from torch.nn import Module
 
@@ -22,7 +23,7 @@ def layer_names(model: Module, attends: Callable[[Module], bool]) -> list[str]:
     return list(dict.fromkeys(block for _, block in attention_modules(model, attends) if block))
 
 
-def numbered(model: Module, attends: Callable[[Module], bool]) -> list[tuple[Module, int | None]]:
+def numbered(model: Module, attends: Callable[[Module], bool]) -> list[tuple[Any, int | None]]:
     names = layer_names(model, attends)
     modules = attention_modules(model, attends)
     return [(module, names.index(block) if block else None) for module, block in modules]

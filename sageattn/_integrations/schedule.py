@@ -49,17 +49,19 @@ class Schedule:
 
     def __init__(self, **keywords: Any) -> None:
         self.settings = ModelSettings.checked(**keywords)
+        self._longest = 0  # self-attention of this run
         self.reset()
 
     def reset(self) -> None:
         """End a run, and free its plans."""
+        self._warn_if_short()
         self._step: int | None = None
         self._steps = 0
         self._branch: Hashable = None
         self._prompts = PromptTokens()
         self._plans: dict[Hashable, tuple[int, Any]] = {}  # each with the step that made it
         self._uses: Counter[Hashable] = Counter()  # in this step
-        self._longest = 0  # self-attention
+        self._longest = 0
 
     @property
     def is_sparse_step(self) -> bool:
@@ -88,9 +90,8 @@ class Schedule:
             self.reset()
             self._steps = steps
             if self.settings.sparse and not any(map(self._is_sparse_at, range(steps))):
-                _warn_of(f"none of the {steps} steps is within {self.settings.sparse_steps}")
-        if self.settings.sparse and 0 < self._longest < self.settings.min_tokens:
-            _warn_of(f"self-attention has {self._longest} tokens, which is below min_tokens")
+                warn_of(f"none of the {steps} steps is within {self.settings.sparse_steps}")
+        self._warn_if_short()
         if step != self._step:
             self._uses.clear()
             self._plans = {x: y for x, y in self._plans.items() if self._serves(y[0], step)}
@@ -128,7 +129,7 @@ class Schedule:
         why_dense = self._why_dense(layer, is_long)
         wants_sparse = self.settings.sparse and not why_dense and not why_exact
         if wants_sparse and not call.plan.qk_dtype:
-            _warn_of(f"only quantized calls can be sparse, and {call.plan.reason}")
+            warn_of(f"only quantized calls can be sparse, and {call.plan.reason}")
 
         reason = why_dense if call.plan.qk_dtype else why_exact
         with recording.at(Place(self._step, layer, reason)):
@@ -161,6 +162,10 @@ class Schedule:
             return False
         self._longest = max(self._longest, q.shape[2])
         return q.shape[2] >= self.settings.min_tokens
+
+    def _warn_if_short(self) -> None:
+        if self.settings.sparse and 0 < self._longest < self.settings.min_tokens:
+            warn_of(f"self-attention has {self._longest} tokens, which is below min_tokens")
 
     def _why_dense(self, layer: int | None, is_long: bool) -> str | None:
         """None also if no call is to be sparse."""
@@ -228,10 +233,10 @@ def _in_two_calls(call: _Call) -> Any:
             quantized = quantize(call.inputs[0], call.inputs[1], call.inputs[2], **call.keywords())
             call.inputs.clear()
         with_lse = call.options.with_lse
-        result = _in_one_call(call) if call.inputs else attend(quantized, return_lse=with_lse)
+        result: Any = _in_one_call(call) if call.inputs else attend(quantized, return_lse=with_lse)
         measured.out = result[0] if with_lse else result
     return result
 
 
-def _warn_of(reason: str) -> None:
+def warn_of(reason: str) -> None:
     warnings.warn(f"sageattn's `sparse` has no effect: {reason}", stacklevel=2)

@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._core import checks, settings, shapes, torch_private, tracing
-from .._core.recipes import EXACT, PRECISIONS
-from .._core.types import NO_WINDOW, Options, Plan
+from .._core.recipes import PRECISIONS
+from .._core.types import NO_WINDOW, Options
 from .._ops import attention, dispatch, recording
 from . import hooks
 
@@ -99,10 +99,7 @@ def checked(
 
 
 def leave_to_torch(reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-    if torch.compiler.is_compiling() or not recording.logs:
-        return torch_private.sdpa(*args, **kwargs)
-    q = args[0] if args else kwargs["query"]
-    with recording.Measurement(Plan(EXACT, "sdpa", reason), q.device):
+    with recording.left_to_torch(reason, args[0] if args else kwargs["query"]):
         return torch_private.sdpa(*args, **kwargs)
 
 

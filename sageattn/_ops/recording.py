@@ -1,6 +1,7 @@
 """Measuring calls for a report. Callers look at `logs` first, so that nothing runs without one."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Iterator
 from contextvars import ContextVar
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from .. import reference
 from .._core import checks, masks, torch_private, tracing, watch
+from .._core.recipes import EXACT
 from .._core.types import NO_WINDOW, Options, Plan, Shape
 
 _SAMPLED_QUERIES = 64
@@ -117,6 +119,13 @@ class Measurement:
             log.append(call)
 
 
+def left_to_torch(reason: str, q: Tensor) -> contextlib.AbstractContextManager[object]:
+    """For a block that calls SDPA without asking for a plan, in eager or compiled code."""
+    if torch.compiler.is_compiling() or not logs:
+        return contextlib.nullcontext()
+    return Measurement(Plan(EXACT, "sdpa", reason), q.device)
+
+
 def _now(device: torch.device) -> float:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
@@ -151,5 +160,6 @@ def _exact_rows(
     sample = q[..., rows, :].float()
     bias = visibility.bias(rows, q.device, torch.float32).expand(*sample.shape[:-1], keys)
     heads = zip(*(x.chunk(kv_heads, -3) for x in (sample, k, v, bias)), strict=True)
-    parts = [reference.exact(*x[:3], False, options.scale, attn_mask=x[3])[0] for x in heads]
+    exact = functools.partial(reference.exact, sm_scale=options.scale)
+    parts = [exact(q, k, v, attn_mask=bias)[0] for q, k, v, bias in heads]
     return rows, torch.cat(parts, -3)

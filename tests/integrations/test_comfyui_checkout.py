@@ -51,11 +51,11 @@ def checkout(request):
 def test_a_model_class_through_the_node(checkout, device, name):
     if device == "cpu" and torch.cuda.is_available():
         pytest.skip("ComfyUI chooses one device for the process")
-    heads, side = (12, 100) if device == "cuda" else (1, 18)
+    heads, side = (24, 160) if device == "cuda" else (1, 18)
     model = comfyui_models.build(name, device, heads)
     expected = comfyui_models.sample(name, model, side, 3)
     precision = "auto" if device == "cuda" else "fast"
-    settings = precision, "topk", 0.9, 0.2, 1.0, "0", "", 4, side**2, True
+    settings = precision, "topk", 0.9, 0.2, 1.0, "0", "", 4, side**2, True, True
     (patched,) = SageAttnModel().patch(model, *settings)
     with kernels_run(device) as kernels, sparse_calls() as calls:
         latent = comfyui_models.sample(name, patched, side, 3)
@@ -73,7 +73,7 @@ def test_a_model_class_through_the_node(checkout, device, name):
 
 @contextlib.contextmanager
 def serving(checkout, folder):
-    """ComfyUI on the CPU and on loopback, with its files in `folder`. Gives a function to ask it."""
+    """ComfyUI on the CPU and on loopback, with its files in `folder`. Gives two ways to ask it."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [

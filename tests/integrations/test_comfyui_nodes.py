@@ -27,7 +27,8 @@ MODEL_NODE, REPORT_NODE = map(comfyui.NODE_CLASS_MAPPINGS.get, ("SageAttnModel",
 # Users' files hold these names in this order. The table may only grow at its end.
 DEFAULTS = {
     "precision": "auto", "sparsity": "off", "topk": 0.5, "sparse_start": 0.2, "sparse_end": 1.0,
-    "dense_layers": "", "exact_layers": "", "plan_steps": 4, "min_tokens": 8192, "report": False,
+    "dense_layers": "", "exact_layers": "", "plan_steps": 4, "min_tokens": 8192,
+    "free_inputs": True, "report": False,
 }  # fmt: skip
 SPARSE = {"sparsity": "topk", "sparse_start": 0, "min_tokens": 256}
 
@@ -100,7 +101,8 @@ def test_a_model_that_asks_for_full_precision_gets_it(plea):
     ]
 
 
-def test_containers_are_freed_before_the_output_is_made(device, monkeypatch):
+@pytest.mark.parametrize("frees", [True, False])
+def test_containers_are_freed_before_the_output_is_made(device, monkeypatch, frees):
     containers = [*map(Container, gaussian(device, 256, 256, 64))]
     references, alive = [weakref.ref(x.held[0]) for x in containers], []
 
@@ -109,8 +111,9 @@ def test_containers_are_freed_before_the_output_is_made(device, monkeypatch):
         return sageattn.attend(quantized, **options)
 
     monkeypatch.setattr(schedule, "attend", second_call)
-    patched(min_tokens=256).sample(lambda x: attention(*containers, 2, x, skip_reshape=True))
-    assert alive == [False] * 3
+    model = patched(min_tokens=256, free_inputs=frees)
+    model.sample(lambda options: attention(*containers, 2, options, skip_reshape=True))
+    assert alive == [False] * 3 * frees and len(report_of(model).calls) == 1
 
 
 def test_steps_and_the_numbers_of_double_and_single_blocks():

@@ -127,6 +127,14 @@ def test_a_unet_with_a_scheduler_that_counts_no_steps(diffusers):
     assert self_attention(report, 256) == [(0, 0, "accurate"), (1, 0, "sparse"), (2, 0, "sparse")]
 
 
+def test_a_model_that_another_pipeline_runs_warns(diffusers):
+    (first, _), (second, inputs) = (wan_pipeline(diffusers, "cpu", layers=1) for _ in range(2))
+    sageattn.enable(first, precision="fast", sparse=True, min_tokens=100)
+    second.transformer = first.transformer
+    with pytest.warns(UserWarning, match="stays at one step"):
+        second(**inputs, guidance_scale=1.0)
+
+
 def test_a_bad_call_leaves_the_pipeline_as_it_was(diffusers):
     pipeline, inputs, tokens = enabled_wan(diffusers, "cpu")
     for target, settings, error, message in [

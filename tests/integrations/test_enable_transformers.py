@@ -64,7 +64,9 @@ def test_layers_and_sparsity_in_generation(device):
     with Report() as report:
         model.generate(**prompts(device, 0), max_new_tokens=2, min_new_tokens=2, do_sample=False)
     assert layers == ["model.layers.0", "model.layers.1"]
-    assert [*map(kind_of, report.calls)] == ["SDPA", "sparse", "SDPA", "accurate"]
+    assert [*map(kind_of, report.calls)] == ["SDPA", "sparse", "SDPA", "SDPA"]
+    assert report.calls[1].path.startswith("sparse accurate")
+    assert report.calls[3].reason == "it decodes one token"
 
 
 def test_it_affects_one_model_and_can_be_undone(device):
@@ -111,7 +113,7 @@ def test_an_encoder_of_video(device):
 def test_models_that_sdpa_cannot_serve_are_refused(kind, config):
     """The first would lose its attention sinks, and the second its causal mask."""
     model = language_model("cpu", kind, "eager", **config)
-    with pytest.raises((ValueError, NotImplementedError), match="does not (support|use)"):
+    with pytest.raises((ValueError, NotImplementedError), match=r"does not (support|use)"):
         sageattn.enable(model)
     assert model.config._attn_implementation == "eager"
     sageattn.register("transformers")

@@ -36,7 +36,8 @@ def test_the_sampled_error_is_the_call_s_and_no_result_changes(device, options):
         out = sageattn.sageattn(*inputs, precision="fast", **options)
     assert_same_bits(out, sageattn.sageattn(*inputs, precision="fast", **options))
     (call,) = report.calls
-    assert call.error == pytest.approx(relative_l1(out, exact(*inputs, **options)[0]), rel=0.15)
+    error = float(relative_l1(out, exact(*inputs, **options)[0]))
+    assert call.error == pytest.approx(error, rel=0.15)
     assert call.seconds > 0 and (call.sdpa_seconds is None) == ("window_size" in options)
 
 

@@ -72,14 +72,14 @@ def build(name, device, heads):
 
 
 def sample(name, model, side, steps):
-    """The latent after ComfyUI's sampler, for a picture of side x side tokens and a padded prompt."""
+    """The latent after ComfyUI's sampler, for a picture of side x side tokens."""
     import comfy.sample
 
     _, leading, patch = MODELS[name]
     latent = torch.zeros(1, *leading, side * patch, side * patch)
     torch.manual_seed(1)
     extras = {"pooled_output": torch.randn(1, 768)}
-    if name in ("HunyuanVideo15", "QwenImage", "LTXV"):
+    if name in ("QwenImage", "LTXV"):
         extras["attention_mask"] = (torch.arange(TEXT_TOKENS) < 50).long()[None]
     if name == "HunyuanVideo15":
         extras["conditioning_byt5small"] = torch.randn(1, 16, 1472)

@@ -1,36 +1,12 @@
-"""examples/wan_sparse.py and scripts/plot_sparse.py."""
+"""scripts/plot_sparse.py."""
 
-import runpy
 import sys
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 import plot_sparse
-from sageattn import patch_sdpa
-from support import ROOT
 from support.sparse_cases import clustered
-
-
-@pytest.mark.parametrize(("share", "dense_steps"), [(0.25, 3), (0, 0), (1, 10)])
-def test_the_example_keeps_the_first_steps_and_the_vae_dense(share, dense_steps):
-    generate = runpy.run_path(ROOT / "examples" / "wan_sparse.py")["generate"]
-    settings, before = {}, F.scaled_dot_product_attention
-    for sparse in (False, 0.3):
-        with patch_sdpa(sparse=sparse):
-            settings[F.scaled_dot_product_attention] = sparse
-
-    def pipeline(num_inference_steps, callback_on_step_end):
-        for step in range(num_inference_steps):
-            seen.append(settings[F.scaled_dot_product_attention])
-            callback_on_step_end(None, step, None, {})
-        seen.append(settings[F.scaled_dot_product_attention])
-
-    seen = []
-    generate(pipeline, 10, 0.3, share)
-    assert seen == [False] * dense_steps + [0.3] * (10 - dense_steps) + [False]
-    assert F.scaled_dot_product_attention is before
 
 
 def test_the_plot_script(tmp_path, monkeypatch, capsys):
