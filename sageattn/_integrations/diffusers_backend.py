@@ -1,15 +1,14 @@
 """The backend "sageattn" in diffusers' registry. Unlike the default one, it can run in a ring."""
 
 import functools
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
-import torch
 from diffusers.models import attention_dispatch
-from diffusers.models.attention_dispatch import AttentionBackendName
+from diffusers.models.attention_dispatch import AttentionBackendName, _native_attention
 from torch import Tensor
 
-from .._core import checks, torch_private
+from .._core import checks, torch_private, tracing
 from .._core.types import Options
 from .layer_op import Layer, LayerMode
 
@@ -43,26 +42,13 @@ def check_is_selected(processor: Any) -> None:
         )
 
 
-def _attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-    return_lse: bool = False,
-    _parallel_config: Any = None,
-) -> Any:
-    call = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, return_lse
-    layer = _enabled_layer()
-    if _parallel_config is not None and _parallel_config.context_parallel_config.ring_degree > 1:
-        return _in_a_ring(layer or Layer(), call, _parallel_config)
-    if layer is not None:
-        return attention_dispatch._native_attention(*call, _parallel_config)
-    with LayerMode(Layer()):
-        return attention_dispatch._native_attention(*call, _parallel_config)
+@functools.wraps(_native_attention, assigned=())  # diffusers passes what the signature names
+def _attention(**call: Any) -> Any:
+    layer, parallel = _enabled_layer(), call.get("_parallel_config")
+    if parallel is not None and parallel.context_parallel_config.ring_degree > 1:
+        return _in_a_ring(layer or Layer(), call)
+    with LayerMode(Layer()) if layer is None else nullcontext():
+        return _native_attention(**call)
 
 
 def _enabled_layer() -> Layer | None:
@@ -71,21 +57,21 @@ def _enabled_layer() -> Layer | None:
     return layers[-1] if layers else None
 
 
-def _in_a_ring(layer: Layer, call: tuple[Any, ...], config: Any) -> Any:
-    *inputs, mask, dropout_p, _, scale = call[:7]
-    if mask is not None:
+def _in_a_ring(layer: Layer, call: dict[str, Any]) -> Any:
+    if call["attn_mask"] is not None:
         raise NotImplementedError(
             "diffusers' ring would apply one mask to every shard of keys; "
             "use ulysses_degree for a model with masks"
         )
-    if dropout_p or (torch.is_grad_enabled() and any(x.requires_grad for x in inputs)):
+    if call["dropout_p"] or any(tracing.has_gradient(call[x]) for x in ("query", "key", "value")):
         raise NotImplementedError("sageattn's ring has no gradients or dropout")
 
     def on_shard(_context: Any, *shard: Any, **_: Any) -> tuple[Tensor, Tensor]:
         q, k, v = (x.transpose(1, 2) for x in shard[:3])
-        out, lse = layer.run(*checks.inputs(q, k, v, None), Options(scale=scale, with_lse=True))
+        options = Options(scale=call["scale"], with_lse=True)
+        out, lse = layer.run(*checks.inputs(q, k, v, None), options)
         return out.transpose(1, 2), lse.transpose(1, 2)
 
     return attention_dispatch._templated_context_parallel_attention(
-        *call, forward_op=on_shard, backward_op=None, _parallel_config=config
+        **call, forward_op=on_shard, backward_op=None
     )

@@ -14,6 +14,7 @@ _PROMPTS = (
     "cap_feats",
 )  # fmt: skip
 _PLACED_TOKENS = ("text_indices", "audio_indices")  # as in MiniMax H3
+_LIST_PADDING = 32  # Z-Image takes a list of prompts, and pads each to a multiple of this
 _MOST_TIMESTEPS = 2  # in one step; a pipeline may pass its conditions at a timestep of their own
 
 
@@ -67,8 +68,8 @@ class Clock(Owner):
 def _length_of(prompt: object) -> int | None:
     """Of a batch of tokens, or of the longest in a list of samples."""
     if isinstance(prompt, list) and prompt and isinstance(prompt[0], Tensor):
-        lengths: list[int] = [x.shape[-2] for x in prompt]
-        return max(lengths)
+        longest: int = max([x.shape[-2] for x in prompt])
+        return -(-longest // _LIST_PADDING) * _LIST_PADDING
     return prompt.shape[1] if isinstance(prompt, Tensor) and prompt.dim() == 3 else None
 
 

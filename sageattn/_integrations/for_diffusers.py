@@ -62,10 +62,11 @@ def _attends(module: Module) -> bool:
 @functools.cache
 def _enabled(cls: type) -> type:
     """A subclass, since with a hook on each module torch.compile would compile each block anew."""
+    own_call = cls.__call__
 
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         diffusers_backend.check_is_selected(self.processor)
         with LayerMode(self._sageattn_layer):
-            return cls.__call__(self, *args, **kwargs)
+            return own_call(self, *args, **kwargs)
 
     return type(cls.__name__, (cls,), {"__call__": call, "__module__": cls.__module__})

@@ -115,6 +115,15 @@ def test_a_later_change_of_backend_is_refused(diffusers):
         model(**inputs)
 
 
+def test_a_ring_refuses_a_mask(diffusers):
+    sageattn.register("diffusers")
+    ring = diffusers.ParallelConfig(diffusers.ContextParallelConfig(ring_degree=2))
+    x, mask = torch.ones(1, 8, 1, 64), torch.ones(1, 1, 1, 8, dtype=torch.bool)
+    attention = diffusers.models.attention_dispatch.dispatch_attention_fn
+    with pytest.raises(NotImplementedError, match="use ulysses_degree"):
+        attention(x, x, x, mask, backend="sageattn", parallel_config=ring)
+
+
 def test_training_goes_to_torch(diffusers, device):
     model, inputs = build(diffusers, "wan", device)
     sageattn.enable(model.requires_grad_(True), precision="fast")
