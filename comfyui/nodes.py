@@ -39,8 +39,12 @@ _INPUTS = {
     ),
     "sparsity": _choice(
         ["off", "auto", "topk"],
-        "Skip the parts of long attention that matter least. auto is cautious, and chooses how "
-        "much to skip. topk computes the fixed share below. Compare the result with off.",
+        "Skip the parts of long attention that matter least. auto skips as much as max_error "
+        "allows. topk computes a fixed share. Compare the result with off.",
+    ),
+    "max_error": _number(
+        "FLOAT", 0.02, 0.001, 0.5, 0.001,
+        "With sparsity auto only: the error that skipping may add. Higher is faster and worse.",
     ),
     "topk": _number(
         "FLOAT", 0.5, 0.01, 0.99, 0.01,
@@ -87,6 +91,7 @@ class SageAttnModel:
         model: Any,
         precision: str,
         sparsity: str,
+        max_error: float,
         topk: float,
         sparse_start: float,
         sparse_end: float,
@@ -110,6 +115,7 @@ class SageAttnModel:
         schedule = Schedule(
             precision=None if precision == "auto" else precision,
             sparse={"off": False, "auto": True, "topk": topk}[sparsity],
+            max_error=max_error if sparsity == "auto" else None,
             sparse_steps=(sparse_start, sparse_end),
             dense_layers=_parsed("dense_layers", dense_layers),
             exact_layers=_parsed("exact_layers", exact_layers),

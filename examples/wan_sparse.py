@@ -18,7 +18,7 @@ def main() -> None:
     parser.add_argument("prompt")
     parser.add_argument("--weights", default="Wan-AI/Wan2.1-T2V-1.3B-Diffusers")
     parser.add_argument("--steps", type=int, default=40)
-    parser.add_argument("--topk", type=float, help="the fraction of blocks; else the default rule")
+    parser.add_argument("--topk", type=float, help="the fraction of blocks; else a budget")
     parser.add_argument("--report", action="store_true", help="also measure attention")
     parser.add_argument("--output", default="wan.mp4")
     arguments = parser.parse_args()

@@ -57,7 +57,7 @@ def sparse_level(setting: str) -> float:
         return checks.probability(SPARSE, float(setting))
     except ValueError:
         raise ValueError(
-            f"{SPARSE} must be 0 for off, 1 for the default rule, or a topk between them; "
+            f"{SPARSE} must be 0 for off, 1 for the default budget, or a topk between them; "
             f"got {setting!r}"
         ) from None
 

@@ -21,6 +21,7 @@ def enable(model: Any, **settings: Any) -> list[str]:
         precision: the recipe to use where quantizing pays, in place of SAGEATTN_PRECISION.
         sparse: in place of SAGEATTN_SPARSE. True runs long self-attention as `sparse_sageattn`
             does by default, a fraction runs it with that `topk`, and False keeps it dense.
+        max_error: the error that a sparse call may add. Giving it switches sparsity on.
         sparse_steps: the (start, end) of the sparse denoising steps, as fractions of all steps.
         dense_layers, exact_layers: the numbers of layers that are never sparse, or never quantized.
         plan_steps: the number of steps for which a layer uses one sparse plan.

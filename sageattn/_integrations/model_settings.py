@@ -17,6 +17,7 @@ _HALF = (torch.float16, torch.bfloat16)
 class ModelSettings(NamedTuple):
     precision: str | None  # None follows SAGEATTN_PRECISION
     sparse: bool | float
+    max_error: float | None
     sparse_steps: tuple[float, float]
     dense_layers: frozenset[int]
     exact_layers: frozenset[int]
@@ -29,12 +30,18 @@ class ModelSettings(NamedTuple):
         *,
         precision: str | None = None,
         sparse: bool | float | None = None,
+        max_error: float | None = None,
         sparse_steps: tuple[float, float] = SPARSE_STEPS,
         dense_layers: Iterable[int] = (),
         exact_layers: Iterable[int] = (),
         plan_steps: int = 4,
         min_tokens: int = 8192,
     ) -> "ModelSettings":
+        if max_error is not None:
+            max_error = checks.probability("max_error", max_error)
+            sparse = True if sparse is None else sparse
+            if not sparse:
+                raise ValueError("max_error is the budget of sparse calls; leave out sparse=False")
         level = settings.sparse_level(settings.spelled(sparse) or settings.sparse())
         if precision is not None:
             checks.choice("precision", precision, PRECISIONS)
@@ -43,12 +50,18 @@ class ModelSettings(NamedTuple):
         return cls(
             precision,
             bool(level) if level in (0, 1) else level,
+            max_error,
             _checked_steps(sparse_steps),
             _checked_layers("dense_layers", dense_layers),
             _checked_layers("exact_layers", exact_layers),
             _at_least(1, "plan_steps", plan_steps),
             _at_least(1, "min_tokens", min_tokens),
         )
+
+    @property
+    def rule(self) -> dict[str, Any]:
+        """The keywords of a sparse call."""
+        return {"topk": None if self.sparse is True else self.sparse, "max_error": self.max_error}
 
     def check_layers(self, count: int) -> None:
         """Raise ValueError if a layer is named that a model with so many does not have."""
@@ -73,10 +86,9 @@ class ModelSettings(NamedTuple):
         return options._replace(auto_precision=self.precision)
 
     def __str__(self) -> str:
-        if not self.sparse:
-            return f"precision {self.precision or settings.precision()}, dense"
-        share = "its default rule" if self.sparse is True else f"topk {self.sparse}"
-        return f"precision {self.precision or settings.precision()}, sparse with {share}"
+        rule = " and ".join(f"{name} {x}" for name, x in self.rule.items() if x is not None)
+        sparsity = f"sparse with {rule or 'the default budget'}" if self.sparse else "dense"
+        return f"precision {self.precision or settings.precision()}, {sparsity}"
 
 
 def _checked_steps(steps: Any) -> tuple[float, float]:

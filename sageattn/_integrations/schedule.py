@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._api.sparse import sparse_sageattn
+from .._api.sparse import SparsePlan, sparse_sageattn
 from .._api.two_calls import attend, quantize
 from .._core import checks, masks
 from .._core.types import NO_WINDOW, Options, Plan
@@ -59,7 +59,7 @@ class Schedule:
         self._steps = 0
         self._branch: Hashable = None
         self._prompts = PromptTokens()
-        self._plans: dict[Hashable, tuple[int, Any]] = {}  # each with the step that made it
+        self._plans: dict[Hashable, tuple[int, SparsePlan | None]] = {}  # and the step of each
         self._uses: Counter[Hashable] = Counter()  # in this step
         self._longest = 0
 
@@ -156,12 +156,17 @@ class Schedule:
         return _Call([q, k, v], mask, options, attention.explain(q, k, v, mask, "HND", options))
 
     def _is_long(self, q: Tensor, k: Tensor) -> bool:
-        """Whether it is long self-attention. What it shows of the model is noted."""
-        if q.shape[2] != k.shape[2]:
-            self._prompts.note_cross_attention(k.shape[2])
-            return False
-        self._longest = max(self._longest, q.shape[2])
-        return q.shape[2] >= self.settings.min_tokens
+        """Whether it is long self-attention. What it shows of the model is noted.
+
+        A stream's keys include its past, so it may have as few as half of `min_tokens` queries.
+        """
+        queries, keys, least = q.shape[2], k.shape[2], self.settings.min_tokens
+        is_long = least <= keys and least / 2 <= queries <= keys
+        if is_long or queries == keys:
+            self._longest = max(self._longest, keys)
+        else:
+            self._prompts.note_cross_attention(keys)
+        return is_long
 
     def _warn_if_short(self) -> None:
         if self.settings.sparse and 0 < self._longest < self.settings.min_tokens:
@@ -179,32 +184,31 @@ class Schedule:
 
     def _sparsely(self, call: _Call, layer: int | None, known: Sequence[tuple[int, int]]) -> Any:
         (q, k, v), mask = call.inputs, call.mask
-        kind = self._branch, layer, q.shape, k.shape, q.device
-        key = kind, self._uses[kind]
+        exact_queries, exact_keys = (self._prompts.ranges(x.shape[2], known) for x in (q, k))
+        has_rows = mask is not None and masks.has_rows(mask.shape, mask.stride())
+        # All that a plan depends on, but for the values of q, k and v.
+        kind = self._branch, layer, q.shape, k.shape, q.device, tuple(exact_keys)
+        key = kind, self._uses[kind], has_rows or call.options.is_causal
         self._uses[kind] += 1
         step = self._step or 0
-        made, order = self._plans.pop(key, (step, None))
-        has_rows = mask is not None and masks.has_rows(mask.shape, mask.stride())
-        can_reuse = not (call.options.is_causal or has_rows or self._step is None)
-        keeps = can_reuse and self._serves(made, step + 1)
-        exact = self._prompts.ranges(q.shape[2], known)
+        made, plan = self._plans.pop(key, (step, None))
+        keeps = self._step is not None and self._serves(made, step + 1)
+        choices = {"exact_queries": exact_queries, "exact_keys": exact_keys, **self.settings.rule}
 
-        count = sum(stop - start for start, stop in exact)
-        reason = f"{'a new' if order is None else 'a reused'} plan, and {count} exact tokens"
+        count = sum(stop - start for start, stop in exact_keys)
+        reason = f"{'a new' if plan is None else 'a reused'} plan, and {count} exact tokens"
         call.plan = replace(call.plan, is_sparse=True, reason=reason)
         with call.measured() as measured:
             results = sparse_sageattn(
                 q,
                 k,
                 v,
-                topk=None if self.settings.sparse is True else self.settings.sparse,
-                regroup=order if can_reuse else None,
-                exact_queries=exact,
-                exact_keys=exact,
+                plan=plan,
                 return_lse=call.options.with_lse,
                 return_density=measured.is_on,
-                return_order=keeps,
+                return_plan=keeps,
                 **call.keywords(),
+                **(choices if plan is None else {}),
             )
             out, *others = results if isinstance(results, tuple) else (results,)
             if keeps:

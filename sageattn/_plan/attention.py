@@ -193,7 +193,7 @@ def _as_the_variable_asks(plan: Plan, options: Options, problem: Problem) -> Pla
     level, regroups = settings.sparse_level(options.auto_sparse), _regroups(options, problem, None)
     if level == 0 or (level == 1 and not regroups):
         return plan
-    topk, rule = (level, f"topk={level}") if level < 1 else (None, "the default rule")
+    topk, rule = (level, f"topk={level}") if level < 1 else (None, "the default budget")
     reason = f"sparse with {rule}, as {settings.SPARSE} asks"
     return replace(plan, reason=reason, is_sparse=True, regroups=regroups, topk=topk)
 

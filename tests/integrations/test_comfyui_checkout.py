@@ -55,7 +55,7 @@ def test_a_model_class_through_the_node(checkout, device, name):
     model = comfyui_models.build(name, device, heads)
     expected = comfyui_models.sample(name, model, side, 3)
     precision = "auto" if device == "cuda" else "fast"
-    settings = precision, "topk", 0.9, 0.2, 1.0, "0", "", 4, side**2, True, True
+    settings = precision, "topk", 0.02, 0.9, 0.2, 1.0, "0", "", 4, side**2, True, True
     (patched,) = SageAttnModel().patch(model, *settings)
     with kernels_run(device) as kernels, sparse_calls() as calls:
         latent = comfyui_models.sample(name, patched, side, 3)
@@ -65,7 +65,7 @@ def test_a_model_class_through_the_node(checkout, device, name):
     kinds = [(x, y, "sparse" if x and y else "fast") for x in range(3) for y in range(2)]
     assert sorted(set(self_attention(report, side**2))) == kinds
     assert_counts_match(report, kernels, device)
-    assert cosine(latent, expected) >= 0.999 and calls[-1].regroup is not None
+    assert cosine(latent, expected) >= 0.999 and calls[-1].plan is not None
     text = calls[0].tokens - side**2
     assert calls[0].exact_keys == [(0, text), (side**2, side**2 + text)] * bool(text)
     assert torch.equal(comfyui_models.sample(name, model, side, 3), expected)

@@ -26,7 +26,8 @@ pytestmark = pytest.mark.usefixtures("auto_quantizes")
 MODEL_NODE, REPORT_NODE = map(comfyui.NODE_CLASS_MAPPINGS.get, ("SageAttnModel", "SageAttnReport"))
 # Users' files hold these names in this order. The table may only grow at its end.
 DEFAULTS = {
-    "precision": "auto", "sparsity": "off", "topk": 0.5, "sparse_start": 0.2, "sparse_end": 1.0,
+    "precision": "auto", "sparsity": "off", "max_error": 0.02, "topk": 0.5,
+    "sparse_start": 0.2, "sparse_end": 1.0,
     "dense_layers": "", "exact_layers": "", "plan_steps": 4, "min_tokens": 8192,
     "free_inputs": True, "report": False,
 }  # fmt: skip
@@ -131,7 +132,7 @@ def test_steps_and_the_numbers_of_double_and_single_blocks():
     assert self_attention(report_of(model), 256) == [
         (step, layer, kind) for step in range(5) for layer, kind in enumerate(kinds[step])
     ]
-    assert [call.regroup is None for call in calls] == [True, False]
+    assert [call.plan is None for call in calls] == [True, False]
     assert calls[0].exact_keys == [(0, 7), (249, 256)]
 
 

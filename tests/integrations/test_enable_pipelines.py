@@ -39,7 +39,7 @@ def test_wan_runs_its_schedule_and_the_report_matches_the_profiler(diffusers, de
     assert self_attention(report, tokens) == SCHEDULE
     assert len(report.calls) == 2 * len(SCHEDULE)  # with cross-attention, and without the VAE's
     assert_counts_match(report, kernels, device)
-    assert [call.regroup is None for call in calls] == [True] * 2 + [False] * 6
+    assert [call.plan is None for call in calls] == [True] * 2 + [False] * 6
     assert not any(call.exact_keys for call in calls)  # Wan's text is in no self-attention
 
     assert_same_bits(pipeline(**inputs).frames, video)
@@ -108,7 +108,7 @@ def test_each_of_wan_s_two_experts_has_its_own_plans(diffusers):
     sageattn.enable(pipeline, precision="fast", sparse=0.5, min_tokens=100)
     with sparse_calls() as calls:
         pipeline(**inputs, guidance_scale=1.0)
-    assert [call.regroup is None for call in calls] == [True, False, True, False]
+    assert [call.plan is None for call in calls] == [True, False, True, False]
 
 
 def test_a_unet_with_a_scheduler_that_counts_no_steps(diffusers):

@@ -59,10 +59,10 @@ def test_each_layer_and_pass_reuses_its_own_plan_for_so_many_steps(device):
         denoise(schedule, device, 5, layers=2, passes=2)
     steps = [calls[i : i + 4] for i in range(0, 20, 4)]
     for made, users in ((0, (1, 2)), (3, (4,))):
-        assert all(call.regroup is None for call in steps[made])
+        assert all(call.plan is None for call in steps[made])
         for step in users:
             for first, later in zip(steps[made], steps[step], strict=True):
-                assert later.regroup is first.results[-1]
+                assert later.plan is first.results[-1]
 
 
 @pytest.mark.parametrize("plan_steps", [1, 100])
@@ -70,7 +70,7 @@ def test_no_plan_outlives_its_last_use(device, plan_steps):
     schedule = schedule_of(sparse_steps=(0, 0.5), plan_steps=plan_steps)
     with sparse_calls() as calls:
         denoise(schedule, device, 4)
-    plans = [weakref.ref(call.results[-1]) for call in calls if call.return_order]
+    plans = [weakref.ref(call.results[-1]) for call in calls if call.return_plan]
     calls.clear()
     assert [plan() for plan in plans] == [None] * (plan_steps > 1)
 
@@ -81,7 +81,7 @@ def test_a_run_that_was_cut_short_leaves_no_plan_to_the_next(device):
         for step in (0, 1, 0):
             schedule.begin(step, 10)
             schedule.attention(inputs_on(device), 0)
-    assert [call.regroup is None for call in calls] == [True, False, True]
+    assert [call.plan is None for call in calls] == [True, False, True]
 
 
 @pytest.mark.parametrize(
@@ -104,6 +104,23 @@ def test_the_exact_tokens(device, of_pass, cross_keys, known, expected):
     with sparse_calls() as calls:
         schedule.attention(inputs_on(device), 0, exact_tokens=known)
     assert calls[0].exact_queries == calls[0].exact_keys == expected
+
+
+def test_a_budget_switches_sparsity_on_also_for_a_stream(device):
+    schedule = schedule_of(sparse=None, max_error=0.05)
+    with sparse_calls() as calls:
+        for keys in (TOKENS // 2, 3 * TOKENS):
+            schedule.attention(inputs_on(device, keys), 0)
+    assert [(call.topk, call.max_error) for call in calls] == [(None, 0.05)]
+
+
+def test_a_plan_serves_only_calls_with_its_exact_tokens_and_kind_of_mask(device):
+    schedule = schedule_of(sparse_steps=(0, 1))
+    with sparse_calls() as calls:
+        for step, options in enumerate([{}, {"is_causal": True}, {"exact_tokens": [(0, 9)]}, {}]):
+            schedule.begin(step, 10)
+            schedule.attention(inputs_on(device), 0, **options)
+    assert [call.plan is None for call in calls] == [True, True, True, False]
 
 
 @pytest.mark.parametrize("kind", ["keys", "rows", "causal"])
@@ -187,6 +204,8 @@ def test_sparsity_in_float32_warns_and_otherwise_nothing_does():
         ({"exact_layers": [-1]}, ValueError, "at least 0"),
         ({"plan_steps": 0}, ValueError, "at least 1"),
         ({"min_tokens": 1.5}, TypeError, "an integer"),
+        ({"max_error": 2}, ValueError, "between 0 and 1"),
+        ({"max_error": 0.1, "sparse": False}, ValueError, "budget of sparse calls"),
         ({"topk": 0.5}, TypeError, "topk"),
     ],
 )

@@ -40,4 +40,4 @@ def assert_counts_match(report, kernels, device):
     quantized = sum(x.startswith(("attend_fast", "attend_accurate")) for x in kernels)
     assert quantized == dense + sparse * (device == "cuda") > 0
     if device == "cuda":
-        assert sum(x.startswith("select") for x in kernels) == sparse, set(kernels)
+        assert sum(x.startswith("choose") for x in kernels) == sparse, set(kernels)

@@ -32,7 +32,7 @@ def attend(
         pattern = None  # block means know nothing of a mask, and could keep only hidden blocks
 
     if pattern is None:
-        # Not regrouped, the default rule is dense. `sageattn` would obey SAGEATTN_SPARSE.
+        # Not regrouped, the default call is dense. `sageattn` would obey SAGEATTN_SPARSE.
         out = sparse_sageattn(q, k, v, regroup=False, **options)
         sparsity = torch.zeros(())
     elif isinstance(pattern, Tensor):
