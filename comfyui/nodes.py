@@ -43,7 +43,7 @@ _INPUTS = {
         "allows. topk computes a fixed share. Compare the result with off.",
     ),
     "max_error": _number(
-        "FLOAT", 0.02, 0.001, 0.5, 0.001,
+        "FLOAT", 0.01, 0.001, 0.5, 0.001,
         "With sparsity auto only: the error that skipping may add. Higher is faster and worse.",
     ),
     "topk": _number(

@@ -61,7 +61,7 @@ def common_path(body: list[Instruction]) -> list[Instruction]:
 
 
 def hot_loop(listing: str) -> tuple[int, int]:
-    """The instructions, and the matrix ones among them, in the smallest loop that holds any.
+    """The instructions, and the matrix ones among them, in the innermost loop with most of those.
 
     The count leaves out the loop's rare branches, such as masking and rescaling.
     """
@@ -70,15 +70,15 @@ def hot_loop(listing: str) -> tuple[int, int]:
         for address, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+([^;]+);", listing)
     ]
     end = max((each.address for each in code if "EXIT" in each.text), default=0)
-    loops = []
+    loops: list[list[Instruction]] = []
     for branch in code:
         # What follows the last exit is out-of-line waiting, whose jumps back are not loops.
         if branch.address < end and (target := re.search(BRANCH, branch.text)):
             body = [each for each in code if int(target[1], 16) <= each.address <= branch.address]
-            products = count(MATRIX, body)
-            if products:
-                loops.append((len(common_path(body)), products))
-    return min(loops, default=(0, 0))
+            if count(MATRIX, body) and not any(inner[0] >= body[0] for inner in loops):
+                loops.append(body)
+    hottest = max(loops, key=lambda body: count(MATRIX, body), default=[])
+    return len(common_path(hottest)), count(MATRIX, hottest)
 
 
 def report_nvidia(targets: list[Target]) -> None:

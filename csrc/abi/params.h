@@ -54,11 +54,11 @@ struct Mask {
 
 // What regrouping needs of Q or of K.
 struct Grouping {
-  int32_t* order;      // [batch, head, place]
-  const Span* spans;   // [batch, head]: the places that may move
-  float* projections;  // [KV head, padded channel, kSketchDim]
-  float* sketches;     // [batch, head, row, kSketchDim]
-  uint32_t* labels;    // [batch, head, place]
+  int32_t* order;          // [batch, head, place]
+  const Span* spans;       // [batch, head]: the places that may move
+  uint16_t* projections;   // [KV head, kSketchDim, padded channel], in the rows' type
+  PackedSketch* sketches;  // [batch, head, row]
+  uint32_t* labels;        // [batch, head, place]
   int64_t block_rows;
 };
 
@@ -67,8 +67,9 @@ struct Selection {
   const Rule* rules;              // [head]
   const uint8_t* pinned_queries;  // [block], or null
   const uint8_t* pinned_keys;     // [KV head, tile], or null
-  uint8_t* tiers;                 // [block, tile]. With the limits, they make a plan.
+  uint8_t* tiers;                 // [block, tile]. With the next two, they make a plan.
   Errors* limits;                 // [batch, head]
+  uint32_t* suspects;             // [batch, head, suspect]
   Choice* chosen;                 // [block, tile], for the caller
   uint32_t* estimated;    // [block, tail tile]: a bit for each tile left out. Null if dense.
   uint16_t* query_means;  // [block, padded channel]
@@ -83,7 +84,7 @@ struct Selection {
   int64_t tile_bytes;
   int32_t block_queries, query_blocks;
   int32_t probes;       // of each head, or 0
-  int32_t reuses_plan;  // the tiers and the limits are inputs
+  int32_t reuses_plan;  // the tiers, the limits and the suspects are inputs
 };
 
 // A cache whose k and v are [page, head, key, channel]. A contiguous one has one page per sample.
@@ -114,6 +115,7 @@ struct Params {
   Selection selection;
   Grouping groupings[2];   // of Q and K
   int32_t level;           // of their trees
+  int32_t segment_warps;   // that split one segment together
   int32_t cut_keys;        // if not 0, each run of twice so many keys is halved instead
   uint8_t* diffuse_heads;  // [KV head], or null: those that stay dense
 
@@ -155,7 +157,7 @@ struct MappedParams : Params {
   int32_t box_keys;  // 0 if the tensors' strides allow no maps
 };
 
-static_assert(sizeof(Tensor) == 56 && sizeof(Mask) == 104 && sizeof(Params) == 792 &&
+static_assert(sizeof(Tensor) == 56 && sizeof(Mask) == 104 && sizeof(Params) == 808 &&
                   sizeof(MappedParams) == 1152,
               "host and device must agree");
 

@@ -53,9 +53,12 @@ constexpr int count_block_mask_scans(const Params& params) {
 constexpr int count_segments(const Params& params, int side) {
   return params.cut_keys ? side * ceil_div(params.k.rows, 2 * params.cut_keys) : 1 << params.level;
 }
+constexpr int count_all_segments(const Params& params) {
+  return params.batch * (params.query_heads * count_segments(params, 0) +
+                         params.kv_heads * count_segments(params, 1));
+}
 constexpr int count_mean_queries(const Params& params) {
-  const Selection& selection = params.selection;
-  return selection.reuses_plan ? 0 : params.batch * params.query_heads * selection.query_blocks;
+  return params.batch * params.query_heads * params.selection.query_blocks;
 }
 constexpr bool is_diffuse(const Params& params, int kv_head) {
   return params.diffuse_heads && params.diffuse_heads[kv_head];

@@ -24,7 +24,7 @@
                  attend_##name::kResidentBlocks, attend_##name)
 #define SAGEATTN_QUANTIZED_ATTENTION(number, name, Recipe, Loop) \
   SAGEATTN_ATTENTION(number, name, Recipe, Loop)                 \
-  SAGEATTN_QUANTIZER(pack_##name, Packer<kDim, Recipe>)          \
+  SAGEATTN_QUANTIZER(pack_##name, PackerAndPooler<Recipe>)       \
   SAGEATTN_QUANTIZER(queries_##name, Queries<kDim, Recipe>)
 // These read only the keys of a tile, so they serve all recipes that share their type.
 #define SAGEATTN_SCANS(name, Recipe)                                        \
@@ -42,6 +42,16 @@ struct Attention;
 template <class Recipe>
 struct Attention<WarpLoop, Recipe> : WarpAttention<kDim, Recipe, Mma> {};
 
+// A sparse call pools each tile as it packs it, and then packs the pools in a second launch.
+template <class Recipe>
+struct PackerAndPooler : StartsEarly {
+  static DEVICE void run(const Params& params) {
+    if (params.packs_pools) await_earlier_kernels();
+    Packer<kDim, Recipe>::run(params);
+    if (params.selection.estimated && !params.packs_pools) Pooler<kDim>::pool_tile(params);
+  }
+};
+
 // What every target has.
 SAGEATTN_KERNEL(find_sequences, kWarpLanes, 1, SequenceFinder)
 SAGEATTN_KERNEL(clear, kQuantizerThreads, 1, Clearer)
@@ -50,8 +60,8 @@ SAGEATTN_KERNEL(classify_mask, kQuantizerThreads, 2, MaskClassifier)
 SAGEATTN_QUANTIZER(classify_blocks, BlockMaskClassifier)
 SAGEATTN_QUANTIZER(statistics, Statistics<kDim>)
 SAGEATTN_KERNEL(project, kQuantizerThreads, 1, Projector<kDim>)
-SAGEATTN_QUANTIZER(sketch, Sketcher<kDim>)
-SAGEATTN_KERNEL(split, kQuantizerThreads, 3, Splitter)
+SAGEATTN_QUANTIZER(sketch, Sketcher<kDim, Mma>)
+SAGEATTN_KERNEL(split, kQuantizerThreads, 2, Splitter)
 SAGEATTN_QUANTIZER(pool, Pooler<kDim>)
 SAGEATTN_SCANS(int8, Accurate)
 SAGEATTN_IF_E4M3(SAGEATTN_SCANS(e4m3, Fp8))

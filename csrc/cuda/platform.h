@@ -66,10 +66,7 @@ DEVICE int from_first_lane(int x) { return __shfl_sync(~0u, x, 0); }
 DEVICE void atomic_increment(int* count) { atomicAdd(count, 1); }
 DEVICE void atomic_add(int* sum, int x) { atomicAdd(sum, x); }
 DEVICE void atomic_or(uint32_t* word, uint32_t bits) { atomicOr(word, bits); }
-// Of floats whose sign bits are 0. They order as their bits do, and NaN is the largest.
-DEVICE void atomic_maximum(float* largest, float x) {
-  atomicMax(reinterpret_cast<uint32_t*>(largest), __float_as_uint(x));
-}
+DEVICE void atomic_maximum(uint32_t* largest, uint32_t x) { atomicMax(largest, x); }
 // 16 bytes, which the caches then give up first.
 template <class Run>
 DEVICE void load_once_if(bool condition, Run& run, const void* address) {

@@ -87,10 +87,8 @@ DEVICE void atomic_add(int* sum, int x) {
 DEVICE void atomic_or(uint32_t* word, uint32_t bits) {
   __scoped_atomic_fetch_or(word, bits, __ATOMIC_RELAXED, __MEMORY_SCOPE_DEVICE);
 }
-// Of floats whose sign bits are 0. They order as their bits do, and NaN is the largest.
-DEVICE void atomic_maximum(float* largest, float x) {
-  __scoped_atomic_fetch_max(reinterpret_cast<uint32_t*>(largest), __builtin_bit_cast(uint32_t, x),
-                            __ATOMIC_RELAXED, __MEMORY_SCOPE_DEVICE);
+DEVICE void atomic_maximum(uint32_t* largest, uint32_t x) {
+  __scoped_atomic_fetch_max(largest, x, __ATOMIC_RELAXED, __MEMORY_SCOPE_DEVICE);
 }
 template <class Run>
 DEVICE void load_once_if(bool condition, Run& run, const void* address) {

@@ -30,11 +30,10 @@ class SparsePlan:
         self,
         pattern: sparse.Sparsity,
         order: TokenOrder | None,
-        tiers: Tensor,
-        limits: Tensor,
+        ranking: sparsity.Ranking,
         shapes: tuple[Any, ...],
     ) -> None:
-        self._order, self._tiers, self._limits, self._shapes = order, tiers, limits, shapes
+        self._order, self._ranking, self._shapes = order, ranking, shapes
         self._probes, self._is_default_rule = pattern.probes, pattern.is_default_rule
 
 
@@ -71,7 +70,7 @@ def sparse_sageattn(
         q, k, v: 4-D, and otherwise as for `sageattn`, like every argument not listed here.
         max_error: the relative L1 error that sparsity may add: a number, or one for each head of q.
             Each head computes as few blocks as sampled queries allow. With no `topk` or `cdf` it
-            is 0.02 by default, and then nothing is left out unless the tokens are regrouped.
+            is 0.01 by default, and then nothing is left out unless the tokens are regrouped.
         topk: the fraction of key blocks to compute, likewise.
         cdf: the share of the predicted attention to cover, likewise. All that are given are met.
         regroup: whether to put similar tokens in the same block first; by default, in long calls
@@ -147,8 +146,9 @@ def sparse_sageattn(
     elif plan is not None:
         pattern = pattern._replace(
             probes=plan._probes,
-            tiers=plan._tiers,
-            limits=plan._limits,
+            tiers=plan._ranking.tiers,
+            limits=plan._ranking.limits,
+            suspects=plan._ranking.suspects,
             is_default_rule=plan._is_default_rule,
         )
     else:
@@ -165,7 +165,7 @@ def sparse_sageattn(
     if pattern.with_order:
         order = TokenOrder(kept[0], kept[1], regroups)
     if makes_plan:
-        plan = SparsePlan(pattern, order, kept[-2], kept[-1], (q.shape[:3], k.shape[:3]))
+        plan = SparsePlan(pattern, order, sparsity.Ranking(*kept[-3:]), (q.shape[:3], k.shape[:3]))
     results += [order] * return_order + [plan] * return_plan
     return results[0] if len(results) == 1 else tuple(results)
 
@@ -178,10 +178,11 @@ def _check_plan(plan: Any, has_other_choices: bool, q: Tensor, k: Tensor) -> Non
             "a plan keeps the choices of the call that made it, so it goes with none of topk, cdf, "
             "max_error, regroup, exact_queries, exact_keys and block_mask"
         )
-    if plan._shapes != (q.shape[:3], k.shape[:3]) or plan._tiers.device != q.device:
+    device = plan._ranking.tiers.device
+    if plan._shapes != (q.shape[:3], k.shape[:3]) or device != q.device:
         raise ValueError(
             f"this plan is for q and k with (batch, heads, length) = {tuple(plan._shapes[0])} and "
-            f"{tuple(plan._shapes[1])} on {plan._tiers.device}; got {tuple(q.shape[:3])} and "
+            f"{tuple(plan._shapes[1])} on {device}; got {tuple(q.shape[:3])} and "
             f"{tuple(k.shape[:3])} on {q.device}"
         )
 

@@ -18,11 +18,12 @@ _Tensors = TypeVar("_Tensors")
 
 HIDDEN, ESTIMATED, COMPUTED = range(3)  # the entries of a block map
 
-DEFAULT_MAX_ERROR = 0.02
+DEFAULT_MAX_ERROR = 0.01
 
 # As in csrc/abi/sparse.h.
 POOL, TIERS = 32, 32
 PROBES, FEW_PROBES = 256, 64  # sampled queries of a head: for a budget, and for a plan with none
+SUSPECTS = PROBES // 2
 
 
 class Ranking(NamedTuple):
@@ -32,12 +33,14 @@ class Ranking(NamedTuple):
     # blocks), for the blocks of the kernel that wrote it. A head computes its first few tiers.
     tiers: Tensor
     limits: Tensor  # float32 (batch, heads, 2): on the error of all probes, and of any one
+    suspects: Tensor  # int32 (batch, heads, SUSPECTS): the unusual queries among the probes
 
 
 def empty_ranking(q: Tensor, k: Tensor) -> Ranking:
     blocks = count_blocks((q.shape[2], k.shape[2]), (TILE, TILE))
     tiers = q.new_empty((*q.shape[:2], *blocks), dtype=torch.uint8)
-    return Ranking(tiers, q.new_empty((*q.shape[:2], 2), dtype=torch.float32))
+    limits = q.new_empty((*q.shape[:2], 2), dtype=torch.float32)
+    return Ranking(tiers, limits, q.new_empty((*q.shape[:2], SUSPECTS), dtype=torch.int32))
 
 
 class Selection(NamedTuple):
@@ -47,6 +50,7 @@ class Selection(NamedTuple):
     probes: int
     tiers: Tensor
     limits: Tensor
+    suspects: Tensor
     query_order: Tensor | None = None  # int32 (batch, heads, length): the row at each place
     key_order: Tensor | None = None
     pinned_queries: Tensor | None = None  # bool (batch, heads, query blocks), after ordering

@@ -1,7 +1,6 @@
 """Measuring on sampled queries, called probes, how many tiers of tiles each head must compute."""
 
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,36 +8,42 @@ from torch.nn.functional import pad
 
 from .._core.recipes import TILE, sampled_ranks
 from .._core.shapes import repeat_heads
-from .._core.sparsity import POOL, TIERS
+from .._core.sparsity import POOL, PROBES, SUSPECTS, TIERS
 from ._operands import Operands
 
 # As in csrc/abi/sparse.h.
-_ROW_BUDGETS, _FEW_FAILURES, _TIERS_PER_SPARE = 6, 7, 4
+_ROW_BUDGETS, _SHOWN_SHARE = 16, 0.5
 _STALE_FACTOR, _STALE_ERROR = 1.25, 0.01
 _CHANNELS, _PROBES_A_CHUNK = 8, 16
 
 
-class Errors(NamedTuple):
-    """Relative L1 errors, for each last tier."""
-
-    of_head: Tensor  # (batch, heads, tiers), of all probes together
-    of_probes: Tensor  # (batch, heads, probes, tiers)
-
-
 def measure(
-    operands: Operands, tiers: Tensor, is_whole: Tensor, probes: int, block_queries: int
-) -> Errors:
-    """Tiles that a mask cuts into take no part."""
+    operands: Operands,
+    tiers: Tensor,
+    is_whole: Tensor,
+    probes: int,
+    suspects: Tensor,
+    block_queries: int,
+) -> Tensor:
+    """(batch, heads, last tier, 2): the relative L1 error of the sample, and of the worst probe.
+
+    The second counts for more where pools hide most attention. Tiles that a mask cuts into take no
+    part.
+    """
     q = operands.q
     probe = torch.arange(probes, device=q.device)
     places = sampled_ranks(q.shape[2], q.device)[
         probe % 16 * 16 + probe // 16 % 4 * 4 + probe // 64
     ]
-    block = places // block_queries
-    scores, step = operands.scores(q[:, :, places], operands.keys)
-    scores = (scores * step).where(is_whole[..., block, :, None], -math.inf)
+    is_sampled = (probe + probe // 16) % 2 * (probes == PROBES) == 0
+    places = places.where(is_sampled, suspects[:, :, probe // 2])
+    block = places[..., None] // block_queries
+    scores, step = operands.scores(q.take_along_dim(places[..., None], 2), operands.keys)
+    is_whole = is_whole.expand(tiers.shape).take_along_dim(block, 2)
+    scores = (scores * step).where(is_whole[..., None], -math.inf)
     scores = scores - scores.amax((3, 4), keepdim=True).nan_to_num(neginf=0)
-    is_left_out = tiers[:, :, block, None] > torch.arange(TIERS, device=q.device)[:, None]
+    last = torch.arange(TIERS, device=q.device)[:, None]
+    is_left_out = tiers.take_along_dim(block, 2)[:, :, :, None] > last
 
     # Each run of probes takes one chunk of V's channels, and a channel of ones for the total.
     v = pad(operands.v, (0, -q.shape[3] % _CHANNELS, 0, -operands.v.shape[2] % TILE))
@@ -53,26 +58,39 @@ def measure(
         outs.append((sums[..., :-1] / sums[..., -1:]).where(sums[..., -1:] != 0, 0))
     out = torch.cat(outs, 2)
     error, size = (out - out[..., -1:, :]).abs().sum(4), out[..., -1:, :].abs().sum(4)
-    of_head = (error.sum(2) / size.sum(2)).where(error.sum(2) != 0, 0)
-    return Errors(of_head, (error / size).nan_to_num(0, math.inf))
+    of_sample, its_size = (x[:, :, is_sampled].sum(2) for x in (error, size))
+    of_head = (of_sample / its_size).where(of_sample != 0, 0)
+    of_pools = scores.unflatten(4, (-1, POOL)).mean(5).exp2().sum((3, 4)) * POOL
+    log2_shown = (of_pools / scores.exp2().sum((3, 4))).nan_to_num(1).log2()[:, :, is_sampled]
+    blindness = (_SHOWN_SHARE * torch.exp2(-log2_shown.mean(2, keepdim=True))).clamp_min(1)
+    of_row = (error / size * blindness[..., None]).nan_to_num(0, math.inf).amax(2)
+    return torch.stack([of_head, of_row], 3)
 
 
-def limits(errors: Errors, budget: Tensor) -> Tensor:
+def suspects_among(log2_masses: Tensor) -> Tensor:
+    """The last place in each run whose mass is lowest, to half an octave.
+
+    `log2_masses` is (batch, heads, queries): what its block's mean query gives a query's best tile.
+    """
+    queries = log2_masses.shape[2]
+    run = -(-queries // SUSPECTS)
+    oddness = (256 - 2 * log2_masses).nan_to_num(0).clamp(0, 511).long()
+    keys = pad(
+        oddness * queries + torch.arange(queries, device=oddness.device),
+        (0, run * SUSPECTS - queries),
+        value=-1,
+    )
+    return keys.unflatten(2, (SUSPECTS, run)).amax(3) % queries
+
+
+def limits(errors: Tensor, budget: Tensor) -> Tensor:
     """(batch, heads, 2). With no budget, a plan is stale once it does much worse than at first."""
-    at_first = torch.stack([errors.of_head[..., 0], errors.of_probes[..., 0].amax(2)], 2)
-    per_budget = at_first.new_tensor([1, _ROW_BUDGETS])
-    when_stale = at_first * _STALE_FACTOR + _STALE_ERROR * per_budget
+    per_budget = errors.new_tensor([1, _ROW_BUDGETS])
+    when_stale = errors[:, :, 0] * _STALE_FACTOR + _STALE_ERROR * per_budget
     return (budget[:, None] * per_budget).where(budget.isfinite()[:, None], when_stale)
 
 
-def last_tier(errors: Errors, limits: Tensor) -> Tensor:
-    """(batch, heads). The more slowly failing probes die out, the more spare tiers a head takes."""
-    failures = (errors.of_probes > limits[..., 1, None, None]).sum(2)
-    with_none, with_few = _first_from(failures == 0), _first_from(failures <= _FEW_FAILURES)
-    spare = -((with_few - with_none) // _TIERS_PER_SPARE)
-    return torch.maximum(_first_from(errors.of_head <= limits[..., :1]), with_none + spare)
-
-
-def _first_from(holds: Tensor) -> Tensor:
-    """The first tier from which a condition holds in all. The very last is the truth itself."""
-    return (~holds[..., :-1] * torch.arange(1, TIERS, device=holds.device)).amax(2)
+def last_tier(errors: Tensor, limits: Tensor) -> Tensor:
+    """(batch, heads): the first from which all are within the limits. The very last is exact."""
+    is_within = (errors <= limits[:, :, None]).all(3)
+    return (~is_within[..., :-1] * torch.arange(1, TIERS, device=errors.device)).amax(2)

@@ -15,7 +15,7 @@ from . import _guard, _operands, _probing
 from ._operands import Operands
 from ._rounding import in_groups
 
-_STRAY_WEIGHT, _FIRST_TIER_DEMAND, _TIERS_IN_OCTAVE = 1 / 12, 4, 1.5  # as in csrc/abi/sparse.h
+_STRAY_WEIGHT, _FIRST_TIER_DEMAND, _TIERS_IN_OCTAVE = 1 / 4, 4, 1.5  # as in csrc/abi/sparse.h
 
 
 def run(
@@ -56,7 +56,7 @@ def _gathered(x: Tensor, order: Tensor | None) -> Tensor:
 
 
 def _choose(operands: Operands, selection: Selection, block_queries: int) -> Tensor:
-    """The block map. With a rule, it also writes the selection's tiers and limits."""
+    """The block map. With a rule, it also writes the selection's tiers, limits and suspects."""
     q, rule = operands.q, selection.rule
     is_seen, is_whole = _seen_and_whole(operands, block_queries)
     shape = *q.shape[:2], *is_seen.shape[-2:]
@@ -65,7 +65,9 @@ def _choose(operands: Operands, selection: Selection, block_queries: int) -> Ten
         tiers.copy_(_ranked(operands, selection, rule, is_seen, is_whole, block_queries))
     last = tiers.new_zeros(q.shape[:2])
     if selection.probes:
-        errors = _probing.measure(operands, tiers, is_whole, selection.probes, block_queries)
+        errors = _probing.measure(
+            operands, tiers, is_whole, selection.probes, selection.suspects, block_queries
+        )
         if rule is not None:
             selection.limits.copy_(_probing.limits(errors, rule[:, 2]))
         if rule is None or selection.probes == PROBES:
@@ -86,14 +88,16 @@ def _log2_masses(operands: Operands, block_queries: int) -> Tensor:
     return torch.cat(masses, 2)
 
 
-def _most_shares(operands: Operands, block_queries: int) -> Tensor:
-    """Likewise the largest share that any query gives one of a tile's pools, among all pools."""
-    most, tiles = [], operands.keys.rounded.shape[2]
-    for block in operands.q.split(block_queries, 2):
+def _scouted(operands: Operands, log2_mass: Tensor, block_queries: int) -> tuple[Tensor, Tensor]:
+    """The largest share that any query of a block gives one of a tile's pools, and the suspects."""
+    most, of_best, tiles = [], [], log2_mass.shape[3]
+    for index, block in enumerate(operands.q.split(block_queries, 2)):
         scores, step = operands.scores(block, operands.pools)
         shares = (scores * step * math.log(2)).flatten(3).softmax(3).nan_to_num(0)
-        most.append(in_groups(shares, TILE // POOL).amax((2, 4))[..., :tiles])
-    return torch.stack(most, 2)
+        of_tiles = in_groups(shares, TILE // POOL).amax(4)
+        most.append(of_tiles.amax(2)[..., :tiles])
+        of_best.append(log2_mass[:, :, index].gather(2, of_tiles.argmax(3).clamp_max(tiles - 1)))
+    return torch.stack(most, 2), _probing.suspects_among(torch.cat(of_best, 2))
 
 
 def _seen_and_whole(operands: Operands, block_queries: int) -> tuple[Tensor, Tensor]:
@@ -150,7 +154,9 @@ def _ranked(
 
     demand = mass / total
     if selection.probes == PROBES:
-        demand = torch.maximum(demand, _STRAY_WEIGHT * _most_shares(operands, block_queries))
+        most_shares, suspects = _scouted(operands, log2_mass, block_queries)
+        selection.suspects.copy_(suspects)
+        demand = torch.maximum(demand, _STRAY_WEIGHT * most_shares)
     octaves = (demand * has_mass.sum(-1, keepdim=True) / _FIRST_TIER_DEMAND).log2()
     tier = (1 - _TIERS_IN_OCTAVE * octaves).clamp(1, TIERS - 1)
     return tier.where(is_free & ~is_taken, 0).to(torch.uint8)

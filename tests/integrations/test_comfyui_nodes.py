@@ -26,7 +26,7 @@ pytestmark = pytest.mark.usefixtures("auto_quantizes")
 MODEL_NODE, REPORT_NODE = map(comfyui.NODE_CLASS_MAPPINGS.get, ("SageAttnModel", "SageAttnReport"))
 # Users' files hold these names in this order. The table may only grow at its end.
 DEFAULTS = {
-    "precision": "auto", "sparsity": "off", "max_error": 0.02, "topk": 0.5,
+    "precision": "auto", "sparsity": "off", "max_error": 0.01, "topk": 0.5,
     "sparse_start": 0.2, "sparse_end": 1.0,
     "dense_layers": "", "exact_layers": "", "plan_steps": 4, "min_tokens": 8192,
     "free_inputs": True, "report": False,

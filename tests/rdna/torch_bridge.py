@@ -19,6 +19,7 @@ _CHANGED_IN_PLACE = {
     "key_order",
     "tiers",
     "limits",
+    "suspects",
     "merged_out",
     "merged_lse",
     "mended_out",

@@ -182,10 +182,11 @@ def small_cases():
         for recipe in quantized:
             yield Case(sparse, recipe, dim, queries=200, keys=400, heads=1)
             yield Case(planned, recipe, dim, queries=70, keys=400, heads=1)
+            yield Case(two_calls, recipe, dim, heads=1)
         for index, call in enumerate((causal, window, bool_mask, additive_mask, block_mask)):
             yield Case(call, recipes[(index + turn) % len(recipes)], dim)
         yield Case(packed, quantized[turn % 2], dim - 3, torch.float16, batch=2, heads=1)
-        yield Case(queries_later if turn == 1 else two_calls, quantized[turn // 2], dim)
+        yield Case(queries_later, quantized[turn // 2], dim)
         yield Case(prefill, "exact", dim - 8, torch.float16, queries=20)
         yield from (Case(decode, "exact", dim, dtype) for dtype in (torch.float16, torch.bfloat16))
     yield Case(merge, "exact", 40)

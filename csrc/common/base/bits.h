@@ -31,6 +31,11 @@ DEVICE uint32_t pack_without_low_bytes(uint32_t a, uint32_t b) {
 DEVICE float bfloat16_to_float(uint16_t bits) { return as_float(uint32_t(bits) << 16); }
 DEVICE float floor_power_of_two(float x) { return as_float(as_bits(x) & 0x7f800000); }
 
+// Of floats whose sign bits are 0. They order as their bits do, and NaN is the largest.
+DEVICE void atomic_maximum(float* largest, float x) {
+  atomic_maximum(reinterpret_cast<uint32_t*>(largest), as_bits(x));
+}
+
 // Zero times an infinity or a NaN is NaN, so these need no comparison.
 DEVICE float nan_unless_finite(float x, float tested) { return x + 0 * tested; }
 DEVICE float nan_if_infinite(float x) { return multiply_add(x, 0, x); }

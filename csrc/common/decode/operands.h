@@ -1,9 +1,7 @@
 // A warp's share of Q, K and V, loaded from the caller's tensors straight into the registers of
-// matrix operands. A score does not depend on the order of the channels, and the channels of the
-// output are independent, so every load can be of whole runs of channels.
+// matrix operands. The channels of the output are independent, so V too is loaded in whole runs.
 #pragma once
-#include "common/base/fragment.h"
-#include "common/base/rows.h"
+#include "common/base/row_products.h"
 
 namespace sageattn {
 
@@ -78,19 +76,7 @@ class DecodeOperands {
   }
 
   DEVICE void multiply_keys(NegScores& neg_scores) const {
-    fill(neg_scores, 0);
-    UNROLL for (int first = 0; first < 4 * kChunks; first += kOwn) {
-      uint32_t packed[kLaneRows * kOwn], a[Mma::kARegisters], b[Mma::kBRegisters];
-      UNROLL for (int i = 0; i < kLaneRows * kOwn; ++i) {
-        packed[i] = queries_[i % kLaneRows][first / 4].pair[first % 4 + i / kLaneRows];
-      }
-      Mma::template from_results<2>(a, packed);
-      UNROLL for (int group = 0; group < kKeyGroups; ++group) {
-        Mma::b_from_own(b, keys_[group][first / 4].pair + first % 4);
-        float* d = neg_scores + group * kProductResults;
-        Mma::template multiply<kType>(d, a, b, d);
-      }
-    }
+    multiply_rows<kType, Mma>(neg_scores, queries_, keys_);
   }
 
   // `p` is the lane's own weights, packed in order.

@@ -26,19 +26,27 @@ class Masker {
     runs_ = estimated ? estimated - first_tail_tile(params, work.kv_head) : mask.runs(0);
   }
 
-  // For kHidesRuns. A tail tile shows the pools of the tiles that were left out, with the weight of
-  // all their keys. This takes so few registers that a product may be in flight.
-  DEVICE void hide_runs(NegScores& neg_scores, ScoreMap& map, const Params& params, KeyBlock block,
+  // For kHidesRuns: a bit for each run of 4 keys that the warp sees.
+  DEVICE uint32_t visible_runs(const Params& params, KeyBlock block) const {
+    const int row = block.has(kIsTail) ? 0 : mask_row(params.mask, first_query());
+    return runs_[row * params.key_tiles + block.tile()];
+  }
+  // A tail tile shows the pools of the tiles that were left out, with the weight of all their keys.
+  // This takes so few registers that a product may be in flight.
+  DEVICE void hide_runs(NegScores& neg_scores, ScoreMap& map, KeyBlock block, uint32_t runs,
                         uint32_t first_key) const {
-    const bool is_tail = block.has(kIsTail);
-    const int row = is_tail ? 0 : mask_row(params.mask, first_query());
-    const uint32_t visible = runs_[row * params.key_tiles + block.tile()] >>
-                             (first_key % kTileKeys + first_column()) / kTilePools;
-    UNROLL for (int n = 0; n < kColumns; ++n) {
-      if (visible >> column_after_first(n) / kTilePools & 1) continue;
-      UNROLL for (int i = 0; i < kLaneRows; ++i) neg_scores[element(i, n)] = Encoding::hidden();
+    constexpr int kHalves = ceil_div(kKeys, kTileKeys / 2);  // a block mask shows or hides each
+    runs >>= first_key % kTileKeys / kTilePools;
+    const uint32_t visible = runs >> first_column() / kTilePools;
+    UNROLL for (int half = 0; half < kHalves; ++half) {
+      if (kHalves > 1 && !any_lane(~runs >> 16 * half & 0xffff)) continue;
+      UNROLL for (int in_half = 0; in_half < kColumns / kHalves; ++in_half) {
+        const int n = half * kColumns / kHalves + in_half;
+        if (visible >> column_after_first(n) / kTilePools & 1) continue;
+        UNROLL for (int i = 0; i < kLaneRows; ++i) neg_scores[element(i, n)] = Encoding::hidden();
+      }
     }
-    fill(map.base, is_tail ? kLog2PoolKeys : 0);
+    fill(map.base, block.has(kIsTail) ? kLog2PoolKeys : 0);
   }
 
   // For kNeedsFullMask.

@@ -34,19 +34,13 @@ class Chooser {
   }
 
  private:
-  // What the probes find if the lane's tier is the last.
-  struct Findings {
-    Errors errors;
-    int failures;  // the probes whose own error is over the limit
-  };
-
   static DEVICE int pick_tier(const Params& params, const Work& work, int in_round) {
     const Selection& selection = params.selection;
     Errors& of_plan = selection.limits[selection.first_head + in_round];
     const float budget = selection.reuses_plan ? 0 : selection.rules[work.head].max_error;
     const Errors limits = selection.reuses_plan ? of_plan : Errors{budget, kRowBudgets * budget};
-    const auto [errors, failures] =
-        is_diffuse(params, work.kv_head) ? Findings{} : measure(selection, in_round, limits.of_row);
+    const Errors errors =
+        is_diffuse(params, work.kv_head) ? Errors{} : measure(selection, in_round);
 
     if (!selection.reuses_plan && work.first_query == 0 && lane_index() == 0) {
       // With no budget, a plan is stale once it does much worse than tier 0 does now.
@@ -55,44 +49,44 @@ class Chooser {
       of_plan = is_finite(budget) ? limits : when_stale;
     }
     if (!is_finite(budget)) return 0;
-    // Rows that no probe stands for may still fail. The more slowly failures die out from tier to
-    // tier, the further past the last one the head must go.
-    const int with_none = first_from(failures == 0),
-              with_few = first_from(failures <= kFewFailures);
-    return maximum(first_from(errors.of_head <= limits.of_head),
-                   with_none + ceil_div(with_none - with_few, kTiersPerSpare));
+    // The first tier from which all are within the limits. The very last is the truth itself.
+    const bool is_within = errors.of_head <= limits.of_head && errors.of_row <= limits.of_row;
+    return warp_maximum(is_within || lane_index() == kTiers - 1 ? 0 : lane_index() + 1);
   }
 
-  // The first tier from which a condition holds in all. The very last is the truth itself.
-  static DEVICE int first_from(bool holds) {
-    return warp_maximum(holds || lane_index() == kTiers - 1 ? 0 : lane_index() + 1);
-  }
+  // If the lane's tier is the last.
+  static DEVICE Errors measure(const Selection& selection, int in_round) {
+    struct Findings {
+      float error, most_error, log2_shown;
 
-  static DEVICE Findings measure(const Selection& selection, int in_round, float row_limit) {
+      DEVICE void add(Findings other) {
+        error += other.error, log2_shown += other.log2_shown;
+        most_error = maximum(most_error, other.most_error);
+      }
+    };
     const int warp = thread_index() / kWarpLanes;
     const Verdict* verdicts = selection.verdicts + in_round * selection.probes;
     constexpr int kHeld = kFewProbes / kQuantizerWarps;
     Findings own = {};
     NO_UNROLL for (int first = warp * kHeld; first < selection.probes; first += kFewProbes) {
       UNROLL for (int i = 0; i < kHeld; ++i) {
-        const float error = verdicts[first + i].of[lane_index()];
-        const float share = error * reciprocal(verdicts[first + i].of[kTiers - 1]);
-        own = joined(own, {{error, share}, share > row_limit});
+        const Verdict& verdict = verdicts[first + i];
+        const float error = verdict.of[lane_index()];
+        const float share = error * reciprocal(verdict.of[kTiers - 1]);
+        const bool is_sampled = !is_suspect(selection, first + i);  // suspects would skew a mean
+        own.add({is_sampled ? error : 0, share, is_sampled ? verdict.log2_shown : 0});
       }
     }
     SHARED Findings of_warps[kQuantizerWarps][kTiers];
     of_warps[warp][lane_index()] = own;
     sync_block();
     Findings all = {};
-    UNROLL for (const auto& of_warp : of_warps) all = joined(all, of_warp[lane_index()]);
-    const float size = from_common_lane(all.errors.of_head, kTiers - 1);
-    if (all.errors.of_head != 0) all.errors.of_head *= reciprocal(size);
-    return all;
-  }
-
-  static DEVICE Findings joined(Findings a, Findings b) {
-    return {{a.errors.of_head + b.errors.of_head, maximum(a.errors.of_row, b.errors.of_row)},
-            a.failures + b.failures};
+    UNROLL for (const auto& of_warp : of_warps) all.add(of_warp[lane_index()]);
+    const float size = from_common_lane(all.error, kTiers - 1);
+    const int sampled = selection.probes == kProbes ? kProbes - kSuspects : selection.probes;
+    const float blindness = kShownShare * power_of_two(all.log2_shown * -reciprocal(sampled));
+    return {all.error == 0 ? 0 : all.error * reciprocal(size),
+            all.most_error == 0 ? 0 : all.most_error * maximum(blindness, 1.0f)};
   }
 };
 

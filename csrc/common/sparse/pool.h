@@ -1,5 +1,5 @@
-// The kernel that takes means: of each pool of keys and of its values, and of each block of
-// queries. A warp takes one mean.
+// Taking means: of each pool of keys and of its values, and of each block of queries. A warp takes
+// one.
 #pragma once
 #include "common/base/reduce.h"
 #include "common/schedule/live_keys.h"
@@ -9,24 +9,23 @@ namespace sageattn {
 template <int kDim>
 class Pooler {
  public:
+  // The kernel for the queries.
   static DEVICE void run(const Params& params) {
+    const int block = block_index() * kQuantizerWarps + warp();
+    if (block < count_mean_queries(params)) pool_queries(params, block);
+  }
+
+  // A thread block that has packed a tile does this next, while the rows are in its cache.
+  static DEVICE void pool_tile(const Params& params) {
     static_assert(kQuantizerWarps == 2 * kTilePools);
-    const int warp = from_first_lane(thread_index() / kWarpLanes);
-    // The blocks of queries take longest, so they start first.
-    const int blocks = count_mean_queries(params);
-    const int tile = block_index() - ceil_div(blocks, kQuantizerWarps);
-    const int block = block_index() * kQuantizerWarps + warp;
-    if (tile >= 0) {
-      pool_keys(params, tile * kTilePools + warp % kTilePools, warp / kTilePools);
-    } else if (block < blocks) {
-      pool_queries(params, block);
-    }
+    pool_keys(params, block_index() * kTilePools + warp() % kTilePools, warp() / kTilePools);
   }
 
  private:
   static constexpr int kRowLanes = kDim / kChunkChannels, kRowsAtOnce = kWarpLanes / kRowLanes;
   static constexpr int kHeld = 8;
 
+  static DEVICE int warp() { return from_first_lane(thread_index() / kWarpLanes); }
   static DEVICE int channel() { return lane_index() % kRowLanes * kChunkChannels; }
 
   // A key that is not live counts as the centre of K, which packing turns into zeros.

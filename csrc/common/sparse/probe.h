@@ -1,13 +1,18 @@
 // Measuring the error that each tier would leave, on sampled queries, called probes. A probe is
 // computed against every key, but for only 8 channels of V. Each 16 probes take other channels.
 #pragma once
+#include "common/schedule/live_keys.h"
 #include "common/sparse/scan.h"
 
 namespace sageattn {
 
-// Any 16 probes, and the first 64, are spread over all of the queries.
-DEVICE int place_of_probe(const Params& params, int probe) {
-  return sampled_rank(probe % 16 * 16 + probe / 16 % 4 * 4 + probe / 64, params.q.rows);
+// Any 16 sampled probes, and the first 64, are spread over all of the queries.
+DEVICE int place_of_probe(const Params& params, int in_round, int probe) {
+  if (!is_suspect(params.selection, probe)) {
+    return sampled_rank(probe % 16 * 16 + probe / 16 % 4 * 4 + probe / 64, params.q.rows);
+  }
+  const int offset = suspects_of(params, in_round)[probe / 2] & low_bits(kSuspectOffsetBits);
+  return minimum(probe / 2 * ceil_div(params.q.rows, kSuspects) + offset, params.q.rows - 1);
 }
 
 DEVICE ProbedTile* tiles_of_probe(const Params& params, int in_round, int probe) {
@@ -25,158 +30,205 @@ class Prober {
     if (is_diffuse(params, work.kv_head)) return;
     const Scanner<kDim, Recipe, Mma> scanner(
         params, work, query_rows(params, params.q, work.batch, work.head), [&](int row) {
-          const int place = place_of_probe(params, work.first_query + row);
+          const int place = place_of_probe(params, part.in_round, work.first_query + row);
           return query_row(params, work.batch, work.head, place);
         });
     SHARED Values values[kScanWarps];
+    const LiveKeys live(params, work.batch, work.kv_head % params.kv_heads);
+    const auto row_in = [&](int tile) {
+      static_assert(kScanThreads == kTileKeys);
+      return live.row(minimum(tile, part.end_tile - 1) * kTileKeys + thread_index());
+    };
     Chunk next[kScanWarps];
-    load_values(next, params, work, part.first_tile);
+    load_values(next, params, work, row_in(part.first_tile));
+    int next_row = row_in(part.first_tile + 1);
     scanner.for_each_tile(part.first_tile, part.end_tile, [&](int tile, const TileScores& scores) {
-      float x[kScanWarps][kChunkChannels];
-      unpack(params.v, next, &x[0][0]);
-      UNROLL for (int i = 0; i < kScanWarps * kChunkChannels; ++i) {
-        values[i / 8][thread_index()].of[i % 8] = x[i / 8][i % 8];
-      }
-      sync_block();
-      load_values(next, params, work, minimum(tile + 1, part.end_tile - 1));
-
-      Sums in_full[kLaneRows], by_pools[kLaneRows];
-      attend(scores, values[thread_index() / kWarpLanes], in_full, by_pools);
+      share(values, next, params.v);
+      load_values(next, params, work, next_row);
+      next_row = row_in(tile + 2);
+      const auto result_of = [&](int row) -> ProbedTile& {
+        return tiles_of_probe(params, part.in_round, work.first_query + lane_row(row))[tile];
+      };
+      // A mean key's score is the mean of its keys' scores.
+      float of_pools[kLaneRows][kTilePools] = {};
       UNROLL for (int row = 0; row < kLaneRows; ++row) {
-        const ProbedTile result = {in_full[row].of_row(params), by_pools[row].of_row(params)};
-        const int probe = work.first_query + lane_row(row);
-        if (lane_in_row() == 0) tiles_of_probe(params, part.in_round, probe)[tile] = result;
+        UNROLL for (int n = 0; n < kTileColumns; ++n) {
+          of_pools[row][n / kPoolColumns] += scores[element(row, n)];
+        }
+        UNROLL for (float& sum : of_pools[row]) sum = row_sum(sum) * (1.0f / kPoolKeys);
       }
+      const Values& own = values[thread_index() / kWarpLanes];
+      attend(
+          own, [&](int row, int n) { return scores[element(row, n)]; },
+          [&](int row) -> PartialResult& { return result_of(row).of[0]; });
+      attend(
+          own, [&](int row, int n) { return of_pools[row][n / kPoolColumns]; },
+          [&](int row) -> PartialResult& { return result_of(row).of[1]; });
     });
   }
 
  private:
-  using Values = ChannelConstants[kTileKeys];
+  using Values = uint16_t[kChunkChannels][kTileKeys + 8];  // bfloat16. The 8 spread the banks.
   static constexpr int kPoolColumns = kTileColumns / kTilePools;
-
-  // A lane's part of a softmax over one tile. All lanes of a row have the same `top`.
-  struct Sums {
-    float top = kLowestFloat, total = 0, of[kChunkChannels] = {};
-
-    // For `keys` keys with this score, whose values add up to `value`.
-    DEVICE void add(float score, int keys, const ChannelConstants& value) {
-      const float weight = power_of_two(score - top);
-      total = multiply_add(weight, keys, total);
-      UNROLL for (int c = 0; c < kChunkChannels; ++c) of[c] =
-          multiply_add(weight, value.of[c], of[c]);
-    }
-    DEVICE PartialResult of_row(const Params& params) {
-      total = row_sum(total);
-      UNROLL for (float& each : of) each = row_sum(each) * reciprocal(total);
-      Chunk chunk[1];
-      pack(params.v, of, chunk);
-      const uint32_t* pairs = chunk->pair;
-      return {{pairs[0], pairs[1], pairs[2], pairs[3]}, top + binary_logarithm(total)};
-    }
-  };
 
   // A thread loads one key's channels for all of the warps.
   static DEVICE void load_values(Chunk (&chunks)[kScanWarps], const Params& params,
-                                 const Work& work, int tile) {
-    static_assert(kScanThreads == kTileKeys);
-    const int head = work.kv_head % params.kv_heads;
-    const int row = LiveKeys(params, work.batch, head).row(tile * kTileKeys + thread_index());
+                                 const Work& work, int row) {
     const uint32_t first_slab = work.first_query / kScannedQueries * kScanWarps;
     const uint32_t count = ceil_div(params.v.channels, kChunkChannels);
-    key_rows(params, params.v, work.batch, head).load(chunks, [&](int warp) {
-      const uint32_t chunk = (first_slab + warp) * (kDim > 128 ? 2 : 1) % count;
-      return Position{row, int(chunk * kChunkChannels)};
-    });
+    key_rows(params, params.v, work.batch, work.kv_head % params.kv_heads)
+        .load(chunks, [&](int warp) {
+          const uint32_t chunk = (first_slab + warp) * (kDim > 128 ? 2 : 1) % count;
+          return Position{row, int(chunk * kChunkChannels)};
+        });
   }
 
-  // A mean key's score is the mean of its keys' scores.
-  static DEVICE void attend(const TileScores& scores, const Values& values,
-                            Sums (&in_full)[kLaneRows], Sums (&by_pools)[kLaneRows]) {
-    float of_pools[kLaneRows][kTilePools];
-    UNROLL for (int row = 0; row < kLaneRows; ++row) {
-      in_full[row].top = row_maximum(Mass::highest(scores, row));
-      UNROLL for (int pool = 0; pool < kTilePools; ++pool) {
-        float sum = 0;
-        UNROLL for (int n = 0; n < kPoolColumns; ++n) {
-          sum += scores[element(row, pool * kPoolColumns + n)];
-        }
-        of_pools[row][pool] = row_sum(sum) * (1.0f / kPoolKeys);
-        by_pools[row].top = maximum(by_pools[row].top, of_pools[row][pool]);
+  static DEVICE void share(Values (&values)[kScanWarps], const Chunk (&chunks)[kScanWarps],
+                           const Tensor& v) {
+    UNROLL for (int warp = 0; warp < kScanWarps; ++warp) {
+      float x[kChunkChannels];
+      unpack(v, {chunks[warp]}, x);
+      UNROLL for (int c = 0; c < kChunkChannels; ++c) {
+        values[warp][c][thread_index()] = as_bits(x[c]) >> 16;
       }
     }
-    UNROLL for (int pool = 0; pool < kTilePools; ++pool) {
-      ChannelConstants of_pool = {};
-      UNROLL for (int n = pool * kPoolColumns; n < (pool + 1) * kPoolColumns; ++n) {
-        const ChannelConstants value = values[first_column() + column_after_first(n)];
-        UNROLL for (int c = 0; c < kChunkChannels; ++c) of_pool.of[c] += value.of[c];
-        UNROLL for (int row = 0; row < kLaneRows; ++row) {
-          in_full[row].add(scores[element(row, n)], 1, value);
-          pin_if_eager(in_full[row].of);
-        }
-        pin_if_eager(of_pool.of);
+    sync_block();
+  }
+
+  // Attention over one tile. score_of() takes one of the lane's rows and columns.
+  template <class ScoreOf, class ResultOf>
+  static DEVICE void attend(const Values& values, ScoreOf score_of, ResultOf result_of) {
+    end_scheduling_window();
+    float top[kLaneRows], total[kLaneRows] = {}, sums[kProductResults] = {};
+    UNROLL for (int row = 0; row < kLaneRows; ++row) {
+      top[row] = kLowestFloat;
+      UNROLL for (int n = 0; n < kTileColumns; ++n) top[row] = maximum(top[row], score_of(row, n));
+      top[row] = row_maximum(top[row]);
+    }
+    constexpr int kPairs = 8 / kRowLanes;  // of a lane, in one row of a product of 16 keys
+    const uint16_t* of_channel = values[Mma::own_b_row() % kChunkChannels] + first_column();
+    UNROLL for (int first = 0; first < kTileColumns; first += 2 * kPairs) {
+      uint32_t p[kLaneRows * kPairs], own[kPairs], a[Mma::kARegisters], b[Mma::kBRegisters];
+      UNROLL for (int i = 0; i < kLaneRows * kPairs; ++i) {
+        const int row = i % kLaneRows, n = first + i / kLaneRows * 2;
+        const float low = power_of_two(score_of(row, n) - top[row]);
+        const float high = power_of_two(score_of(row, n + 1) - top[row]);
+        p[i] = pack_pair<Number::kBfloat16>(low, high), total[row] += low + high;
+        own[i / kLaneRows] = *reinterpret_cast<const uint32_t*>(of_channel + column_after_first(n));
       }
-      UNROLL for (int row = 0; row < kLaneRows; ++row) {
-        by_pools[row].add(of_pools[row][pool], kPoolColumns, of_pool);
+      Mma::template from_results<2>(a, p), Mma::b_from_own(b, own);
+      Mma::template multiply<Number::kBfloat16>(sums, a, b, sums);
+    }
+    UNROLL for (int row = 0; row < kLaneRows; ++row) {
+      const float whole = row_sum(total[row]), weight = reciprocal(whole);
+      PartialResult& result = result_of(row);
+      if (lane_in_row() == 0) result.log2_mass = top[row] + binary_logarithm(whole);
+      UNROLL for (int n = 0; n < kProductColumns / kRowLanes; n += 2) {
+        const int channel = first_column() + column_after_first(n);
+        if (channel >= kChunkChannels) continue;
+        result.pairs[channel / 2] =
+            pack_bfloat16(sums[element(row, n)] * weight, sums[element(row, n + 1)] * weight);
       }
-      end_scheduling_window();
     }
   }
 };
 
-// The kernel that adds up a probe's tiles. A warp takes one probe, and lane i finds its output if
-// tiers up to i are computed. The last lane computes them all, and so has the true output.
+// The kernel that adds up a probe's tiles. A thread block takes one probe, and lane i finds its
+// output if tiers up to i are computed. The last lane computes them all, and so has the true
+// output.
 //
 // A tile that a mask cuts into is always computed, and the prober knows no masks, so it is left
 // out.
-struct Judge {
+class Judge {
+ public:
   static DEVICE void run(const Params& params) {
     static_assert(kTiers == kWarpLanes);
     const Selection& selection = params.selection;
-    const int index = block_index() * kQuantizerWarps + thread_index() / kWarpLanes;
-    const int in_round = index / selection.probes, probe = index % selection.probes;
-    const int block = place_of_probe(params, probe) / selection.block_queries;
+    const int in_round = block_index() / selection.probes, probe = block_index() % selection.probes;
+    const int block = place_of_probe(params, in_round, probe) / selection.block_queries;
     const Work work = work_in_round(params, in_round, block * selection.block_queries);
     if (is_diffuse(params, work.kv_head)) return;
-    const KeyBlocks blocks(params, work, selection.block_queries);
-    const uint8_t* tiers = tiers_of(params, work);
-    const ProbedTile* tiles = tiles_of_probe(params, in_round, probe);
 
-    constexpr int kHeld = 8, kAbsent = -1;
-    float top = kLowestFloat, total = 0, sum[kChunkChannels] = {};
-    NO_UNROLL for (int first = 0; first < params.key_tiles; first += kWarpLanes) {
-      const int own = first + lane_index();
-      const bool is_whole = blocks.seen_at(params, own).is_whole();
-      const int own_tier = is_whole ? minimum(tiers[own], kTiers - 1) : kAbsent;
-      NO_UNROLL for (int lane = 0; lane < kWarpLanes; lane += kHeld) {
-        Chunk chunks[kHeld];
-        float log2_mass[kHeld], raised = top;
-        UNROLL for (int i = 0; i < kHeld; ++i) {
-          const int tier = from_lane(own_tier, lane + i);
-          PartialResult part = {{}, minus_infinity()};
-          if (tier != kAbsent) part = tiles[first + lane + i].of[tier > int(lane_index())];
-          chunks[i] = {{part.pairs[0], part.pairs[1], part.pairs[2], part.pairs[3]}};
-          log2_mass[i] = part.log2_mass, raised = maximum(raised, part.log2_mass);
-        }
-        const float factor = power_of_two(top - raised);
-        top = raised, total *= factor;
-        UNROLL for (float& each : sum) each *= factor;
-        float x[kHeld][kChunkChannels];
-        unpack(params.v, chunks, &x[0][0]);
-        UNROLL for (int i = 0; i < kHeld; ++i) {
-          const float weight = power_of_two(log2_mass[i] - top);
-          total += weight;
-          UNROLL for (int c = 0; c < kChunkChannels; ++c) sum[c] =
-              multiply_add(weight, x[i][c], sum[c]);
-        }
-      }
+    SHARED Sums of_warps[kQuantizerWarps][kTiers];
+    SHARED float of_pools[kQuantizerWarps];
+    const int warp = from_first_lane(thread_index() / kWarpLanes);
+    Mass pools;
+    of_warps[warp][lane_index()] =
+        add_tiles(params, work, tiles_of_probe(params, in_round, probe), warp, pools);
+    of_pools[warp] = pools.log2_of_warp();
+    sync_block();
+    if (warp != 0) return;
+    Sums all = Sums::none();
+    pools = {};
+    UNROLL for (int i = 0; i < kQuantizerWarps; ++i) {
+      const Sums& of_warp = of_warps[i][lane_index()];
+      all.raise(of_warp.top), all.add(of_warp), pools.add(of_pools[i]);
     }
 
     float error = 0, size = 0;
-    UNROLL for (float each : sum) {
-      const float out = total == 0 ? 0 : each * reciprocal(total);
+    UNROLL for (float each : all.of) {
+      const float out = all.total == 0 ? 0 : each * reciprocal(all.total);
       error += absolute(out - from_common_lane(out, kTiers - 1)), size += absolute(out);
     }
-    selection.verdicts[index].of[lane_index()] = lane_index() == kTiers - 1 ? size : error;
+    Verdict& verdict = selection.verdicts[block_index()];
+    verdict.of[lane_index()] = lane_index() == kTiers - 1 ? size : error;
+    if (lane_index() != kTiers - 1) return;
+    const float share = pools.sum * reciprocal(all.total);
+    verdict.log2_shown = all.total == 0 ? 0 : pools.top - all.top + binary_logarithm(share);
+  }
+
+ private:
+  // Weights and weighted values, in units of 2^top.
+  struct Sums {
+    float top, total, of[kChunkChannels];
+
+    static DEVICE Sums none() { return {kLowestFloat}; }
+    static DEVICE Sums of_part(const PartialResult& part) {
+      Sums sums = {part.log2_mass, 1};
+      UNROLL for (int c = 0; c < kChunkChannels; ++c) {
+        sums.of[c] = bfloat16_to_float(part.pairs[c / 2] >> c % 2 * 16);
+      }
+      return sums;
+    }
+    DEVICE void raise(float to) {
+      Sums raised = {maximum(top, to)};
+      raised.add(*this), *this = raised;
+    }
+    DEVICE void add(const Sums& lower) {
+      const float weight = power_of_two(lower.top - top);
+      total = multiply_add(weight, lower.total, total);
+      UNROLL for (int c = 0; c < kChunkChannels; ++c) of[c] =
+          multiply_add(weight, lower.of[c], of[c]);
+    }
+  };
+
+  // The warps take turns with runs of tiles. `pools` gets the mass of the lane's own tiles' pools.
+  static DEVICE Sums add_tiles(const Params& params, const Work& work, const ProbedTile* tiles,
+                               int warp, Mass& pools) {
+    constexpr int kHeld = 8, kAbsent = -1;
+    const KeyBlocks blocks(params, work, params.selection.block_queries);
+    const uint8_t* tiers = tiers_of(params, work);
+    Sums sums = Sums::none();
+    NO_UNROLL for (int first = warp * kWarpLanes; first < params.key_tiles;
+                   first += kQuantizerThreads) {
+      const int own = first + lane_index();
+      const bool is_whole = blocks.seen_at(params, own).is_whole();
+      const int own_tier = is_whole ? minimum(tiers[own], kTiers - 1) : kAbsent;
+      if (is_whole) pools.add(tiles[own].of[1].log2_mass);
+      NO_UNROLL for (int lane = 0; lane < kWarpLanes; lane += kHeld) {
+        PartialResult parts[kHeld];
+        float top = kLowestFloat;
+        UNROLL for (int i = 0; i < kHeld; ++i) {
+          const int tier = from_lane(own_tier, lane + i);
+          parts[i] = {{}, minus_infinity()};
+          if (tier != kAbsent) parts[i] = tiles[first + lane + i].of[tier > int(lane_index())];
+          top = maximum(top, parts[i].log2_mass);
+        }
+        sums.raise(top);
+        UNROLL for (const PartialResult& part : parts) sums.add(Sums::of_part(part));
+      }
+    }
+    return sums;
   }
 };
 

@@ -17,6 +17,14 @@ DEVICE Work work_in_round(const Params& params, int in_round, int first_query) {
           index / (params.query_heads / params.kv_heads), first_query};
 }
 
+DEVICE uint32_t* suspects_of(const Params& params, int in_round) {
+  return params.selection.suspects + int64_t(params.selection.first_head + in_round) * kSuspects;
+}
+// Suspects and evenly sampled probes alternate like the squares of a chessboard.
+DEVICE bool is_suspect(const Selection& selection, int probe) {
+  return selection.probes == kProbes && (probe + probe / 16) % 2;
+}
+
 // A thread block's share of a launch over heads, runs of kScannedTiles tiles, and `queries` rows.
 struct ScanPart {
   int in_round, first_tile, end_tile;
@@ -41,6 +49,11 @@ struct Mass {
     raise(highest(scores, row));
     UNROLL for (int n = 0; n < kTileColumns; ++n) sum +=
         power_of_two(scores[element(row, n)] - top);
+  }
+  DEVICE void add(float score) { raise(score), sum += power_of_two(score - top); }
+  DEVICE float log2_of_warp() {
+    raise(across_warp(top, Maximum()));
+    return top + binary_logarithm(across_warp(sum, Add()));
   }
   DEVICE float log2_of_row() {
     raise(row_maximum(top));
@@ -139,12 +152,13 @@ class Scanner {
     NegScore neg_scores[kPartScores];
     fill(neg_scores, 0);
     UNROLL for (int byte = 0; byte < kRowBytes; byte += 64) {
-      if (Recipe::kKeyType == Number::kE4m3) end_scheduling_window();  // Hopper widens these
+      end_scheduling_window();  // or ptxas loads all keys first, and spills
       uint32_t a[2][Mma::kARegisters], b[2 * Mma::kBRegisters];
       UNROLL for (int slice = 0; slice < 2; ++slice) {
         query_reader.load(a[slice], 0, byte + 32 * slice);
       }
       UNROLL for (int key = 0; key < kPartKeys; key += kProductColumns) {
+        if (key == 64) end_scheduling_window();
         key_reader.load(b, key * kRowBytes, byte);
         NegScore* d = neg_scores + key / 2;
         UNROLL for (int slice = 0; slice < 2; ++slice) {

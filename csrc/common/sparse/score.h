@@ -16,6 +16,8 @@ struct Scorer {
   static DEVICE void run(const Params& params) {
     const ScanPart part(params, params.q.rows);
     const Work& work = part.work;
+    static_assert(kScanThreads == kSuspects);
+    if (part.first_tile == 0) suspects_of(params, part.in_round)[thread_index()] = 0;  // for Scout
     if (is_diffuse(params, work.kv_head)) return;
     const Scanner<kDim, Recipe, Mma> scanner(params, work,
                                              query_rows(params, params.q, work.batch, work.head),
@@ -35,7 +37,8 @@ struct Scorer {
 };
 
 // Runs every query against the pools, twice: for its total, and then for each pool's share. That
-// finds the tiles that a query needs although it is unlike the rest of its block.
+// finds the tiles that a query needs although it is unlike the rest of its block. Pools hide some
+// of those, so it also names the most unusual queries as suspects, for the prober.
 template <int kDim, class Recipe, class Mma>
 class Scout {
  public:
@@ -62,14 +65,36 @@ class Scout {
 
     Demand* demands =
         demands_of(params, in_round, group * kScannedQueries / params.selection.block_queries);
+    int best_pools[kLaneRows] = {};
     scanner.for_each_tile(first, end, [&](int tail_tile, const TileScores& scores) {
+      UNROLL for (int row = 0; row < kLaneRows; ++row) {
+        int column = -1;
+        UNROLL for (int n = 0; n < kTileColumns; ++n) {
+          if (scores[element(row, n)] == masses[row].top) column = column_after_first(n);
+        }
+        if (column >= 0)
+          best_pools[row] = (tail_tile - first) * kTileKeys + first_column() + column;
+      }
       const float share = power_of_two(highest_of_own_tile(scores, log2_total));
       const int tile = (tail_tile - first) * kTailTiles + lane_index();
       if (tile < params.key_tiles) atomic_maximum(&demands[tile].most_share, share);
     });
+    UNROLL for (int row = 0; row < kLaneRows; ++row) {
+      const int tile = across_row(best_pools[row], Maximum()) / kTilePools;
+      const int place = work.first_query + lane_row(row);
+      if (lane_in_row() != 0 || place >= params.q.rows) continue;
+      nominate(params, in_round, place, demands[minimum(tile, params.key_tiles - 1)].mass);
+    }
   }
 
  private:
+  static DEVICE void nominate(const Params& params, int in_round, uint32_t place, float log2_mass) {
+    const uint32_t run = ceil_div(params.q.rows, kSuspects);
+    const uint32_t oddness = minimum(maximum(256 - 2 * log2_mass, 0.0f), 511.0f);
+    atomic_maximum(suspects_of(params, in_round) + place / run,
+                   oddness << kSuspectOffsetBits | (place % run & low_bits(kSuspectOffsetBits)));
+  }
+
   // The pools of one tile that a lane has side by side.
   static constexpr int kRun = kProductColumns / kRowLanes < kTilePools ? 2 : kTilePools;
 

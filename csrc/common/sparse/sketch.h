@@ -5,8 +5,8 @@
 // basis for the columns of Q D^T, a key's sketch is U^T Q k: its scores, in the directions in which
 // scores vary most. That is the Nystrom approximation of the queries' second moment.
 #pragma once
-#include "common/base/fragment.h"
 #include "common/base/reduce.h"
+#include "common/base/row_products.h"
 #include "common/schedule/live_keys.h"
 
 namespace sageattn {
@@ -18,16 +18,16 @@ struct Side {
   const Grouping& grouping;
   const Tensor& tensor;
   int heads, head;  // `head` runs over the batch too
-  int block;        // of this launch's thread blocks for the head
+  int part;         // of this launch's parts of the head
 
-  static DEVICE Side of(const Params& params, bool is_keys, int head, int block = 0) {
-    if (is_keys) return {params.groupings[1], params.k, params.kv_heads, head, block};
-    return {params.groupings[0], params.q, params.query_heads, head, block};
+  static DEVICE Side of(const Params& params, bool is_keys, int head, int part = 0) {
+    if (is_keys) return {params.groupings[1], params.k, params.kv_heads, head, part};
+    return {params.groupings[0], params.q, params.query_heads, head, part};
   }
-  static DEVICE Side of_block(const Params& params, int query_blocks, int key_blocks) {
-    const int later = block_index() - params.batch * params.query_heads * query_blocks;
-    if (later >= 0) return of(params, true, later / key_blocks, later % key_blocks);
-    return of(params, false, block_index() / query_blocks, block_index() % query_blocks);
+  static DEVICE Side of_part(const Params& params, int index, int query_parts, int key_parts) {
+    const int later = index - params.batch * params.query_heads * query_parts;
+    if (later >= 0) return of(params, true, later / key_parts, later % key_parts);
+    return of(params, false, index / query_parts, index % query_parts);
   }
 
   DEVICE int kv_head(const Params& params) const { return head / (heads / params.kv_heads); }
@@ -49,9 +49,8 @@ struct Side {
   }
 };
 
-// Each thread gets the sums of all threads' weight * x.
-DEVICE Sketch sum_over_block(Sketch x, float weight) {
-  UNROLL for (float& each : x.of) each *= weight;
+// Lane i gets the sum of all lanes' entry i % kSketchDim.
+DEVICE float scattered_sum(Sketch x) {
   // Each exchange halves the numbers that a lane adds up, and leaves it one.
   UNROLL for (int half = kSketchDim / 2; half > 0; half /= 2) {
     const bool is_high = lane_index() & half;
@@ -61,9 +60,15 @@ DEVICE Sketch sum_over_block(Sketch x, float weight) {
       x.of[i] = (is_high ? high : low) + shuffle_xor(is_high ? low : high, half);
     }
   }
+  return across_warp<kSketchDim>(x.of[0], Add());
+}
+
+// Each thread gets the sums of all threads' weight * x.
+DEVICE Sketch sum_over_block(Sketch x, float weight) {
+  UNROLL for (float& each : x.of) each *= weight;
   SHARED float of_warp[kQuantizerWarps][kSketchDim];
   SHARED Sketch sums;
-  const float own = across_warp<kSketchDim>(x.of[0], Add());
+  const float own = scattered_sum(x);
   if (lane_index() < kSketchDim) of_warp[thread_index() / kWarpLanes][lane_index()] = own;
   sync_block();
   if (thread_index() < kSketchDim) {
@@ -73,11 +78,6 @@ DEVICE Sketch sum_over_block(Sketch x, float weight) {
   }
   sync_block();
   return sums;
-}
-
-DEVICE void centre_over_block(Sketch& x) {
-  const Sketch mean = sum_over_block(x, 1.0f / kQuantizerThreads);
-  UNROLL for (int i = 0; i < kSketchDim; ++i) x.of[i] -= mean.of[i];
 }
 
 // Entries that are not finite count as zero.
@@ -130,13 +130,16 @@ class Projector {
     sync_block();
     Sketch scores =
         project(other.rows(), {row, 0, int(thread_index() % other_heads)}, shared.differences);
-    if (!is_keys) centre_over_block(scores);  // softmax ignores what all keys share
+    if (!is_keys) {  // softmax ignores what all keys share
+      const Sketch mean = sum_over_block(scores, 1.0f / kSampleRows);
+      UNROLL for (int i = 0; i < kSketchDim; ++i) scores.of[i] -= mean.of[i];
+    }
     const float unexplained = orthonormalize(scores, shared.basis[thread_index()]);
     if (is_keys && params.diffuse_heads && thread_index() == 0) {
       params.diffuse_heads[kv_head] = unexplained > kDiffuseShare;
     }
     sync_block();
-    multiply_by_basis(other.rows(), other_heads, shared,
+    multiply_by_basis(other, other_heads, shared,
                       own.grouping.projections + int64_t(kv_head) * kDim * kSketchDim);
   }
 
@@ -189,9 +192,11 @@ class Projector {
     return after * reciprocal(before);
   }
 
-  static DEVICE void multiply_by_basis(const Rows& rows, int heads, const Shared& shared,
-                                       float* matrix) {
+  // A column of the basis has length 1, so a 16th of these sums cannot overflow the rows' type.
+  static DEVICE void multiply_by_basis(const Side& side, int heads, const Shared& shared,
+                                       uint16_t* matrix) {
     constexpr int kHeld = 8;
+    const Rows rows = side.rows();
     for_each_chunk([&](int channel, int column) {
       float sum[kChunkChannels] = {};
       NO_UNROLL for (int first = 0; first < kSampleRows; first += kHeld) {
@@ -200,35 +205,56 @@ class Projector {
           return Position{shared.rows[first + i], channel, int(uint32_t(first + i) % heads)};
         });
         UNROLL for (int i = 0; i < kHeld * kChunkChannels; ++i) {
-          const float weight = shared.basis[first + i / 8].of[column];
+          const float weight = shared.basis[first + i / 8].of[column] * (1.0f / 16);
           sum[i % 8] = multiply_add(x[i / 8][i % 8], weight, sum[i % 8]);
         }
       }
-      UNROLL for (int c = 0; c < kChunkChannels; ++c) {
-        matrix[(channel + c) * kSketchDim + column] = sum[c];
-      }
+      Chunk chunk[1];
+      pack(side.tensor, sum, chunk);
+      *reinterpret_cast<Chunk*>(matrix + column * kDim + channel) = *chunk;
     });
   }
 };
 
-// The kernel in which each thread sketches one row.
-template <int kDim>
+// The kernel in which each warp sketches 16 rows.
+template <int kDim, class Mma>
 struct Sketcher {
   static DEVICE void run(const Params& params) {
-    const Side side = Side::of_block(params, ceil_div(params.q.rows, kQuantizerThreads),
-                                     ceil_div(params.k.rows, kQuantizerThreads));
+    const Side side = Side::of_part(params, block_index(), ceil_div(params.q.rows, kTileKeys),
+                                    ceil_div(params.k.rows, kTileKeys));
     const int64_t kv_head = side.kv_head(params);
     if (is_diffuse(params, kv_head)) return;
-    SHARED Sketch matrix[kDim];
-    if (thread_index() < kDim) {
-      const float* of_head = side.grouping.projections + kv_head * kDim * kSketchDim;
-      matrix[thread_index()] = constants_at<kSketchDim>(of_head, thread_index() * kSketchDim);
+    constexpr int kStride = kRowLanes * kChunkChannels, kChunks = kDim / kStride;
+    constexpr int kGroups = kSketchDim / kProductColumns;
+    const int first_row = side.part * kTileKeys + thread_index() / kWarpLanes * kWarpRows;
+
+    Chunk rows[kLaneRows][kChunks], matrix[kGroups][kChunks];
+    UNROLL for (int row = 0; row < kLaneRows; ++row) {
+      side.rows().load(rows[row],
+                       RunPattern<1, kStride>{{first_row + lane_row(row)}, lane_channel(0)});
     }
-    sync_block();
-    const int row = side.block * kQuantizerThreads + thread_index();
-    if (row >= side.tensor.rows) return;
-    reinterpret_cast<Sketch*>(side.grouping.sketches)[side.first_row() + row] =
-        project(side.rows(), {row, 0}, matrix);
+    UNROLL for (int i = 0; i < kGroups * kChunks; ++i) {
+      const int64_t column =
+          kv_head * kSketchDim + i / kChunks * kProductColumns + Mma::own_b_row();
+      matrix[i / kChunks][i % kChunks] = *reinterpret_cast<const Chunk*>(
+          side.grouping.projections + column * kDim + lane_channel(i % kChunks));
+    }
+    float sketches[kGroups * kProductResults];
+    if (side.tensor.is_bfloat16) {
+      multiply_rows<Number::kBfloat16, Mma>(sketches, rows, matrix);
+    } else {
+      multiply_rows<Number::kFloat16, Mma>(sketches, rows, matrix);
+    }
+
+    UNROLL for (float& x : sketches) x = absolute(x) <= 65504 ? x : 0;
+    UNROLL for (int row = 0; row < kLaneRows; ++row) {
+      if (first_row + lane_row(row) >= side.tensor.rows) continue;
+      PackedSketch& to = side.grouping.sketches[side.first_row() + first_row + lane_row(row)];
+      UNROLL for (int n = 0; n < kSketchDim / kRowLanes; n += 2) {
+        to.pairs[(first_column() + column_after_first(n)) / 2] =
+            pack_float16(sketches[element(row, n)], sketches[element(row, n + 1)]);
+      }
+    }
   }
 };
 

@@ -60,7 +60,8 @@ class WarpAttention {
         UNROLL for (int i = 0; i < kSlabs; ++i) {
           const Masking& masker = slabs[i].masker;
           if (any_lane(step.block.has(kHidesRuns))) {
-            masker.hide_runs(neg_scores[i], maps[i], params, step.block, step.first_key());
+            masker.hide_runs(neg_scores[i], maps[i], step.block,
+                             masker.visible_runs(params, step.block), step.first_key());
           }
           masker.apply(neg_scores[i], maps[i], params.mask, step.block, step.first_key());
         }

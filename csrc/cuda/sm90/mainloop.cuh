@@ -52,7 +52,13 @@ struct Steps {
     start_scores(), await_scores<0>();
     NO_UNROLL for (;;) {
       sums.rescale_if_needed();
-      if (tile_has(kHidesRuns)) hide_runs();
+      if (tile_has(kHidesRuns)) {
+        if (!any_lane(visible_runs()) && !tile_has(Ring::kIsLast)) {
+          skip_tile();
+          continue;
+        }
+        hide_runs();
+      }
       if (tile_has(kNeedsFullMask)) {
         await_products<0>(), sums.add_product();  // masking needs the registers of PV(j-1)
         mask_scores();
@@ -79,6 +85,15 @@ struct Steps {
       }
       while (is_plain);
     }
+  }
+
+  // The pipelined step of a tile that only the other consumer sees.
+  DEVICE void skip_tile() {
+    ring.await_filled(cursor.next());
+    await_products<0>(), ring.release(cursor);
+    start_scores();
+    sums.add_product(), sums.forget_product();
+    await_scores<0>();
   }
 
   DEVICE void run_serial() {
@@ -121,7 +136,8 @@ struct Steps {
   DEVICE void await_scores() {
     await_products<kLaterProducts>(), pin(neg_scores);
   }
-  DEVICE void hide_runs() { item.masker.hide_runs(neg_scores, map, params, info.block, 0); }
+  DEVICE uint32_t visible_runs() const { return item.masker.visible_runs(params, info.block); }
+  DEVICE void hide_runs() { item.masker.hide_runs(neg_scores, map, info.block, visible_runs(), 0); }
   DEVICE void mask_scores() {
     item.masker.apply(neg_scores, map, params.mask, info.block, info.block.tile() * kTileKeys);
   }

@@ -24,8 +24,10 @@ class HopperPv<kDim, Recipe, kConsumers, 1> : public WeightedSums<kDim> {
   // The pipelined schedule calls add_product() once before it has started any product.
   DEVICE HopperPv() { clear_product(); }
   DEVICE void clear_product() {
-    if (kIsPipelined) fill(product_, 0), fill(product_max_, minus_infinity());
+    if (kIsPipelined) fill(product_, 0), forget_product();
   }
+  // Its weight becomes 0.
+  DEVICE void forget_product() { fill(product_max_, minus_infinity()); }
 
   DEVICE void start_tile(const int (&neg_scores)[kLaneRows * kLaneScores], const ScoreMap& map,
                          TileValues values) {

@@ -72,8 +72,6 @@ void prepare_keys(const Gpu& gpu, const Kernels& kernels, const Format& format,
   }
   if (format.is_exact) return;
   gpu.launch(kernels.statistics, params.batch * params.kv_heads * statistics_jobs(params), &params);
-  // A pack kernel loads its rows while the kernel before it runs, so the pools come two ahead.
-  if (params.selection.estimated) launch_pooling(gpu, kernels, params);
   gpu.launch(kernels.pack, tensor_batch(params) * params.kv_heads * params.key_tiles, &params);
 }
 

@@ -7,6 +7,7 @@ namespace {
 
 constexpr int64_t kMostRegroupedRows = 1 << 24;  // a label holds a row and a byte
 constexpr int64_t kMostTiles = 1 << 23;          // of all heads, which a KeyBlock can count
+constexpr int64_t kRowsOfWarp = 512;             // a longer segment is split by several
 constexpr int64_t kRoundBytes = 128 << 20;       // of a round of heads, unless one takes more
 
 // What the pool kernel has written, in the type of `like`.
@@ -56,7 +57,7 @@ void select_round(const Gpu& gpu, const Kernels& kernels, const Format& format,
   }
   if (selection.probes) {
     gpu.launch(kernels.probe, count_scan_parts(params, selection.probes), &params);
-    gpu.launch(kernels.judge, heads * selection.probes / kQuantizerWarps, &params);
+    gpu.launch(kernels.judge, heads * selection.probes, &params);
   }
   gpu.launch(kernels.choose, heads * ceil_div(blocks, kQuantizerWarps), &params);
 }
@@ -69,8 +70,8 @@ RegroupLayout::RegroupLayout(int padded_dim, const Sizes& sizes) {
   const int64_t rows[] = {sizes.heads * sizes.queries, sizes.kv_heads * sizes.keys};
   for (const int side : {0, 1}) {
     projections[side] =
-        take(sizes.batch * sizes.kv_heads * padded_dim * kSketchDim * sizeof(float));
-    sketches[side] = take(sizes.batch * rows[side] * kSketchDim * sizeof(float));
+        take(sizes.batch * sizes.kv_heads * padded_dim * kSketchDim * sizeof(uint16_t));
+    sketches[side] = take(sizes.batch * rows[side] * sizeof(PackedSketch));
     labels[side] = take(sizes.batch * rows[side] * sizeof(uint32_t));
   }
 }
@@ -93,18 +94,25 @@ void launch_regrouping(int gpu_index, Variant variant, const Sizes& sizes, Param
 
   Gpu& gpu = Gpu::at(variant.vendor(), gpu_index);
   const Kernels& kernels = kernels_for(gpu, variant, format);
-  const auto launch = [&](const Kernel& kernel, int query_blocks, int key_blocks) {
-    gpu.launch(kernel, sizes.batch * (sizes.heads * query_blocks + sizes.kv_heads * key_blocks),
-               &params);
+  gpu.launch(kernels.project, 2 * sizes.batch * sizes.kv_heads, &params);
+  const int64_t of_queries = sizes.heads * ceil_div(sizes.queries, kTileKeys);
+  gpu.launch(kernels.sketch, sizes.batch * (of_queries + sizes.kv_heads * sizes.key_tiles()),
+             &params);
+
+  const auto split = [&](int64_t rows) {
+    params.segment_warps = 1;
+    while (params.segment_warps < kQuantizerWarps && params.segment_warps * kRowsOfWarp < rows) {
+      params.segment_warps *= 2;
+    }
+    const int teams = kQuantizerWarps / params.segment_warps;
+    gpu.launch(kernels.split, ceil_div(count_all_segments(params), teams), &params);
   };
-  const auto split = [&] {
-    launch(kernels.split, count_segments(params, 0), count_segments(params, 1));
-  };
-  launch(kernels.project, 0, 2);
-  launch(kernels.sketch, ceil_div(sizes.queries, kQuantizerThreads),
-         ceil_div(sizes.keys, kQuantizerThreads));
-  for (params.level = 0; 1 << params.level < most_blocks; ++params.level) split();
-  for (params.cut_keys = kTileKeys / 2; params.cut_keys >= kPoolKeys; params.cut_keys /= 2) split();
+  for (params.level = 0; 1 << params.level < most_blocks; ++params.level) {
+    split(std::max(sizes.queries, sizes.keys) >> params.level);
+  }
+  for (params.cut_keys = kTileKeys / 2; params.cut_keys >= kPoolKeys; params.cut_keys /= 2) {
+    split(2 * params.cut_keys);
+  }
 }
 
 SelectionLayout::SelectionLayout(const Format& format, const Sizes& sizes, int64_t probes)
@@ -145,14 +153,12 @@ void place_selection(const Format& format, const SelectionLayout& layout, uint8_
   selection.round_heads = layout.round_heads;
 }
 
-void launch_pooling(const Gpu& gpu, const Kernels& kernels, const Params& params) {
-  const int tiles = params.batch * params.kv_heads * params.key_tiles;
-  gpu.launch(kernels.pool, ceil_div(count_mean_queries(params), kQuantizerWarps) + tiles, &params);
-}
-
 void launch_selection(const Gpu& gpu, const Kernels& kernels, const Format& format, Params params) {
   const Params pools = with_pools(params, format);
   gpu.launch(kernels.pack, params.batch * params.kv_heads * pools.key_tiles, &pools);
+  if (!params.selection.reuses_plan) {
+    gpu.launch(kernels.pool, ceil_div(count_mean_queries(params), kQuantizerWarps), &params);
+  }
   params.lse = nullptr;  // or quantizing a query would also find its shift
   Selection& selection = params.selection;
   const int heads = params.batch * params.query_heads;

@@ -24,8 +24,6 @@ struct SelectionLayout : Parts {
 // `selection` has the caller's tensors and its number of probes. This gives it the rest.
 void place_selection(const Format& format, const SelectionLayout& layout, uint8_t* scratch,
                      Selection& selection);
-// Once the statistics are known.
-void launch_pooling(const Gpu& gpu, const Kernels& kernels, const Params& params);
 // Packs the tails and chooses the tiles, once K is packed.
 void launch_selection(const Gpu& gpu, const Kernels& kernels, const Format& format, Params params);
 
