@@ -7,8 +7,8 @@
 #include "common/quantize/statistics.h"
 #include "common/schedule/mask_scan.h"
 #include "common/sparse/choose.h"
+#include "common/sparse/judge.h"
 #include "common/sparse/pool.h"
-#include "common/sparse/probe.h"
 #include "common/sparse/rank.h"
 #include "common/sparse/split.h"
 #include "common/warp/mainloop.h"
@@ -30,7 +30,9 @@
 #define SAGEATTN_SCANS(name, Recipe)                                        \
   SAGEATTN_KERNEL(score_##name, kScanThreads, 2, Scorer<kDim, Recipe, Mma>) \
   SAGEATTN_KERNEL(scout_##name, kScanThreads, 2, Scout<kDim, Recipe, Mma>)  \
-  SAGEATTN_KERNEL(probe_##name, kScanThreads, 2, Prober<kDim, Recipe, Mma>)
+  SAGEATTN_KERNEL(probe_##name, kScanThreads,                               \
+                  kDim <= 128 && Recipe::kKeyType == Number::kInt8 ? 3 : 2, \
+                  Prober<kDim, Recipe, Mma>)
 
 namespace sageattn {
 

@@ -23,9 +23,9 @@ def regrouped(
     """It marks the KV heads that have nothing to skip in `diffuse_heads`, and leaves them be."""
     with torch.autocast("cuda" if keys.rows.is_cuda else "cpu", enabled=False):
         for_queries, for_keys, unexplained = _projections(queries, keys)
-        of_queries = _finite(queries.rows) @ repeat_heads(for_queries, queries.rows)
+        of_queries = _finite(queries.rows.float() @ repeat_heads(for_queries, queries.rows))
         query_order = _halved(queries, of_queries, block_queries, block_queries)
-        key_order = _halved(keys, _finite(keys.rows) @ for_keys, TILE, POOL)
+        key_order = _halved(keys, _finite(keys.rows.float() @ for_keys), TILE, POOL)
     if diffuse_heads is None:
         return query_order, key_order
     stays = diffuse_heads.copy_(unexplained > _DIFFUSE_SHARE)[..., None]

@@ -35,16 +35,10 @@ class Masker {
   // This takes so few registers that a product may be in flight.
   DEVICE void hide_runs(NegScores& neg_scores, ScoreMap& map, KeyBlock block, uint32_t runs,
                         uint32_t first_key) const {
-    constexpr int kHalves = ceil_div(kKeys, kTileKeys / 2);  // a block mask shows or hides each
-    runs >>= first_key % kTileKeys / kTilePools;
-    const uint32_t visible = runs >> first_column() / kTilePools;
-    UNROLL for (int half = 0; half < kHalves; ++half) {
-      if (kHalves > 1 && !any_lane(~runs >> 16 * half & 0xffff)) continue;
-      UNROLL for (int in_half = 0; in_half < kColumns / kHalves; ++in_half) {
-        const int n = half * kColumns / kHalves + in_half;
-        if (visible >> column_after_first(n) / kTilePools & 1) continue;
-        UNROLL for (int i = 0; i < kLaneRows; ++i) neg_scores[element(i, n)] = Encoding::hidden();
-      }
+    const uint32_t visible = runs >> (first_key % kTileKeys + first_column()) / kTilePools;
+    UNROLL for (int n = 0; n < kColumns; ++n) {
+      if (visible >> column_after_first(n) / kTilePools & 1) continue;
+      UNROLL for (int i = 0; i < kLaneRows; ++i) neg_scores[element(i, n)] = Encoding::hidden();
     }
     fill(map.base, block.has(kIsTail) ? kLog2PoolKeys : 0);
   }

@@ -72,8 +72,8 @@ class Scout {
         UNROLL for (int n = 0; n < kTileColumns; ++n) {
           if (scores[element(row, n)] == masses[row].top) column = column_after_first(n);
         }
-        if (column >= 0)
-          best_pools[row] = (tail_tile - first) * kTileKeys + first_column() + column;
+        if (column < 0) continue;
+        best_pools[row] = (tail_tile - first) * kTileKeys + first_column() + column;
       }
       const float share = power_of_two(highest_of_own_tile(scores, log2_total));
       const int tile = (tail_tile - first) * kTailTiles + lane_index();

@@ -53,11 +53,12 @@ struct Steps {
     NO_UNROLL for (;;) {
       sums.rescale_if_needed();
       if (tile_has(kHidesRuns)) {
-        if (!any_lane(visible_runs()) && !tile_has(Ring::kIsLast)) {
+        const uint32_t runs = visible_runs();
+        if (!any_lane(runs != 0 || info.block.has(Ring::kIsLast))) {
           skip_tile();
           continue;
         }
-        hide_runs();
+        hide_runs(runs);
       }
       if (tile_has(kNeedsFullMask)) {
         await_products<0>(), sums.add_product();  // masking needs the registers of PV(j-1)
@@ -99,7 +100,7 @@ struct Steps {
   DEVICE void run_serial() {
     start_scores(), await_scores<0>(), ring.release(cursor);
     NO_UNROLL for (;;) {
-      if (tile_has(kHidesRuns)) hide_runs();
+      if (tile_has(kHidesRuns)) hide_runs(visible_runs());
       if (tile_has(kNeedsFullMask)) mask_scores();
       ring.await_filled(cursor);
       bool is_plain;
@@ -137,7 +138,9 @@ struct Steps {
     await_products<kLaterProducts>(), pin(neg_scores);
   }
   DEVICE uint32_t visible_runs() const { return item.masker.visible_runs(params, info.block); }
-  DEVICE void hide_runs() { item.masker.hide_runs(neg_scores, map, info.block, visible_runs(), 0); }
+  DEVICE void hide_runs(uint32_t runs) {
+    item.masker.hide_runs(neg_scores, map, info.block, runs, 0);
+  }
   DEVICE void mask_scores() {
     item.masker.apply(neg_scores, map, params.mask, info.block, info.block.tile() * kTileKeys);
   }
