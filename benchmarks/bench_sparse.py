@@ -18,6 +18,7 @@ QKV = tuple[Tensor, Tensor, Tensor]
 CLIP = "clip5_d128"
 LONG, HUGE = (1, 12, 32768, 128), (1, 40, 300_000, 128)
 STREAM = 4680  # queries of three frames, on the keys of LONG
+TILED_HEADS = 16  # at most, of the video's
 ROUND_SECONDS = 0.06
 
 dense: Any = partial(sageattn, precision="fast")
@@ -97,7 +98,8 @@ def print_topk(video: list[QKV], long: QKV) -> None:
 def print_budgets(video: list[QKV]) -> None:
     print_header(
         "On the video's heads, in percent. Added error is against all blocks in the same order.",
-        *("max_error", "Mean density", "Median added", "Most added", "Most rows over 25% off"),
+        *("max_error", "Mean density", "Median added", "Most added", "Heads within 1.25 budgets"),
+        *("Heads with over 0.1% bad rows", "Most bad rows"),
     )
     for budget in (0.01, 0.02, 0.05):
         densities, added, bad = [], [], []
@@ -108,9 +110,9 @@ def print_budgets(video: list[QKV]) -> None:
             densities.append(float(density))
             added.append(percent(out, sparse(*qkv, topk=1, regroup=order)))
             bad.append(bad_rows(out, exact(qkv)))
-        print_row(
-            budget, statistics.mean(densities), statistics.median(added), max(added), max(bad)
-        )
+        within, ruined = sum(x <= 125 * budget for x in added), sum(x > 0.1 for x in bad)
+        of_error = statistics.median(added), max(added), within
+        print_row(budget, f"{statistics.mean(densities):.3f}", *of_error, ruined, max(bad))
 
 
 def print_default_times(inputs: dict[str, QKV]) -> None:
@@ -124,7 +126,7 @@ def print_default_times(inputs: dict[str, QKV]) -> None:
 def print_default_errors(cases: dict[str, QKV]) -> None:
     print_header(
         "The default budget, in percent",
-        *("Case", "Tokens", "Density", "Error", "Dense error", "Rows over 25% off"),
+        *("Case", "Tokens", "Density", "Error", "Dense error", "Bad rows"),
     )
     for case, qkv in cases.items():
         expected, (out, density) = exact(qkv), sparse(*qkv, return_density=True)
@@ -181,14 +183,21 @@ def main() -> None:
         for name, qkv in load_cases(path, device).items()
         if qkv[0].shape[2] >= 8192
     }
-    video = [qkv for name, qkv in cases.items() if name.startswith("video")]
-    print_budgets(video)
+    layers = [cases.pop(name) for name in list(cases) if name.startswith("video")]
+    video = [
+        (q[:, head, None], k[:, head, None], v[:, head, None])
+        for q, k, v in layers
+        for head in range(q.shape[1])
+    ]
     print_default_errors(cases)
+    print_budgets(video)
     if device == "cpu":
         return
     long, noise = tiled(cases[CLIP], LONG), gaussians(LONG, device)
-    q, k, v = (torch.cat(2 * heads, 1) for heads in zip(*video, strict=True))
-    tiled_video = tiled((q, k, v), (1, q.shape[1], LONG[2], q.shape[3]))
+    q, k, v = (torch.cat(heads, 1) for heads in zip(*video, strict=True))
+    some = slice(None, None, -(-len(video) // TILED_HEADS))
+    heads = q[:, some], k[:, some], v[:, some]
+    tiled_video = tiled(heads, (1, heads[0].shape[1], LONG[2], q.shape[3]))
     print_topk(video, long)
     print_default_times(
         {"Video": (q, k, v), "Tiled video": tiled_video, CLIP: long, "Gaussians": noise}

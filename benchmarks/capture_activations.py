@@ -5,7 +5,7 @@
     python benchmarks/capture_activations.py video.safetensors --video CLIP.mp4
 
 The first takes them from three small image and text models. The second takes eight heads of a video
-transformer, V-JEPA 2, on the first 128 frames of a clip.
+transformer, V-JEPA 2, on the first 128 frames of a clip. With --all-heads it takes 128 heads.
 
 The file holds "<case>.q", ".k" and ".v" as float16 (1, heads, tokens, head_dim), at the default
 scale. Cases that end in "causal" are meant for is_causal=True.
@@ -109,12 +109,13 @@ def frames_of(path: str, count: int = 64, side: int = 256) -> Tensor:
     return (torch.cat(frames)[None] - 0.45) / 0.225
 
 
-def video_cases(path: str) -> dict[str, QKV]:
-    """One head of every third layer. Each attends over space and time, to 8,192 tokens."""
+def video_cases(path: str, all_heads: bool) -> dict[str, QKV]:
+    """One head of every third layer, or all. Each attends over space and time, to 8,192 tokens."""
     model = AutoModel.from_pretrained("facebook/vjepa2-vitl-fpc64-256", attn_implementation="sdpa")
     layers = record(functools.partial(model, skip_predictor=True), frames_of(path))
     return {
-        f"video{3 * i + 1}": tuple(x[:, 2 * i, None] for x in layers[3 * i + 1]) for i in range(8)
+        f"video{3 * i + 1}": tuple(x if all_heads else x[:, 2 * i, None] for x in layers[3 * i + 1])
+        for i in range(8)
     }
 
 
@@ -133,8 +134,10 @@ if __name__ == "__main__":
     )
     parser.add_argument("file")
     parser.add_argument("--video", metavar="CLIP")
+    parser.add_argument("--all-heads", action="store_true")
     arguments = parser.parse_args()
-    cases = video_cases(arguments.video) if arguments.video else image_and_text_cases()
+    clip_path = arguments.video
+    cases = video_cases(clip_path, arguments.all_heads) if clip_path else image_and_text_cases()
     tensors = {
         f"{case}.{name}": x.half().contiguous()
         for case, qkv in cases.items()
