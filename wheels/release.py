@@ -13,7 +13,7 @@ from native_build.errors import BuildError
 from native_build.ninja_file import Job
 from native_build.systems import LINUX, WINDOWS, System
 from native_build.targets import TARGETS
-from native_build.torch_headers import fetch_oldest_torch
+from native_build.torch_headers import fetch_oldest_headers
 from node_pack import pack_nodes
 from toolchain import Toolchain
 
@@ -30,7 +30,7 @@ def run(*command: str | Path, **variables: str) -> None:
 def compile_for(system: System, toolchain: Toolchain) -> Path:
     """Returns a folder that holds the system's library and every code object."""
     kernels = {target: toolchain.kernel_compiler(target) for target in TARGETS}
-    cxx, torch = toolchain.cxx(system), fetch_oldest_torch(ROOT)
+    cxx, torch = toolchain.cxx(system), fetch_oldest_headers(ROOT)
     job = Job(kernels, system, cxx, torch, STATE / "objects")
     folder = ROOT / STATE / system.name
     pipeline.run(job, ROOT, folder, pipeline.is_strict(default=True))

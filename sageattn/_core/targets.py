@@ -50,8 +50,12 @@ TARGETS = {
 }
 
 
+# These Jetsons load no code object of another version, and Orin is older than our PTX.
+_JETSONS = {(8, 7): None, (10, 1): TARGETS["ptx"]}
+
+
 def of_capability(major: int, minor: int) -> Target | None:
     """An NVIDIA GPU's target. A code object serves later minor versions of its own major one."""
     names = (f"sm{major}{each}" for each in range(minor, -1, -1))
     known = (TARGETS[name] for name in names if name in TARGETS)
-    return next(known, TARGETS["ptx"] if major >= 8 else None)
+    return _JETSONS.get((major, minor), next(known, TARGETS["ptx"] if major >= 8 else None))

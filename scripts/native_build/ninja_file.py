@@ -13,7 +13,7 @@ BUILD_DIR = Path("build/native")
 
 _HOST_FLAGS = (
     "-std=c++17 -O2 -fPIC -fvisibility=hidden -Wall -Wextra -Icsrc"
-    " -DTORCH_TARGET_VERSION=0x020a000000000000"  # Load on torch 2.10, whatever the headers' age.
+    " -DTORCH_TARGET_VERSION=0x0209000000000000"  # Load on torch 2.9, whatever the headers' age.
 )
 # Neither compiler may contract: kernels spell out the fused operations that they want.
 _NVCC_FLAGS = "-std=c++17 -O3 --expt-relaxed-constexpr -Icsrc -Icsrc/cuda -Xptxas -v -fmad=false"

@@ -14,7 +14,7 @@ from .ninja_file import Job
 from .systems import LINUX
 from .targets import Target, select_targets
 from .toolchain import Compiler, find_cxx, find_kernel_compiler, find_ninja
-from .torch_headers import fetch_oldest_torch, find_installed_torch
+from .torch_headers import find_headers
 
 
 def build(root: Path, destination: Path) -> None:
@@ -30,8 +30,7 @@ def build(root: Path, destination: Path) -> None:
             "which scripts/release builds on Linux or in WSL."
         )
     strict, cxx, kernels = is_strict(default=False), find_cxx(), _choose_kernels(root)
-    torch = find_installed_torch() or fetch_oldest_torch(root)
-    run(Job(kernels, LINUX, cxx, torch), root, destination, strict)
+    run(Job(kernels, LINUX, cxx, find_headers(root)), root, destination, strict)
 
 
 def run(job: Job, root: Path, destination: Path, strict: bool) -> None:

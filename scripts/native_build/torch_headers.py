@@ -10,10 +10,11 @@ from pathlib import Path
 
 from .errors import BuildError
 
-OLDEST_TORCH = (2, 10)
-OLDEST_TORCH_NAME = "{}.{}".format(*OLDEST_TORCH)
+# The headers can target an older torch, but those of 2.9 itself lack the wrappers that we use.
+OLDEST_TORCH, OLDEST_HEADERS = (2, 9), (2, 10)
+OLDEST_TORCH_NAME, _HEADERS_NAME = ("{}.{}".format(*x) for x in (OLDEST_TORCH, OLDEST_HEADERS))
 
-DOWNLOAD_DIR = f"build/torch_{OLDEST_TORCH_NAME}"
+DOWNLOAD_DIR = f"build/torch_{_HEADERS_NAME}"
 
 _NEEDED_FILES = (
     "torch/include/torch/headeronly/",
@@ -23,7 +24,15 @@ _NEEDED_FILES = (
 )
 
 
-def fetch_oldest_torch(root: Path) -> Path:
+def find_headers(root: Path) -> Path:
+    """Returns the installed torch's folder, if its headers will do, or else downloaded ones."""
+    installed = find_installed_torch()
+    if installed and _version_of(installed) >= OLDEST_HEADERS:
+        return installed
+    return fetch_oldest_headers(root)
+
+
+def fetch_oldest_headers(root: Path) -> Path:
     """Returns a folder laid out as torch's, with only its stable headers and import library."""
     folder = root / DOWNLOAD_DIR
     if not folder.exists():
@@ -35,33 +44,34 @@ def find_installed_torch() -> Path | None:
     """Returns the folder of this interpreter's torch, if it has one. Refuses an old one."""
     # pip's build isolation takes site-packages off sys.path, but sysconfig still names it.
     for folder in [*sys.path, sysconfig.get_path("platlib")]:
-        version_file = Path(folder, "torch", "version.py")
-        if version_file.is_file():
-            _require_stable_abi(version_file)
-            return version_file.parent
+        torch = Path(folder, "torch")
+        if not (torch / "version.py").is_file():
+            continue
+        if (version := _version_of(torch)) < OLDEST_TORCH:
+            raise BuildError(
+                f"sageattn needs torch {OLDEST_TORCH_NAME} or later, but {torch} is torch "
+                f"{version[0]}.{version[1]}. Upgrade it, or use another Python environment."
+            )
+        return torch
     return None
 
 
-def _require_stable_abi(version_file: Path) -> None:
-    version = re.search(r"__version__ = .(\d+)\.(\d+)", version_file.read_text())
-    if version and (int(version[1]), int(version[2])) < OLDEST_TORCH:
-        raise BuildError(
-            f"sageattn needs torch {OLDEST_TORCH_NAME} or later, but {version_file.parent} is "
-            f"torch {version[1]}.{version[2]}. Upgrade it, or use another Python environment."
-        )
+def _version_of(torch: Path) -> tuple[int, int]:
+    found = re.search(r"__version__ = .(\d+)\.(\d+)", (torch / "version.py").read_text())
+    return (int(found[1]), int(found[2])) if found else OLDEST_HEADERS
 
 
 def _download(folder: Path) -> None:
     # On PyPI the Windows wheel is the small one (no CUDA), and its headers serve every system.
-    print(f"Downloading the headers of torch {OLDEST_TORCH_NAME}.")
+    print(f"Downloading the headers of torch {_HEADERS_NAME}.")
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        download = [sys.executable, "-m", "pip", "download", f"torch=={OLDEST_TORCH_NAME}.0"]
+        download = [sys.executable, "-m", "pip", "download", f"torch=={_HEADERS_NAME}.0"]
         options = ["--no-deps", "--platform=win_amd64", "--python-version=3.12", "--dest", scratch]
         if subprocess.run([*download, *options]).returncode != 0:
             raise BuildError(
                 "could not download torch's headers. "
-                f"Install torch {OLDEST_TORCH_NAME} or later, then build again."
+                f"Install torch {_HEADERS_NAME} or later, then build again."
             )
         with zipfile.ZipFile(next(Path(scratch).glob("*.whl"))) as wheel:
             needed = [name for name in wheel.namelist() if name.startswith(_NEEDED_FILES)]

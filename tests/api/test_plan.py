@@ -35,10 +35,10 @@ def choose(shape, precision="auto", capability=(9, 0), mask_dtype=None, has_rows
     [
         ((8, 0), "sm80", True),
         ((8, 6), "sm80", True),
-        ((8, 7), "sm80", True),
         ((8, 9), "sm89", True),
         ((9, 0), "sm90", True),
         ((10, 0), "sm100", False),
+        ((10, 1), "ptx", False),
         ((10, 3), "sm100", False),
         ((11, 0), "ptx", False),
         ((12, 0), "sm120", True),
@@ -51,6 +51,10 @@ def test_each_architecture(precision, capability, target, auto_quantizes):
     assert choose(NAMED["sdxl"], "auto", capability).backend == "sdpa"
     auto = choose(NAMED["wan1.3b"], "auto", capability)
     assert auto.backend == (target if auto_quantizes else "sdpa")
+
+
+def test_orin_can_load_none_of_our_code():
+    assert choose(NAMED["wan1.3b"], "auto", (8, 7)).backend == "sdpa"
 
 
 @pytest.fixture

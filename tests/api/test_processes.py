@@ -92,7 +92,7 @@ def test_a_second_copy_is_an_import_error(tmp_path):
 
 
 def test_an_old_torch_is_an_import_error():
-    code = "import torch; torch.__version__ = type(torch.__version__)('2.9.1'); import sageattn"
+    code = "import torch; torch.__version__ = type(torch.__version__)('2.8.0'); import sageattn"
     assert "upgrade torch" in import_error(code)
 
 

@@ -14,7 +14,7 @@ from native_build.errors import BuildError
 from native_build.ninja_file import code_objects
 from native_build.pipeline import build
 from native_build.targets import TARGETS, Target, select_targets
-from native_build.torch_headers import find_installed_torch
+from native_build.torch_headers import DOWNLOAD_DIR, find_headers, find_installed_torch
 from support import ROOT
 
 SM90 = select_targets("sm90")
@@ -234,8 +234,16 @@ def test_a_bad_setting_names_its_remedy(tmp_path, monkeypatch, variable, value, 
         build(tmp_path, tmp_path / "out")
 
 
-def test_an_old_torch_is_refused(tmp_path, monkeypatch):
-    write(tmp_path / "torch/version.py", "__version__ = '2.9.1+cu128'\n")
+@pytest.mark.parametrize(("version", "folder"), [("2.9.1", DOWNLOAD_DIR), ("2.10.0", "torch")])
+def test_the_oldest_torch_builds_with_newer_headers(tmp_path, monkeypatch, version, folder):
+    write(tmp_path / "torch/version.py", f"__version__ = '{version}'\n")
+    (tmp_path / DOWNLOAD_DIR).mkdir(parents=True)
     monkeypatch.syspath_prepend(tmp_path)
-    with pytest.raises(BuildError, match=r"needs torch 2\.10 or later.* is torch 2\.9"):
+    assert find_headers(tmp_path) == tmp_path / folder
+
+
+def test_an_old_torch_is_refused(tmp_path, monkeypatch):
+    write(tmp_path / "torch/version.py", "__version__ = '2.8.0+cu128'\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(BuildError, match=r"needs torch 2\.9 or later.* is torch 2\.8"):
         find_installed_torch()

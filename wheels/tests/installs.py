@@ -12,7 +12,7 @@ TOOLCHAIN = ROOT / "build/release/toolchain"
 LINUX_WHEEL = "sageattn-*-py3-none-manylinux_2_28_x86_64.whl"
 WINDOWS_WHEEL = "sageattn-*-py3-none-win_amd64.whl"
 SDIST = "sageattn-*.tar.gz"
-OLDEST, NEWEST = ("3.10", "torch==2.10.0"), ("3.13", "torch")
+OLDEST, NEWEST = ("3.10", "torch==2.9.1"), ("3.13", "torch")
 
 _OURS = ("SAGEATTN_", "PYTHON", "CUDA_HOME")
 _WINE_OVERRIDES = (

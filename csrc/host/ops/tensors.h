@@ -111,7 +111,7 @@ class Tensors {
  private:
   void* address(const TorchTensor& tensor) const {
     require(tensor.is_cuda() && tensor.get_device_index() == gpu_, "tensors must be on one GPU");
-    return const_cast<void*>(tensor.const_data_ptr());
+    return tensor.data_ptr();
   }
 
   // The four strides, with 0 for a dimension of size 1.

@@ -13,9 +13,9 @@ _LIBRARY = NATIVE / ("sageattn.dll" if sys.platform == "win32" else "libsageattn
 
 
 def _load() -> None:
-    if torch.__version__ < "2.10.0.dev0":
+    if torch.__version__ < "2.9.0.dev0":
         raise ImportError(
-            f"sageattn needs torch 2.10 or later, and this is {torch.__version__}; upgrade torch"
+            f"sageattn needs torch 2.9 or later, and this is {torch.__version__}; upgrade torch"
         )
     for loaded in map(Path, torch.ops.loaded_libraries):
         # Registering the ops twice would abort the process.
