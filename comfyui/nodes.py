@@ -35,7 +35,7 @@ _INPUTS = {
     "precision": _choice(
         ["auto", "fast", "accurate", "exact"],
         "auto and fast use 8 bits for long attention. accurate is slower and has less error. "
-        "exact quantizes nothing: use it to see whether a bad picture comes from quantizing.",
+        "exact quantizes and skips nothing: use it to see whether a bad picture comes from us.",
     ),
     "sparsity": _choice(
         ["off", "auto", "topk"],
@@ -112,6 +112,7 @@ class SageAttnModel:
             ) from None
         from .model_patch import ModelPatch
 
+        sparsity = "off" if precision == "exact" else sparsity
         schedule = Schedule(
             precision=None if precision == "auto" else precision,
             sparse={"off": False, "auto": True, "topk": topk}[sparsity],

@@ -67,8 +67,8 @@ struct Selection {
   const Rule* rules;              // [head]
   const uint8_t* pinned_queries;  // [block], or null
   const uint8_t* pinned_keys;     // [KV head, tile], or null
-  uint8_t* tiers;                 // [block, tile]. With the next two, they make a plan.
-  Errors* limits;                 // [batch, head]
+  uint8_t* tiers;                 // [block, tile]
+  HeadPlan* head_plans;           // [batch, head]
   uint32_t* suspects;             // [batch, head, suspect]
   Choice* chosen;                 // [block, tile], for the caller
   uint32_t* estimated;    // [block, tail tile]: a bit for each tile left out. Null if dense.
@@ -84,7 +84,7 @@ struct Selection {
   int64_t tile_bytes;
   int32_t block_queries, query_blocks;
   int32_t probes;       // of each head, or 0
-  int32_t reuses_plan;  // the tiers, the limits and the suspects are inputs
+  int32_t reuses_plan;  // the tiers and the heads' plans are inputs
 };
 
 // A cache whose k and v are [page, head, key, channel]. A contiguous one has one page per sample.

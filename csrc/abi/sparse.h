@@ -30,7 +30,7 @@ constexpr float kStrayWeight = 1.0f / 4, kFirstTierDemand = 4, kTiersInOctave = 
 
 constexpr int kProbes = 256, kFewProbes = 64;  // for a budget, and for a plan that has none
 // Half of a budget's probes are suspects. Each is the query, in its run of places, whose best tile
-// gets the least attention from its block's mean query.
+// is least wanted by its block: by the block's mean query, or by a plan's tiers.
 constexpr int kSuspects = kProbes / 2;
 // No probe's own error may be over kRowBudgets budgets. Where pools show less than kShownShare of
 // the probes' attention, most of it goes to single keys that they hide. A few rows that no probe
@@ -70,6 +70,12 @@ struct Verdict {
 // Relative L1 errors: of all probes together, and of the worst, as weighed for its limit.
 struct Errors {
   float of_head, of_row;
+};
+// What a plan keeps of a head, beside its tiers.
+struct HeadPlan {
+  Errors limits;
+  float last_tier;      // of the call that made it. No later call computes fewer tiers.
+  float block_queries;  // of the kernel that it was made for
 };
 
 }  // namespace sageattn

@@ -48,7 +48,7 @@ struct Attention<WarpLoop, Recipe> : WarpAttention<kDim, Recipe, Mma> {};
 template <class Recipe>
 struct PackerAndPooler : StartsEarly {
   static DEVICE void run(const Params& params) {
-    if (params.packs_pools) await_earlier_kernels();
+    if (params.packs_pools) await_earlier_kernels(), clear_suspects(params);
     Packer<kDim, Recipe>::run(params);
     if (params.selection.estimated && !params.packs_pools) Pooler<kDim>::pool_tile(params);
   }

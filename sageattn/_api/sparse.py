@@ -147,8 +147,7 @@ def sparse_sageattn(
         pattern = pattern._replace(
             probes=plan._probes,
             tiers=plan._ranking.tiers,
-            limits=plan._ranking.limits,
-            suspects=plan._ranking.suspects,
+            head_plans=plan._ranking.head_plans,
             is_default_rule=plan._is_default_rule,
         )
     else:
@@ -165,7 +164,7 @@ def sparse_sageattn(
     if pattern.with_order:
         order = TokenOrder(kept[0], kept[1], regroups)
     if makes_plan:
-        plan = SparsePlan(pattern, order, sparsity.Ranking(*kept[-3:]), (q.shape[:3], k.shape[:3]))
+        plan = SparsePlan(pattern, order, sparsity.Ranking(*kept[-2:]), (q.shape[:3], k.shape[:3]))
     results += [order] * return_order + [plan] * return_plan
     return results[0] if len(results) == 1 else tuple(results)
 

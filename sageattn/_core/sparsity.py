@@ -32,15 +32,15 @@ class Ranking(NamedTuple):
     # uint8, with room for blocks of 128 queries. It starts with (batch, heads, query blocks, key
     # blocks), for the blocks of the kernel that wrote it. A head computes its first few tiers.
     tiers: Tensor
-    limits: Tensor  # float32 (batch, heads, 2): on the error of all probes, and of any one
-    suspects: Tensor  # int32 (batch, heads, SUSPECTS): the unusual queries among the probes
+    # float32 (batch, heads, 4): the limits on the error of the sampled probes and of any one, the
+    # last tier that was computed, and the queries of a block.
+    head_plans: Tensor
 
 
 def empty_ranking(q: Tensor, k: Tensor) -> Ranking:
     blocks = count_blocks((q.shape[2], k.shape[2]), (TILE, TILE))
     tiers = q.new_empty((*q.shape[:2], *blocks), dtype=torch.uint8)
-    limits = q.new_empty((*q.shape[:2], 2), dtype=torch.float32)
-    return Ranking(tiers, limits, q.new_empty((*q.shape[:2], SUSPECTS), dtype=torch.int32))
+    return Ranking(tiers, q.new_empty((*q.shape[:2], 4), dtype=torch.float32))
 
 
 class Selection(NamedTuple):
@@ -49,8 +49,7 @@ class Selection(NamedTuple):
     rule: Tensor | None  # float32 (heads, 3): topk, cdf and max_error. None reuses the ranking.
     probes: int
     tiers: Tensor
-    limits: Tensor
-    suspects: Tensor
+    head_plans: Tensor
     query_order: Tensor | None = None  # int32 (batch, heads, length): the row at each place
     key_order: Tensor | None = None
     pinned_queries: Tensor | None = None  # bool (batch, heads, query blocks), after ordering
@@ -81,13 +80,6 @@ def rule_of(topk: Share, cdf: Share, max_error: Share, q: Tensor) -> tuple[Tenso
             checked = share.detach().float().nan_to_num(safest).clamp(0, 1)
             rule = rule.select_scatter(checked, 1, column)
     return rule, 0 if max_error is None else PROBES
-
-
-def per_head(values: Share, q: Tensor) -> Tensor:
-    """Contiguous float32 (heads,), made likewise."""
-    if isinstance(values, Tensor):
-        return values.detach().float().clamp_min(0)
-    return constant(_filled, q, (_numbers(values),), q.shape[1])[:, 0]
 
 
 def _numbers(share: Share) -> tuple[float, ...]:

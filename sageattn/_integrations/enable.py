@@ -3,12 +3,14 @@
 import contextlib
 import importlib
 import logging
+import warnings
 from typing import Any
 
 from .._core import checks
 from .schedule import Schedule
 
 _HOSTS = ("diffusers", "transformers")
+_OF_SPARSITY = ("sparse_steps", "dense_layers", "plan_steps", "min_tokens")
 _UNDO = "_sageattn_undo"  # an enabled model's attribute
 
 
@@ -34,6 +36,8 @@ def enable(model: Any, **settings: Any) -> list[str]:
     modules = host.models_in(model, schedule.settings)
     names = [host.layer_names(module) for module in modules]
     schedule.settings.check_layers(max(map(len, names)))
+    if not schedule.settings.sparse and (idle := [x for x in _OF_SPARSITY if x in settings]):
+        warnings.warn(f"sageattn's `{idle[0]}` has no effect without `sparse`", stacklevel=2)
     disable(model)
     for module in modules:
         with contextlib.ExitStack() as undo:

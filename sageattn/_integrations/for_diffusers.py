@@ -12,7 +12,7 @@ from . import diffusers_backend, numbering
 from .diffusers_backend import register
 from .diffusers_clock import Clock
 from .layer_op import LayerMode, ScheduledLayer
-from .model_settings import ModelSettings
+from .model_settings import PLAN_STEPS, ModelSettings
 from .schedule import Schedule
 
 __all__ = ["attach", "layer_names", "models_in", "register"]
@@ -28,6 +28,8 @@ def models_in(target: Any, settings: ModelSettings | None = None) -> list[Module
     models = [x for x in models if isinstance(x, ModelMixin) and any(map(_attends, x.modules()))]
     if not models:
         raise ValueError(f"found no model with attention in this {type(target).__name__}")
+    if settings and settings.plan_steps not in (PLAN_STEPS, 1) and not hasattr(target, "scheduler"):
+        raise ValueError("a model alone has no steps to keep a plan for; leave out plan_steps")
     needs_steps = settings and settings.sparse and settings.sparse_steps != (0, 1)
     if needs_steps and not hasattr(target, "scheduler"):
         raise ValueError(

@@ -21,7 +21,7 @@ from .._core import torch_private
 from .._ops import recording
 from . import numbering
 from .layer_op import Layer, LayerMode, Owner, ScheduledLayer
-from .model_settings import SPARSE_STEPS, ModelSettings
+from .model_settings import PLAN_STEPS, SPARSE_STEPS, ModelSettings
 from .schedule import Schedule
 
 NAME = "sageattn"
@@ -34,6 +34,8 @@ def models_in(model: Any, settings: ModelSettings | None = None) -> list[Module]
         raise TypeError(f"expected a model, such as a pipeline's; got a {type(model).__name__}")
     if settings and settings.sparse_steps not in (SPARSE_STEPS, (0, 1)):
         raise ValueError("a model of transformers has no denoising steps; leave out sparse_steps")
+    if settings and settings.plan_steps not in (PLAN_STEPS, 1):
+        raise ValueError("a model of transformers has no denoising steps; leave out plan_steps")
     if settings and not any(_is_in_registry(type(x)) for x in model.modules() if _attends(x)):
         raise NotImplementedError(
             f"{type(model).__name__} does not use transformers' attention interface; "

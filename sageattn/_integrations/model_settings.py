@@ -8,8 +8,10 @@ from torch import Tensor
 
 from .._core import checks, settings
 from .._core.recipes import PRECISIONS
+from .._core.sparsity import DEFAULT_MAX_ERROR
 from .._core.types import Options
 
+PLAN_STEPS = 4
 SPARSE_STEPS = (0.2, 1.0)  # the early steps lay out the picture, and suffer most from sparsity
 _HALF = (torch.float16, torch.bfloat16)
 
@@ -34,7 +36,7 @@ class ModelSettings(NamedTuple):
         sparse_steps: tuple[float, float] = SPARSE_STEPS,
         dense_layers: Iterable[int] = (),
         exact_layers: Iterable[int] = (),
-        plan_steps: int = 4,
+        plan_steps: int = PLAN_STEPS,
         min_tokens: int = 8192,
     ) -> "ModelSettings":
         if max_error is not None:
@@ -60,8 +62,11 @@ class ModelSettings(NamedTuple):
 
     @property
     def rule(self) -> dict[str, Any]:
-        """The keywords of a sparse call."""
-        return {"topk": None if self.sparse is True else self.sparse, "max_error": self.max_error}
+        """The keywords of a sparse call. Left out, the budget would need regrouped tokens."""
+        if self.sparse is not True:
+            return {"topk": self.sparse, "max_error": self.max_error}
+        budget = DEFAULT_MAX_ERROR if self.max_error is None else self.max_error
+        return {"topk": None, "max_error": budget}
 
     def check_layers(self, count: int) -> None:
         """Raise ValueError if a layer is named that a model with so many does not have."""
@@ -87,7 +92,7 @@ class ModelSettings(NamedTuple):
 
     def __str__(self) -> str:
         rule = " and ".join(f"{name} {x}" for name, x in self.rule.items() if x is not None)
-        sparsity = f"sparse with {rule or 'the default budget'}" if self.sparse else "dense"
+        sparsity = f"sparse with {rule}" if self.sparse else "dense"
         return f"precision {self.precision or settings.precision()}, {sparsity}"
 
 

@@ -19,6 +19,8 @@ from .._ops.recording import Measurement, Place
 from .model_settings import ModelSettings
 from .prompt_tokens import PromptTokens
 
+_MOST_PASSES = 4  # of one step that keep plans. A host whose step is stuck would fill the memory.
+
 
 @dataclass
 class _Call:
@@ -61,6 +63,7 @@ class Schedule:
         self._prompts = PromptTokens()
         self._plans: dict[Hashable, tuple[int, SparsePlan | None]] = {}  # and the step of each
         self._uses: Counter[Hashable] = Counter()  # in this step
+        self._passes = 0  # likewise
         self._longest = 0
 
     @property
@@ -94,8 +97,9 @@ class Schedule:
         self._warn_if_short()
         if step != self._step:
             self._uses.clear()
+            self._passes = 0
             self._plans = {x: y for x, y in self._plans.items() if self._serves(y[0], step)}
-        self._step, self._branch = step, branch
+        self._step, self._branch, self._passes = step, branch, self._passes + 1
         self._prompts.describe(prompt_lengths, shards)
 
     def attention(
@@ -192,7 +196,7 @@ class Schedule:
         self._uses[kind] += 1
         step = self._step or 0
         made, plan = self._plans.pop(key, (step, None))
-        keeps = self._step is not None and self._serves(made, step + 1)
+        keeps = 0 < self._passes <= _MOST_PASSES and self._serves(made, step + 1)
         choices = {"exact_queries": exact_queries, "exact_keys": exact_keys, **self.settings.rule}
 
         count = sum(stop - start for start, stop in exact_keys)

@@ -22,8 +22,7 @@ class Sparsity(NamedTuple):
     rule: Tensor | None = None  # None with a block mask, or a ranking to reuse
     probes: int = 0
     tiers: Tensor | None = None
-    limits: Tensor | None = None
-    suspects: Tensor | None = None
+    head_plans: Tensor | None = None
     is_default_rule: bool = False
     regroup: bool | None = None
     query_order: Tensor | None = None
@@ -39,8 +38,8 @@ class Sparsity(NamedTuple):
 
 
 _SCHEMA = (
-    "Tensor q, Tensor k, Tensor v, Tensor? rule, int probes, Tensor? tiers, Tensor? limits, "
-    "Tensor? suspects, bool is_default_rule, bool? regroup, Tensor? query_order, "
+    "Tensor q, Tensor k, Tensor v, Tensor? rule, int probes, Tensor? tiers, "
+    "Tensor? head_plans, bool is_default_rule, bool? regroup, Tensor? query_order, "
     "Tensor? key_order, SymInt[] exact_queries, SymInt[] exact_keys, Tensor? block_mask, "
     "int block_queries, int block_keys, bool with_density, bool with_order, bool with_ranking"
 )
@@ -113,8 +112,8 @@ def _dense_ranking(q: Tensor, k: Tensor) -> Ranking:
 
 def _pattern(q: Tensor, k: Tensor, sparsity: Sparsity) -> sparse.Pattern:
     ranking = _dense_ranking(q, k) if sparsity.with_ranking else None
-    if sparsity.tiers is not None and sparsity.limits is not None and sparsity.suspects is not None:
-        ranking = Ranking(sparsity.tiers, sparsity.limits, sparsity.suspects)
+    if sparsity.tiers is not None and sparsity.head_plans is not None:
+        ranking = Ranking(sparsity.tiers, sparsity.head_plans)
     query_order, key_order = sparsity.query_order, sparsity.key_order
     order = None if query_order is None or key_order is None else (query_order, key_order)
     exact_queries, exact_keys = (

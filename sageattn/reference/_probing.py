@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from .._core.recipes import TILE, sampled_ranks
 from .._core.shapes import repeat_heads
-from .._core.sparsity import POOL, PROBES, SUSPECTS, TIERS
+from .._core.sparsity import POOL, SUSPECTS, TIERS
 from ._operands import Operands
 
 # As in csrc/abi/sparse.h.
@@ -22,7 +22,7 @@ def measure(
     tiers: Tensor,
     is_whole: Tensor,
     probes: int,
-    suspects: Tensor,
+    suspects: Tensor | None,
     block_queries: int,
 ) -> Tensor:
     """(batch, heads, last tier, 2): the relative L1 error of the sample, and of the worst probe.
@@ -35,8 +35,10 @@ def measure(
     places = sampled_ranks(q.shape[2], q.device)[
         probe % 16 * 16 + probe // 16 % 4 * 4 + probe // 64
     ]
-    is_sampled = (probe + probe // 16) % 2 * (probes == PROBES) == 0
-    places = places.where(is_sampled, suspects[:, :, probe // 2])
+    places, is_sampled = places.expand(*q.shape[:2], -1), probe >= 0
+    if suspects is not None:
+        is_sampled = (probe + probe // 16) % 2 == 0
+        places = places.where(is_sampled, suspects[:, :, probe // 2])
     block = places[..., None] // block_queries
     scores, step = operands.scores(q.take_along_dim(places[..., None], 2), operands.keys)
     is_whole = is_whole.expand(tiers.shape).take_along_dim(block, 2)
@@ -67,14 +69,11 @@ def measure(
     return torch.stack([of_head, of_row], 3)
 
 
-def suspects_among(log2_masses: Tensor) -> Tensor:
-    """The last place in each run whose mass is lowest, to half an octave.
-
-    `log2_masses` is (batch, heads, queries): what its block's mean query gives a query's best tile.
-    """
-    queries = log2_masses.shape[2]
+def suspects_among(oddness: Tensor) -> Tensor:
+    """The last place in each run that is oddest, in whole numbers up to 511."""
+    queries = oddness.shape[2]
     run = -(-queries // SUSPECTS)
-    oddness = (256 - 2 * log2_masses).nan_to_num(0).clamp(0, 511).long()
+    oddness = oddness.nan_to_num(0).clamp(0, 511).long()
     keys = pad(
         oddness * queries + torch.arange(queries, device=oddness.device),
         (0, run * SUSPECTS - queries),

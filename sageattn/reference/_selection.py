@@ -56,22 +56,37 @@ def _gathered(x: Tensor, order: Tensor | None) -> Tensor:
 
 
 def _choose(operands: Operands, selection: Selection, block_queries: int) -> Tensor:
-    """The block map. With a rule, it also writes the selection's tiers, limits and suspects."""
-    q, rule = operands.q, selection.rule
+    """The block map. With a rule, it also writes the selection's tiers and its heads' plans."""
+    q, rule, plans = operands.q, selection.rule, selection.head_plans
     is_seen, is_whole = _seen_and_whole(operands, block_queries)
     shape = *q.shape[:2], *is_seen.shape[-2:]
     tiers = selection.tiers.flatten()[: math.prod(shape)].view(shape)
+    most_shares, suspects, oddness = torch.zeros(()), None, tiers.float()
+    if selection.probes == PROBES:
+        most_shares, best_tiles = _scouted(operands, shape[3], block_queries)
     if rule is not None:
-        tiers.copy_(_ranked(operands, selection, rule, is_seen, is_whole, block_queries))
-    last = tiers.new_zeros(q.shape[:2])
+        log2_mass = _log2_masses(operands, block_queries)
+        visible = is_seen, is_whole, block_queries
+        tiers.copy_(_ranked(operands, selection, rule, log2_mass, most_shares, *visible))
+        oddness = 256 - 2 * log2_mass
+    if selection.probes == PROBES:
+        block = torch.arange(q.shape[2], device=q.device) // block_queries
+        suspects = _probing.suspects_among(
+            oddness.flatten(2).gather(2, block * shape[3] + best_tiles)
+        )
+
+    last = plans.new_zeros(q.shape[:2])
     if selection.probes:
         errors = _probing.measure(
-            operands, tiers, is_whole, selection.probes, selection.suspects, block_queries
+            operands, tiers, is_whole, selection.probes, suspects, block_queries
         )
-        if rule is not None:
-            selection.limits.copy_(_probing.limits(errors, rule[:, 2]))
-        if rule is None or selection.probes == PROBES:
-            last = _probing.last_tier(errors, selection.limits)
+        if rule is None:
+            last = torch.maximum(_probing.last_tier(errors, plans[..., :2]), plans[..., 2])
+            last = last.where(plans[..., 3] == block_queries, TIERS)
+        else:
+            plans[..., :2] = _probing.limits(errors, rule[:, 2])
+            last = _probing.last_tier(errors, plans[..., :2]) * rule[:, 2].isfinite()
+            plans[..., 2], plans[..., 3] = last, block_queries
     is_estimated = is_whole & (tiers > last[..., None, None])
     return torch.where(is_estimated, ESTIMATED, is_seen * COMPUTED).to(torch.uint8)
 
@@ -88,16 +103,19 @@ def _log2_masses(operands: Operands, block_queries: int) -> Tensor:
     return torch.cat(masses, 2)
 
 
-def _scouted(operands: Operands, log2_mass: Tensor, block_queries: int) -> tuple[Tensor, Tensor]:
-    """The largest share that any query of a block gives one of a tile's pools, and the suspects."""
-    most, of_best, tiles = [], [], log2_mass.shape[3]
-    for index, block in enumerate(operands.q.split(block_queries, 2)):
+def _scouted(operands: Operands, tiles: int, block_queries: int) -> tuple[Tensor, Tensor]:
+    """Likewise the largest share that any query gives one of a tile's pools, among all pools.
+
+    Also (batch, heads, queries): the tile of each query's best pool.
+    """
+    most, best = [], []
+    for block in operands.q.split(block_queries, 2):
         scores, step = operands.scores(block, operands.pools)
         shares = (scores * step * math.log(2)).flatten(3).softmax(3).nan_to_num(0)
         of_tiles = in_groups(shares, TILE // POOL).amax(4)
         most.append(of_tiles.amax(2)[..., :tiles])
-        of_best.append(log2_mass[:, :, index].gather(2, of_tiles.argmax(3).clamp_max(tiles - 1)))
-    return torch.stack(most, 2), _probing.suspects_among(torch.cat(of_best, 2))
+        best.append(of_tiles.argmax(3).clamp_max(tiles - 1))
+    return torch.stack(most, 2), torch.cat(best, 2)
 
 
 def _seen_and_whole(operands: Operands, block_queries: int) -> tuple[Tensor, Tensor]:
@@ -123,13 +141,14 @@ def _ranked(
     operands: Operands,
     selection: Selection,
     rule: Tensor,
+    log2_mass: Tensor,
+    most_shares: Tensor,
     is_seen: Tensor,
     is_whole: Tensor,
     block_queries: int,
 ) -> Tensor:
     """Each tile's tier. Tier 0 is what `topk` and `cdf` ask for, and later ones are wanted less."""
     topk, cdf, _ = rule.T[..., None, None]
-    log2_mass = _log2_masses(operands, block_queries)
     has_mass = is_whole & log2_mass.isfinite()
     top = log2_mass.where(has_mass, -math.inf).amax(-1, keepdim=True)
     mass = torch.exp2(log2_mass - top).where(has_mass, 0)
@@ -152,11 +171,7 @@ def _ranked(
     is_taken = (count_before < wanted) | (mass_before < cdf * total) | (cdf >= 1)
     is_taken = torch.empty_like(is_taken).scatter_(-1, tile_at, is_taken)
 
-    demand = mass / total
-    if selection.probes == PROBES:
-        most_shares, suspects = _scouted(operands, log2_mass, block_queries)
-        selection.suspects.copy_(suspects)
-        demand = torch.maximum(demand, _STRAY_WEIGHT * most_shares)
+    demand = torch.maximum(mass / total, _STRAY_WEIGHT * most_shares)
     octaves = (demand * has_mass.sum(-1, keepdim=True) / _FIRST_TIER_DEMAND).log2()
     tier = (1 - _TIERS_IN_OCTAVE * octaves).clamp(1, TIERS - 1)
     return tier.where(is_free & ~is_taken, 0).to(torch.uint8)

@@ -134,7 +134,8 @@ def test_a_plan_is_probed_but_neither_regrouped_nor_ranked(calls, rule, probes):
     sparse_sageattn(x, x, x, plan=sparse_sageattn(x, x, x, return_plan=True, **rule)[1])
     assert ran(calls) == ["regroup", "selected", "selected"]
     _, first, second = calls
-    assert second.rule is None and second.tiers is first.tiers and second.limits is first.limits
+    assert second.rule is None and second.tiers is first.tiers
+    assert second.head_plans is first.head_plans
     assert second.key_order is first.key_order and first.probes == second.probes == probes
 
 

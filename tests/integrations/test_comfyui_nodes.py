@@ -77,6 +77,12 @@ def test_the_saved_workflows_mean_what_they_did(workflow, expected):
     assert (settings.sparse, settings.dense_layers, settings.sparse_steps) == (*expected, (0.2, 1))
 
 
+def test_exact_switches_sparsity_off():
+    assert (
+        not patched(precision="exact", **SPARSE).get_attachment("sageattn").schedule.settings.sparse
+    )
+
+
 @pytest.mark.parametrize("precision", ["auto", "exact"])
 @pytest.mark.parametrize(("has_heads", "keeps_heads"), [(False, False), (True, True)])
 def test_layouts_masks_scales_and_grouped_heads(device, precision, has_heads, keeps_heads):

@@ -13,6 +13,7 @@ from support.bounds import RELATIVE_L1
 from support.cases import assert_same_bits, gaussian, random_mask, relative_l1
 from support.oracle import exact_output
 from support.schedules import kind_of, self_attention, sparse_calls
+from support.sparse_cases import clustered
 
 TOKENS = 512
 pytestmark = pytest.mark.usefixtures("auto_quantizes")
@@ -73,6 +74,22 @@ def test_no_plan_outlives_its_last_use(device, plan_steps):
     plans = [weakref.ref(call.results[-1]) for call in calls if call.return_plan]
     calls.clear()
     assert [plan() for plan in plans] == [None] * (plan_steps > 1)
+
+
+def test_a_step_that_never_ends_keeps_few_plans(device):
+    with sparse_calls() as calls:
+        schedule = schedule_of(sparse_steps=(0, 1))
+        for _ in range(7):
+            schedule.begin(0, 10)
+            schedule.attention(inputs_on(device), 0)
+    assert [call.return_plan for call in calls] == [True] * 4 + [False] * 3
+
+
+def test_the_default_budget_skips_blocks_of_a_causal_call_too(device):
+    q, k, v = clustered(device, 1300, 1300, 64, in_runs=True, heads=1)
+    with Report() as report:
+        schedule_of(sparse=True).attention([2 * q, k, v], 0, is_causal=True)
+    assert report.calls[0].density < 1
 
 
 def test_a_run_that_was_cut_short_leaves_no_plan_to_the_next(device):

@@ -36,20 +36,29 @@ class Chooser {
  private:
   static DEVICE int pick_tier(const Params& params, const Work& work, int in_round) {
     const Selection& selection = params.selection;
-    Errors& of_plan = selection.limits[selection.first_head + in_round];
-    const float budget = selection.reuses_plan ? 0 : selection.rules[work.head].max_error;
-    const Errors limits = selection.reuses_plan ? of_plan : Errors{budget, kRowBudgets * budget};
+    HeadPlan& plan = selection.head_plans[selection.first_head + in_round];
     const Errors errors =
         is_diffuse(params, work.kv_head) ? Errors{} : measure(selection, in_round);
+    if (selection.reuses_plan) {
+      const int last_tier = maximum(float(first_tier_within(errors, plan.limits)), plan.last_tier);
+      return plan.block_queries == selection.block_queries ? last_tier : kTiers;
+    }
 
-    if (!selection.reuses_plan && work.first_query == 0 && lane_index() == 0) {
+    const float budget = selection.rules[work.head].max_error;
+    const Errors of_budget = {budget, kRowBudgets * budget};
+    const int last_tier = is_finite(budget) ? first_tier_within(errors, of_budget) : 0;
+    if (work.first_query == 0 && lane_index() == 0) {
       // With no budget, a plan is stale once it does much worse than tier 0 does now.
       const Errors when_stale = {kStaleFactor * errors.of_head + kStaleError,
                                  kStaleFactor * errors.of_row + kStaleError * kRowBudgets};
-      of_plan = is_finite(budget) ? limits : when_stale;
+      plan = {is_finite(budget) ? of_budget : when_stale, float(last_tier),
+              float(selection.block_queries)};
     }
-    if (!is_finite(budget)) return 0;
-    // The first tier from which all are within the limits. The very last is the truth itself.
+    return last_tier;
+  }
+
+  // All later ones are within them too. The very last is the truth itself.
+  static DEVICE int first_tier_within(Errors errors, Errors limits) {
     const bool is_within = errors.of_head <= limits.of_head && errors.of_row <= limits.of_row;
     return warp_maximum(is_within || lane_index() == kTiers - 1 ? 0 : lane_index() + 1);
   }

@@ -45,10 +45,15 @@ struct ScanPart {
 struct Mass {
   float top = kLowestFloat, sum = 0;
 
-  DEVICE void add(const TileScores& scores, int row) {
-    raise(highest(scores, row));
-    UNROLL for (int n = 0; n < kTileColumns; ++n) sum +=
-        power_of_two(scores[element(row, n)] - top);
+  DEVICE void raise(float to) {
+    to = maximum(to, top);
+    sum *= power_of_two(top - to), top = to;
+  }
+  // Of scores that are at most `top`.
+  DEVICE void add_lower(const TileScores& scores, int row) {
+    UNROLL for (int n = 0; n < kTileColumns; ++n) {
+      sum += power_of_two(scores[element(row, n)] - top);
+    }
   }
   DEVICE void add(float score) { raise(score), sum += power_of_two(score - top); }
   DEVICE float log2_of_warp() {
@@ -64,12 +69,6 @@ struct Mass {
     float top = kLowestFloat;
     UNROLL for (int n = 0; n < kTileColumns; ++n) top = maximum(top, scores[element(row, n)]);
     return top;
-  }
-
- private:
-  DEVICE void raise(float to) {
-    to = maximum(to, top);
-    sum *= power_of_two(top - to), top = to;
   }
 };
 

@@ -16,8 +16,6 @@ struct Scorer {
   static DEVICE void run(const Params& params) {
     const ScanPart part(params, params.q.rows);
     const Work& work = part.work;
-    static_assert(kScanThreads == kSuspects);
-    if (part.first_tile == 0) suspects_of(params, part.in_round)[thread_index()] = 0;  // for Scout
     if (is_diffuse(params, work.kv_head)) return;
     const Scanner<kDim, Recipe, Mma> scanner(params, work,
                                              query_rows(params, params.q, work.batch, work.head),
@@ -25,7 +23,7 @@ struct Scorer {
     scanner.for_each_tile(part.first_tile, part.end_tile, [&](int tile, const TileScores& scores) {
       UNROLL for (int row = 0; row < kLaneRows; ++row) {
         Mass mass;
-        mass.add(scores, row);
+        mass.raise(Mass::highest(scores, row)), mass.add_lower(scores, row);
         const Demand demand = {mass.log2_of_row(), 0};
         const int block = work.first_query + lane_row(row);
         if (lane_in_row() == 0 && block < params.q.rows) {
@@ -36,9 +34,17 @@ struct Scorer {
   }
 };
 
-// Runs every query against the pools, twice: for its total, and then for each pool's share. That
-// finds the tiles that a query needs although it is unlike the rest of its block. Pools hide some
-// of those, so it also names the most unusual queries as suspects, for the prober.
+// In a launch with a thread block for each tile of each KV head.
+DEVICE void clear_suspects(const Params& params) {
+  if (block_index() % params.key_tiles != 0) return;
+  const int64_t count = params.query_heads / params.kv_heads * int64_t(kSuspects);
+  uint32_t* suspects = params.selection.suspects + block_index() / params.key_tiles * count;
+  NO_UNROLL for (int64_t i = thread_index(); i < count; i += kQuantizerThreads) suspects[i] = 0;
+}
+
+// Runs every query against the pools, to find those that are unlike the rest of their block. The
+// first pass names suspects for the prober. Without a plan, a second pass finds each pool's share
+// of a query's total, so that the ranker knows the tiles that such a query needs.
 template <int kDim, class Recipe, class Mma>
 class Scout {
  public:
@@ -52,47 +58,53 @@ class Scout {
         [&](int row) { return query_row(params, work.batch, work.head, work.first_query + row); });
     const int first = first_tail_tile(params, work.kv_head), end = first + count_tail_tiles(params);
 
-    Mass masses[kLaneRows];
-    scanner.for_each_tile(first, end, [&](int, const TileScores& scores) {
-      UNROLL for (int row = 0; row < kLaneRows; ++row) masses[row].add(scores, row);
-    });
-    float log2_total[kLaneRows];
-    UNROLL for (int row = 0; row < kLaneRows; ++row) {
-      const float of_row = masses[row].log2_of_row();
-      const bool exists = work.first_query + lane_row(row) < params.q.rows;
-      log2_total[row] = exists ? of_row : -minus_infinity();
-    }
+    const int block = group * kScannedQueries / params.selection.block_queries;
+    Demand* demands = demands_of(params, in_round, block);
+    const bool has_plan = params.selection.reuses_plan;
 
-    Demand* demands =
-        demands_of(params, in_round, group * kScannedQueries / params.selection.block_queries);
+    Mass masses[kLaneRows];
     int best_pools[kLaneRows] = {};
     scanner.for_each_tile(first, end, [&](int tail_tile, const TileScores& scores) {
       UNROLL for (int row = 0; row < kLaneRows; ++row) {
-        int column = -1;
-        UNROLL for (int n = 0; n < kTileColumns; ++n) {
-          if (scores[element(row, n)] == masses[row].top) column = column_after_first(n);
+        const float highest = Mass::highest(scores, row);
+        int column = 0;
+        UNROLL for (int n = 1; n < kTileColumns; ++n) {
+          if (scores[element(row, n)] == highest) column = column_after_first(n);
         }
-        if (column < 0) continue;
-        best_pools[row] = (tail_tile - first) * kTileKeys + first_column() + column;
+        if (highest > masses[row].top) best_pools[row] = (tail_tile - first) * kTileKeys + column;
+        masses[row].raise(highest);
       }
+      if (has_plan) return;
+      UNROLL for (int row = 0; row < kLaneRows; ++row) masses[row].add_lower(scores, row);
+    });
+
+    float log2_total[kLaneRows];
+    UNROLL for (int row = 0; row < kLaneRows; ++row) {
+      const bool has_best = masses[row].top == row_maximum(masses[row].top);
+      const int pool = across_row(has_best ? best_pools[row] + first_column() : 0, Maximum());
+      const int tile = minimum(pool / kTilePools, params.key_tiles - 1);
+      const int place = work.first_query + lane_row(row);
+      const float of_row = masses[row].log2_of_row();
+      log2_total[row] = place < params.q.rows ? of_row : -minus_infinity();
+      if (lane_in_row() != 0 || place >= params.q.rows) continue;
+      nominate(params, in_round, place,
+               has_plan ? tiers_of(params, work)[tile] : 256 - 2 * demands[tile].mass);
+    }
+    if (has_plan) return;
+
+    scanner.for_each_tile(first, end, [&](int tail_tile, const TileScores& scores) {
       const float share = power_of_two(highest_of_own_tile(scores, log2_total));
       const int tile = (tail_tile - first) * kTailTiles + lane_index();
       if (tile < params.key_tiles) atomic_maximum(&demands[tile].most_share, share);
     });
-    UNROLL for (int row = 0; row < kLaneRows; ++row) {
-      const int tile = across_row(best_pools[row], Maximum()) / kTilePools;
-      const int place = work.first_query + lane_row(row);
-      if (lane_in_row() != 0 || place >= params.q.rows) continue;
-      nominate(params, in_round, place, demands[minimum(tile, params.key_tiles - 1)].mass);
-    }
   }
 
  private:
-  static DEVICE void nominate(const Params& params, int in_round, uint32_t place, float log2_mass) {
+  static DEVICE void nominate(const Params& params, int in_round, uint32_t place, float oddness) {
     const uint32_t run = ceil_div(params.q.rows, kSuspects);
-    const uint32_t oddness = minimum(maximum(256 - 2 * log2_mass, 0.0f), 511.0f);
+    const uint32_t rank = minimum(maximum(oddness, 0.0f), 511.0f);
     atomic_maximum(suspects_of(params, in_round) + place / run,
-                   oddness << kSuspectOffsetBits | (place % run & low_bits(kSuspectOffsetBits)));
+                   rank << kSuspectOffsetBits | (place % run & low_bits(kSuspectOffsetBits)));
   }
 
   // The pools of one tile that a lane has side by side.

@@ -50,9 +50,11 @@ void select_round(const Gpu& gpu, const Kernels& kernels, const Format& format,
   if (!selection.reuses_plan) {
     const Params of_means = with_mean_queries(params, format);
     gpu.launch(kernels.score, count_scan_parts(params, blocks), &of_means);
-    if (selection.probes == kProbes) {
-      gpu.launch(kernels.scout, heads * ceil_div(params.q.rows, kScannedQueries), &params);
-    }
+  }
+  if (selection.probes == kProbes) {
+    gpu.launch(kernels.scout, heads * ceil_div(params.q.rows, kScannedQueries), &params);
+  }
+  if (!selection.reuses_plan) {
     gpu.launch(kernels.rank, ceil_div(heads * blocks, kQuantizerWarps), &params);
   }
   if (selection.probes) {
@@ -130,6 +132,7 @@ SelectionLayout::SelectionLayout(const Format& format, const Sizes& sizes, int64
       std::clamp<int64_t>(kRoundBytes / (demand_bytes + probe_bytes + verdict_bytes), 1, heads);
   const int64_t row_bytes = format.dim * sizeof(uint16_t);
   estimated = take(heads * query_blocks * tail_tiles * sizeof(uint32_t));
+  suspects = take(heads * kSuspects * sizeof(uint32_t));
   query_means = take(heads * query_blocks * row_bytes);
   key_pools = take(kv_heads * tiles * kTilePools * row_bytes);
   value_pools = take(kv_heads * tiles * kTilePools * row_bytes);
@@ -141,6 +144,7 @@ SelectionLayout::SelectionLayout(const Format& format, const Sizes& sizes, int64
 void place_selection(const Format& format, const SelectionLayout& layout, uint8_t* scratch,
                      Selection& selection) {
   point(selection.estimated, scratch, layout.estimated);
+  point(selection.suspects, scratch, layout.suspects);
   point(selection.query_means, scratch, layout.query_means);
   point(selection.key_pools, scratch, layout.key_pools);
   point(selection.value_pools, scratch, layout.value_pools);

@@ -116,10 +116,10 @@ class Call {
         ScratchLayout(format(), with_tails).end - ScratchLayout(format(), sizes_).end;
     return of_tails + SelectionLayout(format(), sizes_, probes).end;
   }
-  // With no rules, the tiers, the limits and the suspects are those of an earlier call.
+  // With no rules, the tiers and the heads' plans are those of an earlier call.
   void select_blocks(const MaybeTensor& rules, int64_t probes, const TorchTensor& tiers,
-                     const TorchTensor& limits, const TorchTensor& suspects,
-                     const TorchTensor& chosen, const TorchTensor& scratch) {
+                     const TorchTensor& head_plans, const TorchTensor& chosen,
+                     const TorchTensor& scratch) {
     require_quantized();
     sizes_.has_tails = true;
     const int64_t first = ScratchLayout(format(), sizes_).end;
@@ -129,8 +129,7 @@ class Call {
     if (rules) selection.rules = tensors_.flat<Rule>(*rules, ScalarType::Float, 3 * sizes_.heads);
     selection.reuses_plan = !rules, selection.probes = probes;
     selection.tiers = by_head<uint8_t>(tiers, ScalarType::Byte, sizes_.heads, blocks);
-    selection.limits = by_head<Errors>(limits, ScalarType::Float, sizes_.heads, 2);
-    selection.suspects = by_head<uint32_t>(suspects, ScalarType::Int, sizes_.heads, kSuspects);
+    selection.head_plans = by_head<HeadPlan>(head_plans, ScalarType::Float, sizes_.heads, 4);
     selection.chosen = by_head<Choice>(chosen, ScalarType::Byte, sizes_.heads, blocks);
     place_selection(format(), layout, bytes(scratch, first + layout.end) + first, selection);
   }

@@ -83,19 +83,19 @@ int64_t selection_bytes(TorchTensor q, TorchTensor k, int64_t probes, int64_t ta
 }
 
 void attend_selected(TorchTensor q, TorchTensor k, TorchTensor v, MaybeTensor mask,
-                     MaybeTensor rule, int64_t probes, TorchTensor tiers, TorchTensor limits,
-                     TorchTensor suspects, MaybeTensor query_order, MaybeTensor key_order,
-                     MaybeTensor pinned_queries, MaybeTensor pinned_keys, MaybeTensor diffuse_heads,
-                     TorchTensor out, MaybeTensor lse, TorchTensor chosen, TorchTensor scratch,
-                     int64_t target, int64_t recipe, bool is_causal, int64_t left, int64_t right,
-                     double scale, MaybeTensor tripped) {
+                     MaybeTensor rule, int64_t probes, TorchTensor tiers, TorchTensor head_plans,
+                     MaybeTensor query_order, MaybeTensor key_order, MaybeTensor pinned_queries,
+                     MaybeTensor pinned_keys, MaybeTensor diffuse_heads, TorchTensor out,
+                     MaybeTensor lse, TorchTensor chosen, TorchTensor scratch, int64_t target,
+                     int64_t recipe, bool is_causal, int64_t left, int64_t right, double scale,
+                     MaybeTensor tripped) {
   Call call(q, k, mask, checked_variant(target, recipe));
   call.read_queries(q);
   call.read_keys(k, v);
   call.read_orders(query_order, key_order);
   call.read_pins(pinned_queries, pinned_keys);
   call.use_diffuse_heads(diffuse_heads);
-  call.select_blocks(rule, probes, tiers, limits, suspects, chosen, scratch);
+  call.select_blocks(rule, probes, tiers, head_plans, chosen, scratch);
   call.write_results(out, lse);
   call.report_trips_in(tripped);
   call.launch(kPrepareKeys | kAttend, scratch, is_causal, left, right, scale);
@@ -170,7 +170,7 @@ STABLE_TORCH_LIBRARY(sageattn, library) {
       "int");
   library.def(
       "_attend_selected(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? rule, int probes, "
-      "Tensor(e!) tiers, Tensor(f!) limits, Tensor(g!) suspects, Tensor? query_order, Tensor? "
+      "Tensor(e!) tiers, Tensor(f!) head_plans, Tensor? query_order, Tensor? "
       "key_order, "
       "Tensor? pinned_queries, Tensor? pinned_keys, Tensor? diffuse_heads, Tensor(a!) out, "
       "Tensor(b!)? lse, Tensor(c!) chosen, Tensor(d!) scratch, " GUARDED ") -> ()");

@@ -15,7 +15,7 @@ STRIPE = 64  # queries, or keys, of an entry in the block masks that the kernels
 
 
 def block_queries(plan: Plan, q: Tensor) -> int:
-    """The queries that share one choice of key blocks: 64, 128 or 192. A key block is a tile."""
+    """The queries that share one choice of key blocks: 128 or 192. A key block is a tile."""
     return int(ops._block_queries(*variant_of(plan, q.dtype), q.shape[3]))
 
 

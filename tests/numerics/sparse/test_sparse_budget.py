@@ -104,7 +104,10 @@ def test_a_plan_repeats_its_call_follows_drift_and_survives_going_stale(device, 
     q, k, v = smooth(device, 800, 2048)
     *first, plan = sparse_sageattn(q, k, v, regroup=True, return_plan=True, **rule, **options)
     assert first[1].max() < 0.8
-    cases.assert_same_bits(sparse_sageattn(q, k, v, plan=plan, **options), first)
+    again = sparse_sageattn(q, k, v, plan=plan, **options)
+    if "topk" in rule:  # a budget's suspects are named anew, and may ask for more
+        cases.assert_same_bits(again, first)
+    assert (first[1] <= again[1]).all() and (again[1] <= first[1] + 0.1).all()
 
     noise = cases.gaussian(device, 800, 2048, 64, seed=5)
     drifted = [x + 0.05 * each for x, each in zip((q, k, v), noise, strict=True)]
@@ -115,8 +118,27 @@ def test_a_plan_repeats_its_call_follows_drift_and_survives_going_stale(device, 
     for x, other in zip((q, k, v), smooth(device, 800, 2048, seed=9), strict=True):
         x[:, 1] = other[:, 1]
     out, kept = sparse_sageattn(q, k, v, plan=plan, **options)
-    assert kept[0, 0] == first[1][0, 0] and kept[0, 1] > 0.95
+    assert kept[0, 0] == again[1][0, 0] and kept[0, 1] > 0.95
     assert_no_ruined_rows(out, q, k, v)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_plan_notices_a_few_queries_that_have_strayed_since(device, seed):
+    q, k, v = smooth(device, 2048, 2048, seed=seed, heads=1)
+    options = {"precision": "accurate", "return_density": True}
+    _, kept, plan = sparse_sageattn(q, k, v, regroup=True, return_plan=True, **options)
+    assert kept < 0.8
+    q[:, :, seed::700, :2] *= -1
+    assert_no_ruined_rows(sparse_sageattn(q, k, v, plan=plan, **options)[0], q, k, v)
+
+
+def test_a_plan_for_other_blocks_of_queries_is_not_misread(device):
+    q, k, v = smooth(device, 800, 2048)
+    options = {"precision": "accurate", "return_density": True}
+    *_, plan = sparse_sageattn(q, k, v, topk=0.25, regroup=True, return_plan=True, **options)
+    plan._ranking.head_plans[:, 1, 3] += 64  # as another precision or head dim may have
+    first, second = sparse_sageattn(q, k, v, plan=plan, **options)[1][0]
+    assert first == 0.25 and second == 1
 
 
 def test_a_plan_obeys_the_mask_of_the_call_that_reuses_it(device):
