@@ -190,7 +190,6 @@ class Packer : StartsEarly {
     const ChannelConstants gain = constants_at(gains.value, square.channel);
     UNROLL for (int i = 0; i < 8 * kChunkChannels; ++i) x[i / 8][i % 8] *= gain.of[i % 8];
     if constexpr (kHasInt8Values) {
-      pin(x), end_scheduling_window();  // the offsets need the registers of the gains
       const ChannelConstants offset = constants_at(gains.value_offset, square.channel);
       UNROLL for (int i = 0; i < 8 * kChunkChannels; ++i) x[i / 8][i % 8] += offset.of[i % 8];
       pin(x), end_scheduling_window();
