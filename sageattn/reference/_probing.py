@@ -79,7 +79,7 @@ def suspects_among(oddness: Tensor) -> Tensor:
         (0, run * SUSPECTS - queries),
         value=-1,
     )
-    return keys.unflatten(2, (SUSPECTS, run)).amax(3) % queries
+    return torch.unflatten(keys, 2, (SUSPECTS, run)).amax(3) % queries
 
 
 def limits(errors: Tensor, budget: Tensor) -> Tensor:
