@@ -77,6 +77,7 @@ struct Selection {
 
   // For one round of heads.
   Demand* demands;           // [head, block of queries, tile]
+  uint32_t* tiles_of_keys;   // [head, row of k], for a budget
   ProbedTile* probed_tiles;  // [head, probe, tile]
   Verdict* verdicts;         // [head, probe]
   int32_t first_head, round_heads;
@@ -157,7 +158,7 @@ struct MappedParams : Params {
   int32_t box_keys;  // 0 if the tensors' strides allow no maps
 };
 
-static_assert(sizeof(Tensor) == 56 && sizeof(Mask) == 104 && sizeof(Params) == 808 &&
+static_assert(sizeof(Tensor) == 56 && sizeof(Mask) == 104 && sizeof(Params) == 816 &&
                   sizeof(MappedParams) == 1152,
               "host and device must agree");
 

@@ -24,7 +24,8 @@ constexpr int kHeldOut = 6;
 constexpr int kScannedQueries = 64, kScannedTiles = 8;  // by one thread block
 
 // A tile's demand is its share of the mean query's attention, or kStrayWeight of the share that any
-// one query gives one of its pools. Tier 1 ends below kFirstTierDemand times the mean tile's.
+// one query gives one of its pools, or gives its own key there. Tier 1 ends below kFirstTierDemand
+// times the mean tile's.
 constexpr int kTiers = 32;
 constexpr float kStrayWeight = 1.0f / 4, kFirstTierDemand = 4, kTiersInOctave = 1.5f;
 

@@ -1,5 +1,6 @@
 """Running a sparse plan, on the kernels or the reference. Tensors are regular, 4-D and HND."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from .._core import grouping, watch
 from .._core.grouping import Order, Ranges
 from .._core.masks import without_repeats
+from .._core.recipes import TILE
 from .._core.sparsity import PROBES, BlockSize, Ranking, Selection, count_blocks, empty_ranking
 from .._core.types import Options, Plan, Result
 from ..reference import _regrouping, _selection
@@ -57,6 +59,8 @@ def run_selected(
             order = native.regroup(plan, *sides, diffuse_heads)
         else:
             order = _regrouping.regrouped(*sides, rows, diffuse_heads)
+    if rule is None and ranking and probes == PROBES:
+        diffuse_heads = _wholly_computed(ranking.tiers, q, k, rows)
     ranking = ranking or empty_ranking(q, k)
     selection = Selection(rule, probes, *ranking, diffuse_heads=diffuse_heads)
     selection, mask = grouping.arranged(
@@ -70,6 +74,13 @@ def run_selected(
     return Selected(
         torch.empty_like(q).copy_(out), lse if options.with_lse else None, blocks, order
     )
+
+
+def _wholly_computed(tiers: Tensor, q: Tensor, k: Tensor, block_queries: int) -> Tensor:
+    """(batch, KV heads): those of which a plan leaves nothing out, so that they need no probes."""
+    blocks = count_blocks((q.shape[2], k.shape[2]), (block_queries, TILE))
+    written = tiers.flatten()[: math.prod((*q.shape[:2], *blocks))]
+    return written.view(*k.shape[:2], -1).amax(2) == 0
 
 
 def run_block_mask(

@@ -95,7 +95,7 @@ class Operands:
 
         queries = _rounding.sample_queries(self.q if sample is None else sample, k.shape[1])
         centre, balance = _rounding.centre_and_balance(queries, _rounding.sample_keys(k, live), k)
-        self._centre, self._key_gain = centre, balance.reciprocal()
+        self.centre, self._key_gain = centre, balance.reciprocal()
         rotated = self._rotated(k.where(live[..., None], centre))
         self.k_norm = repeat_heads(rotated.double().norm(dim=3).amax(2)[..., None, None], q)[..., 0]
         self._balance = repeat_heads(balance, q)
@@ -106,7 +106,7 @@ class Operands:
         self.keys = self._packed(rotated, self.values, slice(used))
 
     def _rotated(self, k: Tensor) -> Tensor:
-        return _rounding.rotate((k - self._centre) * self._key_gain)
+        return _rounding.rotate((k - self.centre) * self._key_gain)
 
     def _packed(self, rotated: Tensor, values: _rounding.Values, rows: slice) -> Keys:
         by_tile = in_groups(rotated.mT).movedim(2, 4).contiguous()
@@ -122,9 +122,9 @@ class Operands:
 
         A key that is not live counts as the centre. V's channels keep their scales.
         """
-        centred = (self.k - self._centre).where(self.live[..., None], 0)
+        centred = (self.k - self.centre).where(self.live[..., None], 0)
         k, v = (in_groups(in_groups(x.mT).flatten(3), POOL).mean(4).mT for x in (centred, self.v))
-        k, v = (x.to(self.q.dtype).float() for x in (k + self._centre, v))
+        k, v = (x.to(self.q.dtype).float() for x in (k + self.centre, v))
         values = self.rounding.values(torch.cat([self.v, v], 2), pad(self.live, (0, v.shape[2])))
         return self._packed(self._rotated(k), values, slice(self.v.shape[2], None))
 

@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from .._core.recipes import TILE, sampled_ranks
 from .._core.shapes import repeat_heads
-from .._core.sparsity import POOL, SUSPECTS, TIERS
+from .._core.sparsity import POOL, TIERS
 from ._operands import Operands
 
 # As in csrc/abi/sparse.h.
@@ -67,19 +67,6 @@ def measure(
     blindness = (_SHOWN_SHARE * torch.exp2(-log2_shown.mean(2, keepdim=True))).clamp_min(1)
     of_row = (error / size * blindness[..., None]).nan_to_num(0, math.inf).amax(2)
     return torch.stack([of_head, of_row], 3)
-
-
-def suspects_among(oddness: Tensor) -> Tensor:
-    """The last place in each run that is oddest, in whole numbers up to 511."""
-    queries = oddness.shape[2]
-    run = -(-queries // SUSPECTS)
-    oddness = oddness.nan_to_num(0).clamp(0, 511).long()
-    keys = pad(
-        oddness * queries + torch.arange(queries, device=oddness.device),
-        (0, run * SUSPECTS - queries),
-        value=-1,
-    )
-    return torch.unflatten(keys, 2, (SUSPECTS, run)).amax(3) % queries
 
 
 def limits(errors: Tensor, budget: Tensor) -> Tensor:

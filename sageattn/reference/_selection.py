@@ -9,9 +9,9 @@ from torch.nn.functional import pad
 from .._core.masks import Visibility
 from .._core.recipes import TILE
 from .._core.shapes import repeat_heads
-from .._core.sparsity import COMPUTED, ESTIMATED, POOL, PROBES, TIERS, Selection
+from .._core.sparsity import COMPUTED, ESTIMATED, PROBES, TIERS, Selection
 from .._core.types import Options
-from . import _guard, _operands, _probing
+from . import _guard, _operands, _probing, _scouting
 from ._operands import Operands
 from ._rounding import in_groups
 
@@ -63,7 +63,7 @@ def _choose(operands: Operands, selection: Selection, block_queries: int) -> Ten
     tiers = selection.tiers.flatten()[: math.prod(shape)].view(shape)
     most_shares, suspects, oddness = torch.zeros(()), None, tiers.float()
     if selection.probes == PROBES:
-        most_shares, best_tiles = _scouted(operands, shape[3], block_queries)
+        most_shares, best_tiles = _scouting.scout(operands, selection, block_queries)
     if rule is not None:
         log2_mass = _log2_masses(operands, block_queries)
         visible = is_seen, is_whole, block_queries
@@ -71,7 +71,7 @@ def _choose(operands: Operands, selection: Selection, block_queries: int) -> Ten
         oddness = 256 - 2 * log2_mass
     if selection.probes == PROBES:
         block = torch.arange(q.shape[2], device=q.device) // block_queries
-        suspects = _probing.suspects_among(
+        suspects = _scouting.suspects_among(
             oddness.flatten(2).gather(2, block * shape[3] + best_tiles)
         )
 
@@ -101,21 +101,6 @@ def _log2_masses(operands: Operands, block_queries: int) -> Tensor:
         top = scores.amax(-1, keepdim=True)
         masses.append((top * step)[..., 0] + torch.exp2((scores - top) * step).sum(-1).log2())
     return torch.cat(masses, 2)
-
-
-def _scouted(operands: Operands, tiles: int, block_queries: int) -> tuple[Tensor, Tensor]:
-    """Likewise the largest share that any query gives one of a tile's pools, among all pools.
-
-    Also (batch, heads, queries): the tile of each query's best pool.
-    """
-    most, best = [], []
-    for block in operands.q.split(block_queries, 2):
-        scores, step = operands.scores(block, operands.pools)
-        shares = (scores * step * math.log(2)).flatten(3).softmax(3).nan_to_num(0)
-        of_tiles = in_groups(shares, TILE // POOL).amax(4)
-        most.append(of_tiles.amax(2)[..., :tiles])
-        best.append(of_tiles.argmax(3).clamp_max(tiles - 1))
-    return torch.stack(most, 2), torch.cat(best, 2)
 
 
 def _seen_and_whole(operands: Operands, block_queries: int) -> tuple[Tensor, Tensor]:

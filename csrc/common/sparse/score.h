@@ -1,6 +1,6 @@
 // The two kernels that find how much each block of queries wants each tile.
 #pragma once
-#include "common/sparse/scan.h"
+#include "common/sparse/own_key.h"
 
 namespace sageattn {
 
@@ -17,6 +17,9 @@ struct Scorer {
     const ScanPart part(params, params.q.rows);
     const Work& work = part.work;
     if (is_diffuse(params, work.kv_head)) return;
+    if (params.selection.probes == kProbes && work.first_query < kScannedQueries) {
+      note_tiles_of_keys(params, part);
+    }
     const Scanner<kDim, Recipe, Mma> scanner(params, work,
                                              query_rows(params, params.q, work.batch, work.head),
                                              [&](int row) { return work.first_query + row; });
@@ -92,6 +95,13 @@ class Scout {
     }
     if (has_plan) return;
 
+    UNROLL for (int row = 0; row < kLaneRows; ++row) {
+      const auto [tile, score] =
+          own_key<kDim>(params, work, in_round, work.first_query + lane_row(row));
+      const float share = minimum(power_of_two(score - log2_total[row] - kLog2PoolKeys), 1.0f);
+      if (lane_in_row() != 0 || tile >= uint32_t(params.key_tiles)) continue;
+      atomic_maximum(&demands[tile].most_share, share);
+    }
     scanner.for_each_tile(first, end, [&](int tail_tile, const TileScores& scores) {
       const float share = power_of_two(highest_of_own_tile(scores, log2_total));
       const int tile = (tail_tile - first) * kTailTiles + lane_index();

@@ -128,8 +128,9 @@ SelectionLayout::SelectionLayout(const Format& format, const Sizes& sizes, int64
   const int64_t demand_bytes = query_blocks * tiles * sizeof(Demand);
   const int64_t probe_bytes = probes * tiles * sizeof(ProbedTile),
                 verdict_bytes = probes * sizeof(Verdict);
-  round_heads =
-      std::clamp<int64_t>(kRoundBytes / (demand_bytes + probe_bytes + verdict_bytes), 1, heads);
+  const int64_t key_bytes = probes == kProbes ? sizes.keys * sizeof(uint32_t) : 0;
+  const int64_t head_bytes = demand_bytes + key_bytes + probe_bytes + verdict_bytes;
+  round_heads = std::clamp<int64_t>(kRoundBytes / head_bytes, 1, heads);
   const int64_t row_bytes = format.dim * sizeof(uint16_t);
   estimated = take(heads * query_blocks * tail_tiles * sizeof(uint32_t));
   suspects = take(heads * kSuspects * sizeof(uint32_t));
@@ -137,6 +138,7 @@ SelectionLayout::SelectionLayout(const Format& format, const Sizes& sizes, int64
   key_pools = take(kv_heads * tiles * kTilePools * row_bytes);
   value_pools = take(kv_heads * tiles * kTilePools * row_bytes);
   demands = take(round_heads * demand_bytes);
+  tiles_of_keys = take(round_heads * key_bytes);
   probed_tiles = take(round_heads * probe_bytes);
   verdicts = take(round_heads * verdict_bytes);
 }
@@ -149,6 +151,7 @@ void place_selection(const Format& format, const SelectionLayout& layout, uint8_
   point(selection.key_pools, scratch, layout.key_pools);
   point(selection.value_pools, scratch, layout.value_pools);
   point(selection.demands, scratch, layout.demands);
+  point(selection.tiles_of_keys, scratch, layout.tiles_of_keys);
   point(selection.probed_tiles, scratch, layout.probed_tiles);
   point(selection.verdicts, scratch, layout.verdicts);
   selection.tile_bytes = format.tile_bytes;

@@ -18,7 +18,8 @@ struct SelectionLayout : Parts {
   SelectionLayout(const Format& format, const Sizes& sizes, int64_t probes);
   int64_t query_blocks;  // of one head
   int64_t round_heads;   // whose selection is under way at once
-  int64_t estimated, suspects, query_means, key_pools, value_pools, demands, probed_tiles, verdicts;
+  int64_t estimated, suspects, query_means, key_pools, value_pools, demands, tiles_of_keys,
+      probed_tiles, verdicts;
 };
 
 // `selection` has the caller's tensors and its number of probes. This gives it the rest.

@@ -71,6 +71,9 @@ def test_a_diffuse_head_is_neither_regrouped_nor_estimated(device):
     assert density(result)[0, 0] == 1 > density(result)[0, 1]
     assert [x.diff().eq(1).all(2).tolist() for x in result.order] == [[[True, False]]] * 2
     assert torch.equal(result.out[:, 0], cases.attend(q, k, v, "fast")[0][:, 0])
+    _, plan = sparse_sageattn(q, k, v, regroup=True, precision="fast", return_plan=True)
+    again = attend(q, k, v, "fast", plan=plan)
+    assert torch.equal(again.out[:, 0], result.out[:, 0]) and density(again)[0, 1] < 1
 
 
 @pytest.mark.parametrize("share", [1, 0.05])
@@ -82,6 +85,19 @@ def test_queries_that_each_need_a_key_that_no_pool_reveals(device, share):
     k[..., 2:] += 4 * own
     q[:, :, : int(share * tokens), 2:] += 36 * own[:, :, : int(share * tokens)]
     assert_no_ruined_rows(attend(q, k, v, "accurate", regroup=True).out, q, k, v)
+
+
+@pytest.mark.parametrize(("queries", "sign"), [(2048, 1), (1100, -1)])
+def test_a_few_queries_keep_the_keys_of_their_own_tokens(device, queries, sign):
+    """Those keys lie far away on the circle, and nothing else tells these queries from the rest."""
+    q, k, v = smooth(device, queries, 2048, heads=2, kv_heads=1)
+    own = normalize(cases.gaussian(device, 4, 1, 62, heads=1, seed=1)[0], dim=-1)
+    few_queries, few_keys = q[:, :, -901::300], k[:, :, -901::300]
+    few_queries[..., 2:], few_keys[..., 2:] = 12 * own, 14 * own
+    few_queries[..., :2] = -few_keys[..., :2]
+    result = attend(sign * q, k, v, "accurate", regroup=True, sm_scale=sign / 8)
+    assert density(result).max() < 0.85
+    assert_no_ruined_rows(result.out, q, k, v)
 
 
 @pytest.mark.parametrize("strays", [3, 40])
