@@ -30,7 +30,7 @@ def checked(blocks: Tensor, size: Any, q: Tensor, k: Tensor) -> tuple[Tensor, Bl
 
 
 def _checked_size(size: Any) -> BlockSize:
-    pair = tuple(size) if isinstance(size, tuple | list) else (size, size)
+    pair = tuple(size) if isinstance(size, (tuple, list)) else (size, size)
     if not all(checks.is_integer(side) for side in pair):
         raise TypeError(f"block_size must be an integer or a pair (queries, keys); got {size!r}")
     for known in _SIZES:

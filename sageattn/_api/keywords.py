@@ -96,7 +96,7 @@ def _scale(scale: float | None, given: dict[str, Any]) -> float | None:
 
 
 def _check_is_off(name: str, value: object) -> None:
-    is_number = isinstance(value, int | float)
+    is_number = isinstance(value, (int, float))
     if value is not None and not (is_number and value == 0):
         got = value if is_number else f"a {type(value).__name__}"
         raise NotImplementedError(

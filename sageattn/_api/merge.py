@@ -63,7 +63,7 @@ def merge_attention_states(
 
 def _check_parts(name: str, parts: Any, dtypes: tuple[torch.dtype, ...]) -> None:
     is_stack = isinstance(parts, Tensor) and parts.dim() > 0
-    if not is_stack and not isinstance(parts, tuple | list):
+    if not is_stack and not isinstance(parts, (tuple, list)):
         raise TypeError(f"{name} must be a list of tensors, or a stack; got {type(parts).__name__}")
     if len(parts) == 0:
         raise ValueError(f"{name} must have at least one part")

@@ -196,7 +196,7 @@ def _checked_per_head(name: str, share: Any, q: Tensor) -> Share:
         if shapes.broadcast((heads,), share.shape) != (heads,):
             raise ValueError(f"{name} must have 1 or {heads} entries; got {tuple(share.shape)}")
         return share.expand(heads)
-    if isinstance(share, tuple | list):
+    if isinstance(share, (tuple, list)):
         if len(share) != heads:
             raise ValueError(
                 f"{name} must have an entry for each of {heads} heads; got {len(share)}"
@@ -225,7 +225,7 @@ def _checked_order(regroup: Any, q: Tensor, k: Tensor) -> TokenOrder | None:
 def _checked_ends(name: str, ranges: Any, length: int) -> list[int]:
     if ranges is None:
         return []
-    if not isinstance(ranges, tuple | list) or not all(_is_range(each) for each in ranges):
+    if not isinstance(ranges, (tuple, list)) or not all(_is_range(each) for each in ranges):
         raise TypeError(f"{name} must be a list of integer pairs (start, stop); got {ranges!r}")
     for start, stop in ranges:
         if not 0 <= start <= stop <= length:
@@ -234,5 +234,5 @@ def _checked_ends(name: str, ranges: Any, length: int) -> list[int]:
 
 
 def _is_range(each: Any) -> bool:
-    is_pair = isinstance(each, tuple | list) and len(each) == 2
+    is_pair = isinstance(each, (tuple, list)) and len(each) == 2
     return is_pair and checks.is_integer(each[0]) and checks.is_integer(each[1])

@@ -203,13 +203,14 @@ def probability(name: str, value: object) -> float:
 
 
 def is_integer(value: object) -> bool:
-    return isinstance(value, int | torch.SymInt | numbers.Integral) and not isinstance(value, bool)
+    # Here and elsewhere a tuple, because torch 2.9 cannot compile a union of types.
+    return isinstance(value, (int, torch.SymInt, numbers.Integral)) and not isinstance(value, bool)
 
 
 def window(window_size: Any) -> tuple[int, int]:
     if window_size is None or (isinstance(window_size, tuple) and window_size == NO_WINDOW):
         return NO_WINDOW
-    if not isinstance(window_size, tuple | list) or len(window_size) != 2:
+    if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
         raise TypeError(f"window_size must be a pair (left, right) or None; got {window_size!r}")
     return _window_side(window_size[0]), _window_side(window_size[1])
 

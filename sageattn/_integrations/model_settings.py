@@ -97,7 +97,7 @@ class ModelSettings(NamedTuple):
 
 
 def _checked_steps(steps: Any) -> tuple[float, float]:
-    if not (isinstance(steps, tuple | list) and len(steps) == 2):
+    if not (isinstance(steps, (tuple, list)) and len(steps) == 2):
         raise TypeError(f"sparse_steps must be two fractions (start, end); got {steps!r}")
     start, end = (checks.probability("sparse_steps", each) for each in steps)
     if start >= end:

@@ -14,7 +14,7 @@ from ._rounding import TINY
 
 # As in csrc/abi/sparse.h and csrc/common/sparse/split.h.
 _SKETCH_DIM, _HELD_OUT, _DIFFUSE_SHARE = 16, 6, 0.6
-_ROUNDS, _BINS = 4, 256
+_ROUNDS, _BINS, _SAMPLED = 4, 256, 128
 
 
 def regrouped(
@@ -101,7 +101,8 @@ def _halved(side: Grouping, sketches: Tensor, block: int, pool: int) -> Tensor:
 
 def _split(sketches: Tensor, at_place: Tensor, first: Tensor, left: Tensor, count: Tensor) -> None:
     """In each node, move the `left` rows that lie lowest along its direction to its start."""
-    sample = sketches[at_place[first[:, None] + sampled_ranks(count[:, None], first.device)]]
+    ranks = sampled_ranks(count[:, None], first.device)[:, :: SAMPLE // _SAMPLED]
+    sample = sketches[at_place[first[:, None] + ranks]]
     mean = sample.mean(1, keepdim=True)
     direction = _direction(sample - mean)
 
@@ -118,9 +119,9 @@ def _split(sketches: Tensor, at_place: Tensor, first: Tensor, left: Tensor, coun
 
 def _direction(centred: Tensor) -> Tensor:
     """From one half to the other, by two-means, in units of the sample's mean distance along it."""
-    apart = centred[:, SAMPLE // 2, None]
+    apart = centred[:, _SAMPLED // 2, None]
     for _ in range(_ROUNDS - 1):
         unit = apart / apart.abs().amax(2, keepdim=True).clamp_min(TINY)
-        apart = torch.where(unit @ centred.mT > 0, 1.0, -1.0).to(centred) / SAMPLE @ centred
+        apart = torch.where(unit @ centred.mT > 0, 1.0, -1.0).to(centred) / _SAMPLED @ centred
     unit = apart / apart.abs().amax(2, keepdim=True).clamp_min(TINY)
     return (unit / (unit @ apart.mT))[:, 0]

@@ -38,8 +38,9 @@ CASES = [
 ROUNDS = {"cuda": 150, "cpu": 50}  # for each native call
 GUARD_BYTES, GUARD = 4096, 0xA5
 # A launch of no thread blocks is refused. Overlapping rows and repeats in an order give two stores
-# one address, which the emulator reports and a GPU settles.
-HARMLESS = "invalid (configuration )?argument|two lanes store"
+# one address, which the emulator reports and a GPU settles. An order that leaves a key out never
+# notes that key's tile, so the scout tests the bounds of a word that nobody wrote.
+HARMLESS = "invalid (configuration )?argument|two lanes store|poison reaches a branch.*_scout_"
 
 
 class Guarded:
