@@ -16,9 +16,9 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 from transformers import AutoModel, AutoTokenizer
 
 from capture_activations import QKV, frames_of, photograph, record
-from sageattn._core.masks import Visibility
+from sageattn._core.types import Options
 from sageattn.reference import _guard
-from sageattn.reference._operands import ROUNDINGS, Operands
+from sageattn.reference._operands import of_call
 
 RECIPES = ("fast", "fast_int8", "accurate", "fp8")
 
@@ -40,8 +40,7 @@ def models(clips: list[str]) -> Iterator[tuple[str, list[QKV], bool]]:
 def trips(layer: QKV, is_causal: bool) -> list[int]:
     q, k, v = (x.bfloat16() for x in layer)
     out = sdpa(q.float(), k.float(), v.float(), is_causal=is_causal)
-    visibility, scale = Visibility(q.shape[2], k.shape[2], is_causal), q.shape[3] ** -0.5
-    operands = (Operands(ROUNDINGS[name], q, k, v, scale, visibility) for name in RECIPES)
+    operands = (of_call(name, q, k, v, None, Options(is_causal)) for name in RECIPES)
     return [int(_guard.failures(each, out, out[..., 0]).any(2).sum()) for each in operands]
 
 

@@ -1,6 +1,5 @@
 """Running a sparse plan, on the kernels or the reference. Tensors are regular, 4-D and HND."""
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -9,8 +8,15 @@ from torch import Tensor
 from .._core import grouping, watch
 from .._core.grouping import Order, Ranges
 from .._core.masks import without_repeats
-from .._core.recipes import TILE
-from .._core.sparsity import PROBES, BlockSize, Ranking, Selection, count_blocks, empty_ranking
+from .._core.sparsity import (
+    PROBES,
+    BlockSize,
+    Ranking,
+    Selection,
+    count_blocks,
+    empty_ranking,
+    written_tiers,
+)
 from .._core.types import Options, Plan, Result
 from ..reference import _regrouping, _selection
 from .native import sparse as native
@@ -78,9 +84,7 @@ def run_selected(
 
 def _wholly_computed(tiers: Tensor, q: Tensor, k: Tensor, block_queries: int) -> Tensor:
     """(batch, KV heads): those of which a plan leaves nothing out, so that they need no probes."""
-    blocks = count_blocks((q.shape[2], k.shape[2]), (block_queries, TILE))
-    written = tiers.flatten()[: math.prod((*q.shape[:2], *blocks))]
-    return written.view(*k.shape[:2], -1).amax(2) == 0
+    return written_tiers(tiers, q, k, block_queries).view(*k.shape[:2], -1).amax(2) == 0
 
 
 def run_block_mask(

@@ -43,6 +43,12 @@ def empty_ranking(q: Tensor, k: Tensor) -> Ranking:
     return Ranking(tiers, q.new_empty((*q.shape[:2], 4), dtype=torch.float32))
 
 
+def written_tiers(tiers: Tensor, q: Tensor, k: Tensor, block_queries: int) -> Tensor:
+    """The view of a ranking's tiers that a kernel with such blocks uses."""
+    shape = *q.shape[:2], *count_blocks((q.shape[2], k.shape[2]), (block_queries, TILE))
+    return tiers.flatten()[: math.prod(shape)].view(shape)
+
+
 class Selection(NamedTuple):
     """How to choose key blocks. All are contiguous."""
 

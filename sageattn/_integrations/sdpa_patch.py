@@ -35,6 +35,7 @@ class Checked(NamedTuple):
     enable_gqa: bool
     tensors: checks.Signature
     needs_gradients: bool
+    is_traced: bool
 
 
 @functools.cache  # one function for each setting, so that compiled code knows it again
@@ -91,11 +92,11 @@ def checked(
         q, k, v, mask = checks.inputs(q, k, v, mask)
     except (TypeError, ValueError, NotImplementedError):
         return _IS_UNUSUAL
-    tensors = checks.signature(q, k, v, mask)
-    if not (_is_valid if tracing.is_traced(q) else _is_known_valid)(tensors, is_causal, enable_gqa):
+    is_traced, tensors = tracing.is_traced(q), checks.signature(q, k, v, mask)
+    if not (_is_valid if is_traced else _is_known_valid)(tensors, is_causal, enable_gqa):
         return _IS_UNUSUAL
     needs_gradients = tracing.needs_gradients(q, k, v, mask, "auto")
-    return Checked(q, k, v, mask, options, enable_gqa, tensors, needs_gradients)
+    return Checked(q, k, v, mask, options, enable_gqa, tensors, needs_gradients, is_traced)
 
 
 def leave_to_torch(reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
@@ -107,13 +108,11 @@ def _run_if_ours(
     call: Checked, auto_precision: str | None, auto_sparse: str | None
 ) -> Tensor | str:
     """The output, or why torch should get the call as it came."""
-    q, k, v, mask, options, enable_gqa, tensors, needs_gradients = call
+    q, k, v, mask, options, enable_gqa, tensors, needs_gradients, is_traced = call
     if auto_precision or auto_sparse:
         options = options._replace(auto_precision=auto_precision, auto_sparse=auto_sparse)
     # Planning also gives the notice, if gradients or dropout cost a gain.
-    route = (
-        None if tracing.is_traced(q) else dispatch.route(tensors, "HND", options, needs_gradients)
-    )
+    route = None if is_traced else dispatch.route(tensors, "HND", options, needs_gradients)
     if route and route.sdpa_layout and (enable_gqa or not route.sdpa_layout.is_grouped):
         return route.plan.reason
     if needs_gradients or options.dropout_p:

@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 from .._core.masks import Visibility
 from .._core.recipes import TILE
 from .._core.shapes import repeat_heads
-from .._core.sparsity import COMPUTED, ESTIMATED, PROBES, TIERS, Selection
+from .._core.sparsity import COMPUTED, ESTIMATED, PROBES, TIERS, Selection, written_tiers
 from .._core.types import Options
 from . import _guard, _operands, _probing, _scouting
 from ._operands import Operands
@@ -59,8 +59,7 @@ def _choose(operands: Operands, selection: Selection, block_queries: int) -> Ten
     """The block map. With a rule, it also writes the selection's tiers and its heads' plans."""
     q, rule, plans = operands.q, selection.rule, selection.head_plans
     is_seen, is_whole = _seen_and_whole(operands, block_queries)
-    shape = *q.shape[:2], *is_seen.shape[-2:]
-    tiers = selection.tiers.flatten()[: math.prod(shape)].view(shape)
+    tiers = written_tiers(selection.tiers, q, operands.k, block_queries)
     most_shares, suspects, oddness = torch.zeros(()), None, tiers.float()
     if selection.probes == PROBES:
         most_shares, best_tiles = _scouting.scout(operands, selection, block_queries)
@@ -72,7 +71,7 @@ def _choose(operands: Operands, selection: Selection, block_queries: int) -> Ten
     if selection.probes == PROBES:
         block = torch.arange(q.shape[2], device=q.device) // block_queries
         suspects = _scouting.suspects_among(
-            oddness.flatten(2).gather(2, block * shape[3] + best_tiles)
+            oddness.flatten(2).gather(2, block * tiers.shape[3] + best_tiles)
         )
 
     last = plans.new_zeros(q.shape[:2])
