@@ -12,8 +12,7 @@ ROOT = Path(__file__).resolve().parent
 sys.path.insert(0, str(ROOT / "scripts"))
 
 from native_build.errors import BuildError  # noqa: E402
-from native_build.pipeline import build, prebuilt_folder  # noqa: E402
-from native_build.systems import WINDOWS  # noqa: E402
+from native_build.pipeline import build  # noqa: E402
 
 
 class NativeDistribution(Distribution):
@@ -41,8 +40,6 @@ class AnyPythonWheel(bdist_wheel):
     def get_tag(self) -> tuple[str, str, str]:
         # The library uses no Python C API, so one wheel serves every interpreter.
         _, _, platform = super().get_tag()
-        if (prebuilt := prebuilt_folder(ROOT)) and (prebuilt / WINDOWS.library).exists():
-            platform = "win_amd64"
         return "py3", "none", platform
 
 

@@ -7,11 +7,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from audit import MANYLINUX, audit
+from audit import audit
 from native_build import pipeline
 from native_build.errors import BuildError
 from native_build.ninja_file import Job
-from native_build.systems import LINUX, WINDOWS, System
+from native_build.systems import SYSTEMS, WINDOWS, System
 from native_build.targets import TARGETS
 from native_build.torch_headers import fetch_oldest_headers
 from node_pack import pack_nodes
@@ -34,7 +34,7 @@ def compile_for(system: System, toolchain: Toolchain) -> Path:
     job = Job(kernels, system, cxx, torch, STATE / "objects")
     folder = ROOT / STATE / system.name
     pipeline.run(job, ROOT, folder, pipeline.is_strict(default=True))
-    if system == LINUX:  # conda's g++ points whatever it links at its own folder.
+    if system != WINDOWS:  # conda's g++ points whatever it links at its own folder.
         run("patchelf", "--remove-rpath", folder / system.library)
     return folder
 
@@ -49,19 +49,18 @@ def package(project: Path, scratch: Path, **variables: str) -> tuple[Path, Path]
 def release(scratch: Path) -> Path:
     """Returns a new folder with the release's files."""
     toolchain = Toolchain(ROOT / STATE / "toolchain")
-    linux, windows = compile_for(LINUX, toolchain), compile_for(WINDOWS, toolchain)
     files = scratch / "dist"
     files.mkdir()
 
-    sdist, wheel = package(ROOT, scratch, SAGEATTN_PREBUILT=str(linux))
-    shutil.copy(sdist, files)
-    # Refuses a library that needs more than manylinux offers.
-    repair = ["auditwheel", "repair", "--exclude=libtorch_cpu.so", f"--plat={MANYLINUX}"]
-    run(*repair, "--only-plat", "-w", files, wheel)
-    shutil.copy(package(ROOT, scratch, SAGEATTN_PREBUILT=str(windows))[1], files)
-    for wheel in sorted(files.glob("*.whl")):
+    for system in SYSTEMS:
+        native = compile_for(system, toolchain)
+        # The second variable is how a cross build names its wheel's platform to setuptools.
+        variables = {"SAGEATTN_PREBUILT": str(native), "_PYTHON_HOST_PLATFORM": system.tag}
+        sdist, wheel = package(ROOT, scratch, **variables)
         audit(wheel)
+        shutil.copy(wheel, files)
         pack_nodes(wheel, files)
+    shutil.copy(sdist, files)
 
     for recipe in ROOT.glob("wheels/*/pyproject.toml"):
         shutil.copy(package(recipe.parent, scratch)[1], files)

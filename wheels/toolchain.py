@@ -4,7 +4,7 @@ from pathlib import Path
 
 import conda
 from native_build.errors import BuildError
-from native_build.systems import WINDOWS, System
+from native_build.systems import LINUX, WINDOWS, System
 from native_build.targets import Target
 from native_build.toolchain import Compiler, cxx_of, probe
 
@@ -12,6 +12,8 @@ _PACKAGES = [
     "cuda-nvcc-impl==12.9.86",  # The last CUDA 12: CUDA 13's kernels need driver 580.
     "gxx_impl_linux-64==13.4.0",
     "sysroot_linux-64==2.28",  # The glibc of manylinux_2_28.
+    "gxx_impl_linux-aarch64==14.3.0",
+    "sysroot_linux-aarch64==2.28",
     "gxx_impl_win-64==15.2.0",  # A MinGW that allocates from the UCRT, as torch does.
     "clang-22==22.1.5",
     "lld==22.1.6",
@@ -22,13 +24,12 @@ _PACKAGES = [
 class Toolchain:
     def __init__(self, folder: Path) -> None:
         self.programs = conda.install(folder, _PACKAGES) / "bin"
-        self.linux_cxx = str(self.programs / "x86_64-conda-linux-gnu-g++")
+        self.linux_cxx = str(self.programs / f"{LINUX.triple}-g++")
 
     def cxx(self, system: System) -> Compiler:
         """With a static C++ runtime: the user's is older than ours, or on Windows absent."""
-        if system == WINDOWS:
-            return cxx_of(str(self.programs / "x86_64-w64-mingw32-g++"), "-static", "-s")
-        return cxx_of(self.linux_cxx, "-static-libstdc++", "-s")
+        static = "-static" if system == WINDOWS else "-static-libstdc++"
+        return cxx_of(str(self.programs / f"{system.triple}-g++"), static, "-s")
 
     def kernel_compiler(self, target: Target) -> Compiler:
         name, *options = ["clang-22"] if target.is_amd else ["nvcc", "-ccbin", self.linux_cxx]

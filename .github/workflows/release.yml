@@ -18,8 +18,8 @@ jobs:
           python-version: "3.12"
       - run: scripts/release
       - run: sudo apt-get update && sudo apt-get install --yes --no-install-recommends wine wine64
-      # The next job covers Linux, whose CUDA torches would fill this runner's disk.
-      - run: scripts/check_release -k "test_recipes or test_windows"
+      # The next job covers x86-64 Linux, whose CUDA torches would fill this runner's disk.
+      - run: scripts/check_release -k "test_recipes or test_windows or test_arm"
       - uses: actions/upload-artifact@v6
         with:
           name: dist
@@ -29,13 +29,14 @@ jobs:
           name: native
           path: |
             build/release/linux
+            build/release/linux-aarch64
             build/release/windows
 
   cibuildwheel:
     needs: build
     strategy:
       matrix:
-        runner: [ubuntu-24.04, windows-2022]
+        runner: [ubuntu-24.04, ubuntu-24.04-arm, windows-2022]
     runs-on: ${{ matrix.runner }}
     steps:
       - uses: actions/checkout@v5

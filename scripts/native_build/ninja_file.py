@@ -122,11 +122,11 @@ def _kernel_step(job: Job, target: Target, unit: Unit) -> str:
 def _host_steps(job: Job, sources: list[Path]) -> list[str]:
     objects = {source: f"{job.library.parent}/{source.stem}.o" for source in sources}
     steps = [f"build {objects[source]}: compile_host {source}" for source in sources]
-    link = f"build {job.library}: link_{job.system.name} {' '.join(objects.values())}"
+    inputs = " ".join(objects.values())
     if job.system == WINDOWS:
-        return [*steps, link]
+        return [*steps, f"build {job.library}: link_windows {inputs}"]
     stub = job.library.with_name("libtorch_cpu.so")
-    return [*steps, f"build {stub}: stub_torch", f"{link} {stub}"]
+    return [*steps, f"build {stub}: stub_torch", f"build {job.library}: link_linux {inputs} {stub}"]
 
 
 def _quote(*words: str) -> str:

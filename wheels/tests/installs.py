@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import conda
+from native_build.systems import LINUX_ARM
 
 ROOT = Path(__file__).resolve().parents[2]
 TOOLCHAIN = ROOT / "build/release/toolchain"
 LINUX_WHEEL = "sageattn-*-py3-none-manylinux_2_28_x86_64.whl"
+ARM_WHEEL = "sageattn-*-py3-none-manylinux_2_28_aarch64.whl"
 WINDOWS_WHEEL = "sageattn-*-py3-none-win_amd64.whl"
 SDIST = "sageattn-*.tar.gz"
 OLDEST, NEWEST = ("3.10", "torch==2.9.1"), ("3.13", "torch")
@@ -70,6 +72,19 @@ def linux_python(folder, version, *requirements):
     python = conda.install(folder, [f"python={version}"]) / "bin/python"
     _uv_install("--python", python, "pip", *requirements)
     return Python(folder, [python], {"PATH": str(python.parent)})
+
+
+def arm_python(folder, version, *requirements):
+    """Under qemu, on the release's sysroot, whose glibc is the oldest that the wheel allows."""
+    qemu = conda.install(folder / "qemu", ["qemu-execve-aarch64"]) / "bin/qemu-execve-aarch64"
+    packages = [f"python={version}", "libstdcxx"]  # torch expects the system to have the second.
+    prefix = conda.install(folder / "python", packages, platform="linux-aarch64")
+    target = ["--python-platform=aarch64-manylinux_2_28", f"--python-version={version}"]
+    site = prefix / f"lib/python{version}/site-packages"
+    _uv_install(*target, "--only-binary=:all:", "--target", site, "pip", *requirements)
+    sysroot = TOOLCHAIN / LINUX_ARM.triple / "sysroot"
+    options = ["-L", sysroot, "-E", f"LD_LIBRARY_PATH={prefix}/lib", "-cpu", "neoverse-n1"]
+    return Python(folder, [qemu, *options, prefix / "bin/python"], {})
 
 
 def windows_python(folder, version, *requirements):

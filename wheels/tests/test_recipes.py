@@ -7,14 +7,14 @@ import zipfile
 import pytest
 
 from audit import MOST_BYTES, audit
-from installs import LINUX_WHEEL, ROOT, TOOLCHAIN, WINDOWS_WHEEL, released
+from installs import ARM_WHEEL, LINUX_WHEEL, ROOT, TOOLCHAIN, WINDOWS_WHEEL, released
 from native_build.errors import BuildError
 from native_build.ninja_file import code_objects
-from native_build.systems import LINUX, WINDOWS
+from native_build.systems import LINUX, LINUX_ARM, WINDOWS
 from native_build.targets import TARGETS
 from toolchain import Toolchain
 
-WHEELS = {LINUX: LINUX_WHEEL, WINDOWS: WINDOWS_WHEEL}
+WHEELS = {LINUX: LINUX_WHEEL, LINUX_ARM: ARM_WHEEL, WINDOWS: WINDOWS_WHEEL}
 each_system = pytest.mark.parametrize("system", WHEELS, ids=lambda system: system.name)
 
 
@@ -54,6 +54,7 @@ def test_a_large_wheel_fails(tmp_path):
         (LINUX, "libcuda.so.1", "cuInit", "links libcuda.so.1"),
         (LINUX, "libtorch_cpu.so", "PyErr_Clear", "imports PyErr_Clear"),
         (LINUX, "libtorch_cpu.so", "_ZN2at4initEv", "(?s)imports _ZN2at.*torch-abi-audit rejects"),
+        (LINUX_ARM, "libtorch_cpu.so", "_ZN2at4initEv", "(?s)imports _ZN2at.*abi-audit rejects"),
         (WINDOWS, "amdhip64.dll", "hipInit", "links amdhip64.dll"),
         (WINDOWS, "python3.dll", "PyErr_Clear", "links python3.dll"),
         (WINDOWS, "torch_cpu.dll", "_ZN2at4initEv", "imports _ZN2at"),
@@ -70,11 +71,41 @@ def test_a_forbidden_import_fails(tmp_path, system, dependency, symbol, fault):
 
 
 @pytest.mark.parametrize(
-    ("system", "tag"), [("linux", "manylinux_x86_64"), ("windows", "win_amd64")]
+    ("compiled_for", "options", "fault"),
+    [
+        (LINUX, [], "compiled for EM_X86_64"),
+        (LINUX_ARM, ["-Wl,-z,max-page-size=4096"], "not aligned for pages of 65,536"),
+    ],
 )
-def test_cibuildwheel_accepts_its_settings(system, tag):
-    command = ["cibuildwheel", f"--platform={system}", "--print-build-identifiers"]
-    builds = subprocess.check_output(command, cwd=ROOT, text=True).split()
+def test_a_library_that_an_arm_machine_cannot_load_fails(tmp_path, compiled_for, options, fault):
+    source = '#include <cstdio>\nvoid call() { puts(""); }'
+    library = compile_library(compiled_for, tmp_path / LINUX_ARM.library, source, *options)
+    with pytest.raises(BuildError, match=fault):
+        audit(altered_wheel(LINUX_ARM, tmp_path, library.name, library.read_bytes()))
+
+
+@pytest.mark.parametrize("system", [LINUX, LINUX_ARM], ids=lambda system: system.name)
+def test_a_symbol_of_a_later_glibc_fails(tmp_path, system):
+    (tmp_path / "versions").write_text("GLIBC_2.34 { later; };")
+    options = ["-Wl,-soname,libdl.so.2", f"-Wl,--version-script={tmp_path}/versions"]
+    glibc = compile_library(system, tmp_path / "glibc.so", 'extern "C" void later() {}', *options)
+    source = 'extern "C" void later(); void call() { later(); }'
+    library = compile_library(system, tmp_path / system.library, source, glibc)
+    with pytest.raises(BuildError, match="need manylinux_2_34"):
+        audit(altered_wheel(system, tmp_path, library.name, library.read_bytes()))
+
+
+@pytest.mark.parametrize(
+    ("system", "processor", "tag"),
+    [
+        ("linux", "x86_64", "manylinux_x86_64"),
+        ("linux", "aarch64", "manylinux_aarch64"),
+        ("windows", "AMD64", "win_amd64"),
+    ],
+)
+def test_cibuildwheel_accepts_its_settings(system, processor, tag):
+    options = [f"--platform={system}", f"--archs={processor}", "--print-build-identifiers"]
+    builds = subprocess.check_output(["cibuildwheel", *options], cwd=ROOT, text=True).split()
     assert builds == [f"cp310-{tag}", f"cp313-{tag}"]
 
 
