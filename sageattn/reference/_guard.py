@@ -120,7 +120,9 @@ def _unserved_size(operands: Operands) -> Tensor:
     """0, or the size that some row of V needs, given its scales, and lacks."""
     _, channel_scale, row_scale, _ = operands.values
     least = operands.rounding.least_value * channel_scale.double().sum(3)
-    least = least if row_scale is None else least * row_scale[:, :, 0]
+    if row_scale is not None:
+        least = least * row_scale[:, :, 0]
+        least = least.masked_fill(row_scale[:, :, 0] > _rounding.MOST_ROW_SCALE, math.inf)
     sizes = operands.v.double().abs().sum(3)
     of_tiles = operands.rounding.least_value_share * in_groups(sizes).sum(3)
     least = torch.fmax(least, of_tiles.repeat_interleave(TILE, 2)[..., : sizes.shape[2]])

@@ -53,6 +53,10 @@ ROUNDINGS = {  # by the name of their recipe
         _rounding.to_int8, _rounding.int8_values, _rounding.exponentials, least_value=8
     ),
     "accurate": _ACCURATE,
+    # It leaves out that kernels round the sums of each 64 keys, by about 0.03%.
+    "accurate_fp16_sums": _ACCURATE._replace(
+        values=lambda v, _: _rounding.float_values(v, torch.float16, 8), least_value=2**-11
+    ),
     "fp8": _ACCURATE._replace(scores=_rounding.to_e4m3),
     "exact": Rounding(
         lambda x, dims: (x, torch.ones_like(x.amax(dims, keepdim=True))),
@@ -167,10 +171,10 @@ class Operands:
         total = sums = torch.zeros(())
         for keys, p, top in parts:
             p = (p * torch.exp2(top - row_top[..., None])).flatten(-2)[..., : keys.values.shape[2]]
-            total = total + p.sum(-1, keepdim=True)
+            terms = p
             if keys.row_scale is not None:
-                p = _rounding.unsigned_bytes(p * keys.row_scale)
-            sums = sums + p @ keys.values
+                p, terms = _rounding.unsigned_bytes(p, keys.row_scale, q.shape[3])
+            total, sums = total + terms.sum(-1, keepdim=True), sums + p @ keys.values
         lse = (row_top + total.log2()) * math.log(2) + self._shift[..., rows, :] + peak
         is_empty, (_, channel_scale, _, centre) = total == 0, self.values
         out = sums / total.masked_fill(is_empty, 1) * repeat_heads(channel_scale, q)

@@ -47,8 +47,9 @@ Kernels load_kernels(Gpu& gpu, int target, const Format& format) {
   }
   if (!format.is_exact) {
     kernels.pack = load("pack_" + recipe);
-    kernels.statistics = load("statistics"), kernels.queries = load("queries_" + recipe);
+    kernels.statistics = load("statistics");
     const std::string keys = format.key_type == Number::kInt8 ? "int8" : "e4m3";
+    kernels.queries = load("queries_" + (format.value_type == Number::kE4m3 ? recipe : keys));
     kernels.project = load("project"), kernels.sketch = load("sketch");
     kernels.split = load("split"), kernels.pool = load("pool");
     kernels.score = load("score_" + keys), kernels.scout = load("scout_" + keys);

@@ -35,8 +35,9 @@ struct Family {
   std::vector<Row> rows;
 };
 
-// The host lists E4M3 for every target. Loading its kernels fails where they were not built.
+// The host lists every row of a family. Loading its kernels fails where they were not built.
 #define SAGEATTN_IF_E4M3(...) __VA_ARGS__
+#define SAGEATTN_IF_GEFORCE(...) __VA_ARGS__
 #define ROW(number, name, Recipe, Loop)                                                          \
   {number,                                                                                       \
    {make_format<64, Recipe, Loop, kIsAmd>(#name), make_format<128, Recipe, Loop, kIsAmd>(#name), \

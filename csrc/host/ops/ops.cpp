@@ -63,6 +63,11 @@ int64_t block_queries(int64_t target, int64_t recipe, int64_t head_dim) {
   return format_of(checked_variant(target, recipe), head_dim).block_queries;
 }
 
+int64_t driver_version(int64_t target, int64_t gpu) {
+  require(0 <= gpu && gpu <= INT8_MAX, "no such GPU");
+  return Gpu::at(vendor_of(checked_target(target)), gpu).driver_version();
+}
+
 int64_t regroup_bytes(TorchTensor q, TorchTensor k) {
   return Call(q, k, {}, {Variant::kPtx, 0}).regroup_bytes();  // any variant gives the same
 }
@@ -160,6 +165,7 @@ STABLE_TORCH_LIBRARY(sageattn, library) {
       "Tensor(a!) out, Tensor(b!)? lse, Tensor(c!) counter, " GUARDED
       ", bool has_few_keys=False) -> ()");
   library.def("_block_queries(int target, int recipe, int head_dim) -> int");
+  library.def("_driver_version(int target, int gpu) -> int");
   library.def("_regroup_bytes(Tensor q, Tensor k) -> int");
   library.def(
       "_regroup(Tensor q, Tensor(a!) query_order, Tensor query_spans, Tensor k, "
@@ -196,6 +202,7 @@ STABLE_TORCH_LIBRARY(sageattn, library) {
 STABLE_TORCH_LIBRARY_IMPL(sageattn, CompositeExplicitAutograd, library) {
   library.impl("_scratch_bytes", guarded<TORCH_BOX(&scratch_bytes)>);
   library.impl("_block_queries", guarded<TORCH_BOX(&block_queries)>);
+  library.impl("_driver_version", guarded<TORCH_BOX(&driver_version)>);
   library.impl("_regroup_bytes", guarded<TORCH_BOX(&regroup_bytes)>);
   library.impl("_selection_bytes", guarded<TORCH_BOX(&selection_bytes)>);
 }

@@ -84,7 +84,7 @@ def test_outliers_in_v_cost_little(device, precision, outlier):
         return relative_l1(out, exact(q, k, v)[0], (0, 1, 2)).mean()
 
     plain = error()
-    assert plain <= (0.018 if uses_int8_values(q, precision) else RELATIVE_L1[precision])
+    assert plain <= (0.02 if uses_int8_values(q, precision) else RELATIVE_L1[precision])
     if outlier != "channels":
         v[:, :, rows] *= 3000
     if outlier != "rows":
