@@ -38,9 +38,13 @@ def obstacle(hardware: Hardware, problem: Problem) -> str | None:
     return None
 
 
+def has_many_queries(q: Shape) -> bool:
+    return q[1] > _DECODE_QUERIES
+
+
 def is_prefill(problem: Problem) -> bool:
     """Whether the mainloop serves the call, rather than the split-KV kernel."""
-    return problem.q[1] > _DECODE_QUERIES and problem.q[3] <= MAX_HEAD_DIM
+    return has_many_queries(problem.q) and problem.q[3] <= MAX_HEAD_DIM
 
 
 def splits(hardware: Hardware, problem: Problem, window_left: int) -> int:
