@@ -10,6 +10,7 @@ from ._api.merge import merge_attention_states
 from ._api.sparse import sparse_sageattn
 from ._api.two_calls import attend, quantize
 from ._api.varlen import sageattn_varlen
+from ._core import version as _version
 from ._core.watch import watch_guard
 from ._integrations.enable import disable, enable, register
 from ._integrations.report import Report
@@ -36,6 +37,6 @@ __all__ = [
     "sparse_sageattn",
     "watch_guard",
 ]
-__version__ = "0.1.0"
+__version__ = _version.VERSION
 
 _start_report()

@@ -86,7 +86,7 @@ def try_mending(_shape: Shape, _dtype: torch.dtype, device: str) -> Outcome:
     """By its self-check, which runs no SDPA that could be at fault."""
     target = library.hardware_of(torch.device(device)).target
     assert target is not None
-    fault = self_check.verdict(decode_check.mending_trials, target.name, torch.device(device))
+    fault = self_check.first_fault(decode_check.mending_trials(target.name, torch.device(device)))
     return fault is None, target.name, fault or "empty rows and rows of huge biases are right"
 
 
