@@ -99,7 +99,9 @@ def float_values(v: Tensor, dtype: torch.dtype, limit: float) -> Values:
     if dtype == torch.float16:  # a power of two leaves V exact
         peak = (peak.view(torch.int32) & 0x7F800000).view(torch.float32) + 0 * peak
     largest = torch.finfo(dtype).max  # only float32 V could round past it
-    return Values((v * (limit / peak)).clamp(-largest, largest).to(dtype).float(), peak / limit)
+    # One division, as in the kernels. `limit / peak` would round twice, and turn many ties.
+    gain = peak.new_full((), limit) / peak
+    return Values((v * gain).clamp(-largest, largest).to(dtype).float(), peak / limit)
 
 
 def int8_values(v: Tensor, live: Tensor) -> Values:
