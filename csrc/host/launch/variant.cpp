@@ -81,7 +81,7 @@ const Format& format_of(Variant variant, int head_dim) {
 std::string code_object_of(int target, const std::string& unit) {
   const std::string number = std::to_string(target);
   if (vendor_of(target) == Vendor::kAmd) return "gfx" + number + "_" + unit + ".co";
-  if (target == Variant::kPtx) return "ptx_" + unit + ".ptx";
+  if (target == Variant::kPtx) return "ptx_" + unit + ".fatbin";
   return "sm" + number + "_" + unit + ".cubin";
 }
 
