@@ -5,6 +5,7 @@ from ._backends.native import library as _library  # noqa: F401  (first: it refu
 # isort: split
 from . import reference
 from ._api.attention import explain, sageattn
+from ._api.byte_cache import QuantizedKVCache
 from ._api.kvcache import attention_with_kvcache
 from ._api.merge import merge_attention_states
 from ._api.sparse import sparse_sageattn
@@ -19,6 +20,7 @@ from ._integrations.schedule import Schedule
 from ._integrations.sdpa_patch import patch_sdpa, scaled_dot_product_attention
 
 __all__ = [
+    "QuantizedKVCache",
     "Report",
     "Schedule",
     "attend",
@@ -38,5 +40,14 @@ __all__ = [
     "watch_guard",
 ]
 __version__ = _version.VERSION
+
+
+def __getattr__(name: str) -> type:
+    if name != "TransformersCache":  # which imports transformers, and so is not in __all__
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from ._integrations.transformers_cache import TransformersCache
+
+    return TransformersCache
+
 
 _start_report()

@@ -86,7 +86,7 @@ struct alignas(16) KeyLimits {
   // The largest of any tile. A norm that is not finite fails every query, as it must where K or V
   // is not finite, or V varies in too few channels.
   float scale, norm;
-  float variance_factor;  // above 1 if few of K's channels vary
+  float variance_factor;  // above 1 if few of K's channels vary, or K was stored in 8 bits
 };
 // An output row that is smaller than these, as a sum of magnitudes, may be mostly rounding error.
 struct alignas(16) OutputLimits {

@@ -76,13 +76,19 @@ DEVICE void atomic_increment(int* count) { atomicAdd(count, 1); }
 DEVICE void atomic_add(int* sum, int x) { atomicAdd(sum, x); }
 DEVICE void atomic_or(uint32_t* word, uint32_t bits) { atomicOr(word, bits); }
 DEVICE void atomic_maximum(uint32_t* largest, uint32_t x) { atomicMax(largest, x); }
-// 16 bytes, which the caches then give up first.
+// 8 or 16 bytes, which the caches then give up first.
 template <class Run>
 DEVICE void load_once_if(bool condition, Run& run, const void* address) {
-  static_assert(sizeof(run.pair) == 16);
-  asm("{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.cs.v4.u32 {%0,%1,%2,%3}, [%4];}"
-      : "+r"(run.pair[0]), "+r"(run.pair[1]), "+r"(run.pair[2]), "+r"(run.pair[3])
-      : "l"(address), "r"(int(condition)));
+  if constexpr (sizeof(run.pair) == 8) {
+    asm("{.reg .pred p; setp.ne.u32 p, %3, 0; @p ld.global.cs.v2.u32 {%0,%1}, [%2];}"
+        : "+r"(run.pair[0]), "+r"(run.pair[1])
+        : "l"(address), "r"(int(condition)));
+  } else {
+    static_assert(sizeof(run.pair) == 16);
+    asm("{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.cs.v4.u32 {%0,%1,%2,%3}, [%4];}"
+        : "+r"(run.pair[0]), "+r"(run.pair[1]), "+r"(run.pair[2]), "+r"(run.pair[3])
+        : "l"(address), "r"(int(condition)));
+  }
 }
 // 16 bytes in one instruction, which the compiler would sometimes split into four.
 template <class Run>

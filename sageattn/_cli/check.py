@@ -106,6 +106,8 @@ def _checks(device: str) -> Iterator[tuple[str, Shape, torch.dtype, Callable[...
         yield "merge", check_decoding.MERGE_SHAPE, dtype, check_decoding.try_merge
     if target:
         yield "mend", check_decoding.MENDING_SHAPE, torch.bfloat16, check_decoding.try_mending
+        for shape in check_decoding.BYTE_CACHE_SHAPES:
+            yield "8-bit-cache", shape, torch.bfloat16, check_decoding.try_byte_cache
     # Last, because a launch that fails in a broken SDPA can fail every later one.
     for shape, dtype in itertools.product(_SHAPES, _DTYPES):
         yield EXACT.label, shape, dtype, functools.partial(_try, EXACT, NO_WINDOW)

@@ -35,6 +35,8 @@ class Options(NamedTuple):
     auto_sparse: str | None = None  # likewise for SAGEATTN_SPARSE
     is_stand_in: bool = False  # what goes to SDPA then has torch's meaning, and not `sageattn`'s
     lacks_memory: bool = False  # our kernels were tried, and their scratch could not be allocated
+    # (batch, heads): that of the scores, if K was stored in 8 bits. The guard then allows less.
+    stored_variance: Tensor | None = None
 
 
 def scale_of(q: Tensor, scale: float | None) -> float:

@@ -1,7 +1,7 @@
 """`enable` and the name "sageattn" in transformers, through its registry of attention functions.
 
 Both run transformers' own function for SDPA, which knows its masks, caches and biases, and take
-the one call that it makes.
+the one call that it makes. Only attention to an 8-bit cache goes past that function.
 """
 
 import functools
@@ -9,6 +9,7 @@ import inspect
 import re
 import sys
 from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -17,6 +18,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.masking_utils import sdpa_mask
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from .._api.byte_cache import QuantizedKVCache
 from .._core import torch_private
 from .._ops import recording
 from . import numbering
@@ -26,6 +28,42 @@ from .schedule import Schedule
 
 NAME = "sageattn"
 _LAYER = "_sageattn_layer"  # an attention module's attribute
+
+
+@dataclass
+class StoredKeys:
+    """What an 8-bit cache gives a model in place of K and of V. It is no tensor, so that a model
+    which computes with it fails."""
+
+    cache: QuantizedKVCache
+    layer: int
+
+    def attend(
+        self,
+        module: Module,
+        query: Tensor,
+        value: object,
+        attention_mask: Tensor | None,
+        dropout: float = 0.0,
+        scaling: float | None = None,
+        is_causal: bool | None = None,
+        **others: Any,
+    ) -> Tensor:
+        """With the arguments of transformers' function for SDPA."""
+        if dropout or any(others.get(x) is not None for x in ("softcap", "position_bias", "s_aux")):
+            raise NotImplementedError("TransformersCache has no dropout, softcap, bias or sinks")
+        is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+        try:
+            out: Tensor = self.cache.attend(
+                query,
+                causal=bool(is_causal) and attention_mask is None,
+                sm_scale=scaling,
+                attn_mask=attention_mask,
+                precision="exact",
+            )
+        except FloatingPointError as error:
+            raise FloatingPointError(f"{error}, by adding {self.layer} to exact_layers") from None
+        return out.transpose(1, 2).contiguous()
 
 
 def models_in(model: Any, settings: ModelSettings | None = None) -> list[Module]:
@@ -50,7 +88,7 @@ def layer_names(model: Module) -> list[str]:
 
 def attach(model: Any, _target: object, schedule: Schedule, undo: ExitStack) -> None:
     """The model keeps the name "sdpa", by which some decide how to mask."""
-    _wrap_sdpa()
+    wrap_sdpa()
     undo.callback(model.set_attn_implementation, _implementations(model.config))
     model.set_attn_implementation("sdpa")
     owner = Owner(schedule)
@@ -62,10 +100,9 @@ def attach(model: Any, _target: object, schedule: Schedule, undo: ExitStack) -> 
 def register() -> None:
     sdpa = ALL_ATTENTION_FUNCTIONS["sdpa"]
 
-    def attention(module: Module, query: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def attention(module: Module, query: Tensor, key: Any, *args: Any, **kwargs: Any) -> Any:
         _check_takes_the_name(type(module))
-        with _scope_of(Layer(), query):
-            return sdpa(module, query, *args, **kwargs)
+        return _attend(sdpa, Layer(), module, query, key, args, kwargs)
 
     def mask(*args: Any, config: Any = None, **kwargs: Any) -> Any:
         _check_takes_the_name(type(config))
@@ -76,16 +113,23 @@ def register() -> None:
 
 
 @functools.cache
-def _wrap_sdpa() -> None:
+def wrap_sdpa() -> None:
     """The modules of other models pass through."""
     sdpa = ALL_ATTENTION_FUNCTIONS["sdpa"]
 
-    def attention(module: Module, query: Tensor, *args: Any, **kwargs: Any) -> Any:
-        layer = getattr(module, _LAYER, None)
-        with nullcontext() if layer is None else _scope_of(layer, query):
-            return sdpa(module, query, *args, **kwargs)
+    def attention(module: Module, query: Tensor, key: Any, *args: Any, **kwargs: Any) -> Any:
+        return _attend(sdpa, getattr(module, _LAYER, None), module, query, key, args, kwargs)
 
     AttentionInterface.register("sdpa", attention)
+
+
+def _attend(
+    sdpa: Any, layer: Layer | None, module: Module, query: Tensor, key: Any, args: Any, kwargs: Any
+) -> Any:
+    if isinstance(key, StoredKeys):
+        return key.attend(module, query, *args, **kwargs), None
+    with nullcontext() if layer is None else _scope_of(layer, query):
+        return sdpa(module, query, key, *args, **kwargs)
 
 
 def _scope_of(layer: Layer, query: Tensor) -> Any:

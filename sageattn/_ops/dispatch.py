@@ -44,6 +44,10 @@ def route(
     sparse_call: SparseCall | None = None,
 ) -> Route | None:
     """Check and plan a call; None if its tensors are not yet regular."""
+    if (variance := options.stored_variance) is not None:  # no plan depends on it
+        options = options._replace(stored_variance=None)
+        found = route(tensors, tensor_layout, options, needs_gradients, sparse_call)
+        return found and found._replace(options=found.options._replace(stored_variance=variance))
     if self_check.postponed:  # a route that skipped its check must not be used again
         self_check.postponed.clear()
         _route.cache_clear()

@@ -87,6 +87,7 @@ class Operands:
         scale: float,
         visibility: Visibility,
         sample: Tensor | None = None,
+        stored_variance: Tensor | None = None,
     ) -> None:
         keys = k.shape[2]
         seen_by = visibility if sample is None else Visibility(1, keys, mask=visibility.mask)
@@ -95,7 +96,7 @@ class Operands:
         used = max(1, int((live * torch.arange(1, keys + 1, device=q.device)).max()))
         k, v = (x.float().where(live[..., None], 0).contiguous() for x in (k, v))
         self.q, self.k, self.v, self.live, self.visibility = q.contiguous(), k, v, live, visibility
-        self.rounding, self.scale = rounding, scale
+        self.rounding, self.scale, self.stored_variance = rounding, scale, stored_variance
 
         queries = _rounding.sample_queries(self.q if sample is None else sample, k.shape[1])
         centre, balance = _rounding.centre_and_balance(queries, _rounding.sample_keys(k, live), k)
@@ -201,7 +202,8 @@ def of_call(
     sample: Tensor | None = None,
 ) -> Operands:
     visibility = Visibility(q.shape[2], k.shape[2], options.is_causal, options.window, mask)
-    return Operands(ROUNDINGS[name], q, k, v, scale_of(q, options.scale), visibility, sample)
+    scale, stored_variance = scale_of(q, options.scale), options.stored_variance
+    return Operands(ROUNDINGS[name], q, k, v, scale, visibility, sample, stored_variance)
 
 
 def bias_and_peak(

@@ -32,6 +32,8 @@ CASES = [
     Case(every_call.block_mask, "accurate", 64, heads=1),
     Case(every_call.decode, "exact", 64, keys=70, batch=3, heads=4),
     Case(every_call.prefill, "exact", 64, queries=10, keys=40, batch=2, heads=1),
+    Case(every_call.decode_bytes, "exact", 64, keys=130, batch=2, heads=2),
+    Case(every_call.widened_bytes, "fast", 40, queries=10, keys=70, batch=2, heads=1),
     Case(every_call.merge, "exact", 40, batch=3),
     Case(every_call.mended, "exact", 64, queries=20, keys=72, heads=1),
 ]

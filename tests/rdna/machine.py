@@ -18,6 +18,7 @@ _LAUNCHING_OPS = (
     *("_attend", "_quantize", "_attend_quantized"),
     *("_regroup", "_attend_selected", "_attend_blocks"),
     *("_attend_pages", "_decode", "_merge", "_mend_rows"),
+    *("_edit_cache", "_widen_cache", "_survey_cache", "_decode_bytes", "_vouch"),
 )
 _real_hardware_of = library.hardware_of
 

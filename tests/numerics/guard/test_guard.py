@@ -28,6 +28,7 @@ CALLS = [
     call
     for call in every_call.KERNELS
     if call.__name__ not in ("planned", "decode", "prefill", "merge")
+    and "bytes" not in call.__name__
 ]
 
 
