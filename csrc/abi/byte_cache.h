@@ -8,8 +8,13 @@ constexpr int kCacheThreads = 256, kMaxStoredDim = 256;
 constexpr int kShareChannels = 16;  // of a row, that one lane holds
 
 // The cache's own limits. Those on a row's and a head's noise are the guard's.
-constexpr float kMostKeyNoise = 1;        // of any one score, in decoding
-constexpr float kMostValueError = 0.03f;  // of an output row, from the rounding of V
+constexpr float kMostKeyNoise = 1;  // of any one score, in decoding
+// Of an output row, from the rounding of K and from that of V.
+constexpr float kMostKeyError = 0.08f, kMostValueError = 0.03f;
+
+// A Gaussian row's integers have about this root mean square. Those of V never have a larger mean
+// magnitude, so that a value's scale tells its norm.
+constexpr float kValueSteps = 48;
 
 // The bytes of a stored row. Each size is a Hadamard matrix's, or three times one.
 constexpr int stored_width(int head_dim) {
@@ -56,8 +61,9 @@ struct CacheMask {
   int32_t columns;
 };
 
-// Decoding leaves a rotated row, and after it these two means under the row's weights.
-enum Tally { kScoreVariance, kValueScale, kTallies };
+// Decoding leaves a rotated row, and after it these means under the row's weights. The last is of a
+// value's scale, times the sum of its score and that scale in log2 units.
+enum Tally { kScoreVariance, kValueScale, kValueLog, kTallies };
 
 struct ByteDecodeParams : DecodeParams {
   ByteCache cache;
@@ -68,25 +74,26 @@ struct ByteDecodeParams : DecodeParams {
 enum Finding {
   kMeanScoreVariance,  // over a sample of the queries, against the coarsest key
   kLargestKeyScale,
-  kLeastValueScale,
-  kLeastMeanValueScale,  // no weighted mean of the values has an error under this scale's
+  kMeanValueScale,
+  kNarrowValueNorm,  // 0, or the variation of one channel if V varies in few
   kFindings
 };
 
 struct VouchParams {
   ByteCache cache;
-  Tensor q, out;
+  Tensor q, out, v;       // v is widened, for a survey
   float* lse;             // [batch, head, query], or null with a survey
   const float* decoded;   // [batch, head, query, width + kTallies], or null
   float* survey;          // [finding, batch, head], in place of that
   const int32_t* counts;  // [batch, head, query]: the keys that a mask shows, or null
   uint8_t* unserved;      // [batch, head], or null
   int32_t query_heads, window_left, window_right;
-  float scale;  // the caller's, without its sign
+  int32_t least_length, most_length;  // for which the call was set up
+  float scale;                        // the caller's, without its sign
 };
 
 static_assert(sizeof(CacheParams) == 184 && sizeof(ByteDecodeParams) == 440 &&
-                  sizeof(VouchParams) == 224,
+                  sizeof(VouchParams) == 288,
               "host and device must agree");
 
 }  // namespace sageattn

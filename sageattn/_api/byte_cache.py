@@ -148,7 +148,7 @@ class QuantizedKVCache:
 
     def read(self) -> tuple[Tensor, Tensor]:
         """Copies of K and V in 16 bits, oldest first. Shorter samples start with zeros."""
-        k, v = ops.read(self._cache, max(self.lengths), self._head_dim, self.dtype)
+        k, v = ops.read(self._cache, self._head_dim, self.dtype)
         return shapes.swapped(k, self.tensor_layout), shapes.swapped(v, self.tensor_layout)
 
     def select(self, samples: Sequence[int]) -> "QuantizedKVCache":

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.byte_cache import APPEND, ROLL, ByteCache, stored_width
+from .._core.byte_cache import APPEND, ROLL, ByteCache, Verdict, stored_width
 from .._core.types import Hardware, Options
 from ..reference import _byte_cache as reference
 from . import self_check
@@ -53,11 +53,14 @@ def _run(
     backend.widen(cache, wide[0].clone(), wide[1])
 
     unserved = q.new_zeros((3, *q.shape[:2]), dtype=torch.bool)
+    *of_decoding, of_mainloop = (Verdict(marks, 0, _CAPACITY) for marks in unserved)
     results = [
-        backend.decode(cache, q, _OPTIONS, None, None, marks, splits)
-        for marks, splits in zip(unserved, (1, 5), strict=False)
+        backend.decode(cache, q, _OPTIONS, None, verdict, splits)
+        for verdict, splits in zip(of_decoding, (1, 5), strict=True)
     ]
-    findings = backend.survey(cache, q, _OPTIONS)
-    backend.vouch(cache, q, _OPTIONS, (q.clone(), None), findings, None, unserved[2])
+    out = q.clone()
+    out[:, 0] /= 1000  # as if its values cancelled
+    findings = backend.survey(cache, q, wide[1], _OPTIONS)
+    backend.vouch(cache, q, _OPTIONS, (out, None), findings, None, of_mainloop)
     exact = {"bytes": rows, "scales": scales, "widened values": wide[1], "refusals": unserved}
     return exact, results

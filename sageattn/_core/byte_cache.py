@@ -6,7 +6,7 @@ from torch import Tensor
 
 APPEND, ROLL, OVERWRITE, EVICT, DROP = range(5)  # a roll evicts what it must, and then appends
 LENGTH, OLDEST, WRITTEN, HAS_REFUSED = range(4)  # the columns of an occupancy
-TALLIES, FINDINGS = 2, 4  # the floats after a decoded row, and those of a head's survey
+TALLIES, FINDINGS = 3, 4  # the floats after a decoded row, and those of a head's survey
 
 
 class ByteCache(NamedTuple):
@@ -19,6 +19,14 @@ class ByteCache(NamedTuple):
     @property
     def capacity(self) -> int:
         return self.rows.shape[3]
+
+
+class Verdict(NamedTuple):
+    """Where a call marks the heads that it cannot serve, and the lengths that it was set up for."""
+
+    unserved: Tensor | None  # bool (batch, heads of q)
+    least_length: int
+    most_length: int
 
 
 def stored_width(head_dim: int) -> int:

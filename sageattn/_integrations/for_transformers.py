@@ -8,8 +8,8 @@ import functools
 import inspect
 import re
 import sys
+from abc import ABC, abstractmethod
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -18,7 +18,6 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.masking_utils import sdpa_mask
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from .._api.byte_cache import QuantizedKVCache
 from .._core import torch_private
 from .._ops import recording
 from . import numbering
@@ -30,40 +29,13 @@ NAME = "sageattn"
 _LAYER = "_sageattn_layer"  # an attention module's attribute
 
 
-@dataclass
-class StoredKeys:
+class StoredKeys(ABC):
     """What an 8-bit cache gives a model in place of K and of V. It is no tensor, so that a model
     which computes with it fails."""
 
-    cache: QuantizedKVCache
-    layer: int
-
-    def attend(
-        self,
-        module: Module,
-        query: Tensor,
-        value: object,
-        attention_mask: Tensor | None,
-        dropout: float = 0.0,
-        scaling: float | None = None,
-        is_causal: bool | None = None,
-        **others: Any,
-    ) -> Tensor:
-        """With the arguments of transformers' function for SDPA."""
-        if dropout or any(others.get(x) is not None for x in ("softcap", "position_bias", "s_aux")):
-            raise NotImplementedError("TransformersCache has no dropout, softcap, bias or sinks")
-        is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-        try:
-            out: Tensor = self.cache.attend(
-                query,
-                causal=bool(is_causal) and attention_mask is None,
-                sm_scale=scaling,
-                attn_mask=attention_mask,
-                precision="exact",
-            )
-        except FloatingPointError as error:
-            raise FloatingPointError(f"{error}, by adding {self.layer} to exact_layers") from None
-        return out.transpose(1, 2).contiguous()
+    @abstractmethod
+    def attend(self, *args: Any, **kwargs: Any) -> Tensor:
+        """With the arguments of transformers' function for SDPA, but for the key."""
 
 
 def models_in(model: Any, settings: ModelSettings | None = None) -> list[Module]:

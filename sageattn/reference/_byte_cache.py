@@ -10,17 +10,17 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .._core import memory_order
-from .._core.byte_cache import HAS_REFUSED, LENGTH, OLDEST, WRITTEN, ByteCache, change_of
+from .._core.byte_cache import HAS_REFUSED, LENGTH, OLDEST, WRITTEN, ByteCache, Verdict, change_of
 from .._core.masks import Visibility
 from .._core.recipes import sampled_ranks
 from .._core.shapes import repeat_heads
 from .._core.types import Options, Result, scale_of
 from . import _byte_rows
-from ._guard import MOST_NOISE, MOST_ROW_NOISE
+from ._guard import FEW_CHANNELS, MOST_NOISE, MOST_ROW_NOISE
 from ._operands import query_chunks
 
-_MOST_KEY_NOISE, _MOST_VALUE_ERROR = 1, 0.03  # as in csrc/abi/byte_cache.h
-_MEAN_OVER_RMS = 0.8  # of a Gaussian's magnitude
+# As in csrc/abi/byte_cache.h.
+_MOST_KEY_NOISE, _MOST_KEY_ERROR, _MOST_VALUE_ERROR = 1, 0.08, 0.03
 
 
 def edit(
@@ -42,36 +42,37 @@ def edit(
             continue
         occupancy[LENGTH], occupancy[WRITTEN] = length, written
         occupancy[OLDEST] = (occupancy[OLDEST] + evicted) % (cache.capacity - cache.sinks)
-        if k is not None and v is not None:
-            new = torch.stack([k[sample], v[sample]])[:, :, rows - written :]
-            stored, scales = _byte_rows.narrowed(new, cache.rows.shape[4])
-            slots = _newest(cache, written)[0][sample]
-            cache.rows[:, sample][:, :, slots] = stored
-            cache.scales[sample][:, slots] = scales.movedim(0, 2)
+        slots = _newest(cache, written)[0][sample]
+        for side, x in enumerate(() if k is None or v is None else (k, v)):
+            new = x[sample, :, rows - written :]
+            stored, scales = _byte_rows.narrowed(new, cache.rows.shape[4], is_value=side == 1)
+            cache.rows[side, sample][:, slots] = stored
+            cache.scales[sample, :, :, side][:, slots] = scales
 
 
 def widen(cache: ByteCache, k: Tensor, v: Tensor) -> None:
     """It fills k and v. Rows before a sample's first key become zeros."""
     rows, scales, _ = _gathered(cache, k.shape[2])
-    largest = torch.finfo(k.dtype).max
     for x, integers, scale in zip((k, v), rows, scales, strict=True):
-        wide = _byte_rows.rotated_back(integers, scale[..., None], x.shape[3])
-        x.copy_(wide.clamp(-largest, largest))
+        _store(x, _byte_rows.rotated_back(integers, scale[..., None], x.shape[3]))
 
 
-def survey(cache: ByteCache, q: Tensor, options: Options) -> Tensor:
-    """(finding, batch, heads of q), in the order of `Finding`. NaN takes no part."""
+def survey(cache: ByteCache, q: Tensor, v: Tensor, options: Options) -> Tensor:
+    """(finding, batch, heads of q), in the order of `Finding`. NaN takes no part. v is widened."""
     slots, is_held = _newest(cache, _longest(cache))
-    scales = _scales_in(cache, slots).where(is_held[:, None], math.nan)
-    key_scales, value_scales = (repeat_heads(x, q) for x in scales)
-    largest_key, inverses = (
-        key_scales.nan_to_num(0).amax(2),
-        value_scales.reciprocal().nan_to_num(0),
-    )
-    sample = q[:, :, sampled_ranks(q.shape[2], q.device)]
-    variance = _variances(cache, sample, largest_key, options).nan_to_num(0, 0).mean(2)
-    least = torch.stack([inverses.amax(2), inverses.norm(dim=2)]).reciprocal().nan_to_num(0, 0)
-    return torch.stack([variance, largest_key, *least])
+    key_scales, value_scales = _scales_in(cache, slots).where(is_held[:, None], 0).nan_to_num(0)
+    lengths = cache.occupancy[:, LENGTH, None].long().clamp(1, v.shape[2])
+    largest_key, value_scale = repeat_heads(key_scales, q).amax(2), value_scales.sum(2) / lengths
+    queries = q[:, :, sampled_ranks(q.shape[2], q.device)]
+    variance = _variances(cache, queries, largest_key, options).nan_to_num(0, 0).mean(2)
+
+    rows = v.shape[2] - lengths + sampled_ranks(lengths, v.device)[:, ::4]
+    values = v.take_along_dim(rows[:, None, :, None], 2) / value_scale[..., None, None]
+    variances = values.nan_to_num(0, 0, 0).var(2, correction=0)
+    spread = variances.sum(2) ** 2 / variances.square().sum(2)
+    narrow = (value_scale * (variances.sum(2) / spread).sqrt()).where(spread < FEW_CHANNELS, 0)
+    of_values = (repeat_heads(x[..., None], q)[..., 0] for x in (value_scale, narrow))
+    return torch.stack([variance, largest_key, *of_values])
 
 
 def vouch(
@@ -81,13 +82,15 @@ def vouch(
     result: Result,
     findings: Tensor,
     counts: Tensor | None,
-    unserved: Tensor | None,
+    verdict: Verdict,
 ) -> None:
-    """Tests the result of a mainloop. Rows that fail become NaN, and their heads are marked."""
-    mean_variance, _, least, least_mean = findings[..., None]
-    is_noisy = _variances(cache, q, findings[1], options) > MOST_ROW_NOISE**2
-    value_scale = torch.maximum(least_mean, least / _seen(cache, q, options, counts).sqrt())
-    _spoil(cache, result, is_noisy | (mean_variance > MOST_NOISE**2), value_scale, unserved)
+    """Tests the result of a mainloop. `counts` are the keys that a mask shows each query."""
+    mean_variance, _, value_scale, narrow = findings[..., None]
+    variance = _variances(cache, q, findings[1], options)
+    is_noisy = (variance > MOST_ROW_NOISE**2) | (mean_variance > MOST_NOISE**2)
+    if_flat = value_scale / _seen(cache, q, options, counts).sqrt()
+    norm = torch.maximum(if_flat * _byte_rows.value_norm(cache.rows.shape[4]), narrow)
+    _spoil(cache, result, is_noisy, variance, norm, verdict)
 
 
 def decode(
@@ -95,8 +98,7 @@ def decode(
     q: Tensor,
     options: Options,
     mask: Tensor | None,
-    counts: Tensor | None,
-    unserved: Tensor | None,
+    verdict: Verdict,
     _splits: int,
 ) -> Result:
     """Attention in the stored channels, which tests its own rows."""
@@ -117,29 +119,44 @@ def decode(
         weights = scores.softmax(3).masked_fill(hidden, 0)
         errors = own.norm(dim=3, keepdim=True) * _byte_rows.STEP_ERROR * key_scales
         errors = errors.masked_fill(hidden, 0)
-        is_noisy = (weights * errors.square()).sum(3) > MOST_NOISE**2
+        variance = (weights * errors.square()).sum(3)
+        is_noisy = (variance > MOST_NOISE**2) | (errors.amax(3) > _MOST_KEY_NOISE)
         scaled = (weights * value_scales).masked_fill(hidden, 0)
-        is_noisy |= errors.amax(3) > _MOST_KEY_NOISE
-        return scaled @ values, scores.logsumexp(3), is_noisy, scaled.sum(3)
+        # A lower bound on the root of the sum of their squares, of a kind that splits can merge.
+        total = scaled.sum(3, keepdim=True)
+        root = total[..., 0].sqrt() * (torch.xlogy(scaled / total, scaled).sum(3) / 2).exp()
+        return scaled @ values, scores.logsumexp(3), is_noisy, variance, root
 
     parts = zip(*map(of_rows, query_chunks(q, keys)), strict=True)
-    sums, lse, is_noisy, mean_scale = (torch.cat(each, 2) for each in parts)
+    sums, lse, is_noisy, variance, root = (torch.cat(each, 2) for each in parts)
     out = memory_order.empty_output(q, q.shape[3])
-    out.copy_(_byte_rows.rotated_back(sums, 1, q.shape[3]))
-    value_scale = mean_scale / _seen(cache, q, options, counts).sqrt()
-    _spoil(cache, (out, lse), is_noisy & ~lse.isnan(), value_scale, unserved)
+    _store(out, _byte_rows.rotated_back(sums, 1, q.shape[3]))
+    norm = root * _byte_rows.value_norm(width)
+    _spoil(cache, (out, lse), is_noisy & ~lse.isnan(), variance, norm, verdict)
     return out, lse
 
 
+def _store(out: Tensor, x: Tensor) -> None:
+    largest = torch.finfo(out.dtype).max
+    out.copy_(x.clamp(-largest, largest))
+
+
 def _spoil(
-    cache: ByteCache, result: Result, is_noisy: Tensor, value_scale: Tensor, unserved: Tensor | None
+    cache: ByteCache,
+    result: Result,
+    is_noisy: Tensor,
+    variance: Tensor,
+    value_norm: Tensor,
+    verdict: Verdict,
 ) -> None:
-    """An output's rounding error is at least that of one row whose scale is `value_scale`."""
-    out, lse = result
-    error = _MEAN_OVER_RMS * out.shape[3] * _byte_rows.rounding_error(cache.rows.shape[4])
-    size = out.float().abs().sum(3)  # 0 if the row saw no key
-    fails = is_noisy | ((size > 0) & (error * value_scale > _MOST_VALUE_ERROR * size))
-    fails |= cache.occupancy[:, HAS_REFUSED, None, None].bool()
+    """Rows that fail become NaN. `value_norm` is what a row's would be if no values cancelled."""
+    (out, lse), (unserved, least_length, most_length) = result, verdict
+    of_values = _byte_rows.STEP_ERROR / _byte_rows.VALUE_STEPS / _MOST_VALUE_ERROR
+    least_norm = value_norm * (variance / _MOST_KEY_ERROR**2 + of_values**2).sqrt()
+    share = (out / least_norm[..., None]).norm(dim=3)  # 0 if the row saw no key
+    lengths, has_refused = cache.occupancy[:, LENGTH], cache.occupancy[:, HAS_REFUSED].bool()
+    is_unfit = has_refused | (lengths < least_length) | (lengths > most_length)
+    fails = is_noisy | ((share > 0) & (share < 1)) | is_unfit[:, None, None]
     out.masked_fill_(fails[..., None], math.nan)
     if lse is not None:
         lse.masked_fill_(fails, math.nan)

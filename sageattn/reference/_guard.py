@@ -15,7 +15,7 @@ from ._rounding import in_groups
 
 # As in csrc/abi/recipe.h.
 MOST_NOISE, MOST_ROW_NOISE, _NOISE_GROUP, _E4M3_NOISE = 0.066, 0.112, 64, 0.0265
-_FEWEST_CHANNELS, _FEW_CHANNELS, _LEAST_NARROW_OUTPUT, _LEAST_OUTPUT = 3.4, 9, 0.9, 0.65
+_FEWEST_CHANNELS, FEW_CHANNELS, _LEAST_NARROW_OUTPUT, _LEAST_OUTPUT = 3.4, 9, 0.9, 0.65
 _FEWEST_KEYS, _ENOUGH_CHANNELS = 64, 64
 
 
@@ -29,7 +29,7 @@ def failures(operands: Operands, out: Tensor, lse: Tensor) -> Tensor:
     is_unfit = (spread < _FEWEST_CHANNELS) | ~operands.v.isfinite().flatten(2).all(2)
 
     of_cancellation = _per_query_head(_LEAST_OUTPUT * total, operands) / _keys(operands).sqrt()
-    of_narrowness = (_LEAST_NARROW_OUTPUT * total / spread).where(spread < _FEW_CHANNELS, 0)
+    of_narrowness = (_LEAST_NARROW_OUTPUT * total / spread).where(spread < FEW_CHANNELS, 0)
     of_range = _per_query_head(torch.maximum(_unserved_size(operands), of_narrowness), operands)
     is_small = out.double().abs().sum(3) < torch.maximum(of_range, of_cancellation)
     return _is_noisy(operands) | _per_query_head(is_unfit, operands) | (is_small & ~lse.isneginf())

@@ -109,8 +109,31 @@ def test_an_edit_that_a_graph_cannot_refuse_is_not_lost_silently(device):
     assert cache.attend(q, wait=False).isnan().flatten(1).all(1).tolist() == [False, True]
     with pytest.raises(ValueError, match=r"did not fit the samples \[1\]"):
         cache.attend(q)
+    with pytest.raises(ValueError, match="did not fit"):
+        cache.read()
     cache.clear()
     assert_close(step(cache, q, k, v), exact_for(q, k, v, causal=True))
+
+
+@pytest.mark.parametrize("queries", [2, 20])
+def test_a_narrow_mask_is_refused_where_the_host_lacks_the_lengths(device, queries):
+    q, k, v = gaussian(device, queries, 50, 64)
+    cache, mask = cache_of(k, v, 60, 0), torch.ones(49, dtype=torch.bool, device=device)
+    compile_whole(lambda: cache.append(k, v))()
+    assert cache.attend(q, attn_mask=mask, wait=False).isnan().all()
+    with pytest.raises(ValueError, match="needs 50 columns; got 49"):
+        cache.attend(q, attn_mask=mask)
+
+
+@pytest.mark.filterwarnings("ignore:QuantizedKVCache repeats")
+@pytest.mark.parametrize("believed", [0, 40, 55])
+def test_lengths_that_the_host_has_wrong_give_no_wrong_row(device, believed):
+    """A strictly exported program edits the tensors, and leaves the object alone."""
+    q, k, v = gaussian(device, 20, 50, 64)
+    cache = cache_of(k, v, 60)
+    cache._lengths = [believed]
+    assert cache.attend(q, wait=False).isnan().all() and cache.read()[0].shape == k.shape
+    assert_close(cache.attend(q, return_lse=True), exact_for(q, k, v))
 
 
 @pytest.mark.parametrize("queries", [2, 20])

@@ -88,13 +88,35 @@ def test_exact_layers_and_sliding_windows_stay_in_16_bits():
         assert stored_layers(cache) == stored
 
 
-def test_errors():
-    model = language_model("cpu")
+@pytest.mark.parametrize("exact_layers", [[], [0]], ids=str)
+def test_a_full_cache_stays_as_it_was(exact_layers):
+    model, ids = language_model("cpu"), prompts("cpu")["input_ids"]
+    cache = TransformersCache(model.config, 60, exact_layers=exact_layers)
+    model(ids[:, :30], past_key_values=cache)
+    twin = copy.deepcopy(cache)
     with pytest.raises(ValueError, match="the cache is full"):
-        logits_in_turns(model, prompts("cpu"), TransformersCache(model.config, 280))
+        model(ids[:, 30:61], past_key_values=cache)
+    logits = [model(ids[:, 30:60], past_key_values=each).logits for each in (cache, twin)]
+    assert_same_bits(logits[:1], logits[1:])
+
+
+def test_a_cache_that_failed_halfway_is_not_used_again():
+    model, ids = language_model("cpu"), prompts("cpu")["input_ids"]
+    cache = TransformersCache(model.config, 60)
+    model(ids[:, :30], past_key_values=cache)
     model.model.layers[1].self_attn.q_proj.weight *= 2000
     with pytest.raises(FloatingPointError, match="adding 1 to exact_layers"):
-        logits_in_turns(model, prompts("cpu"), TransformersCache(model.config, 300))
+        model(ids[:, 30:31], past_key_values=cache)
+    with pytest.raises(ValueError, match="failed halfway"):
+        model(ids[:, 30:31], past_key_values=cache)
+
+
+def test_errors():
+    model, ids = language_model("cpu"), prompts("cpu")["input_ids"]
+    cache = TransformersCache(model.config, 60)
+    model(ids[:, :30], past_key_values=cache)
+    with pytest.raises(ValueError, match="must have 31 columns"):
+        model(ids[:, 30:31], torch.ones(2, 1, 1, 60, dtype=torch.bool), past_key_values=cache)
     with pytest.raises(ValueError, match="exact_layers must be below 2"):
         TransformersCache(model.config, 300, exact_layers=[2])
     with pytest.raises(ValueError, match="got 'eager'"):

@@ -28,7 +28,8 @@ class Narrower {
       share.load({tensor, own.batch, own.head, {0, tensor.rows}}, own.row);
       share.rotate();
       UNROLL for (int i = 0; i < kShareChannels; ++i) share.x[i] /= share.gain(i);
-      const uint16_t scale = scale_for(share.peak());
+      const float least_peak = side ? share.size() * (127 / kValueSteps / cache.width) : 0;
+      const uint16_t scale = scale_for(maximum_or_nan(share.peak(), least_peak));
       const float multiplier = 1 / bfloat16_to_float(scale);
       Chunk bytes;
       UNROLL for (int i = 0; i < 4; ++i) {

@@ -20,6 +20,11 @@ DEVICE float rounding_error(const ByteCache& cache) {
   return kMeanGain * kStepError * square_root(cache.rotated_channels());
 }
 
+// About that of a row of V.
+DEVICE float value_norm(const ByteCache& cache, float scale) {
+  return scale * (rounding_error(cache) * square_root(cache.width) * (kValueSteps / kStepError));
+}
+
 // The row of a [batch, head, row] tensor that a thread works on. It may lie past the last.
 struct OwnRow {
   DEVICE OwnRow(const ByteCache& cache, uint32_t heads, int rows) {

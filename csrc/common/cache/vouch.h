@@ -23,44 +23,69 @@ class Surveyor {
   static DEVICE void run(const VouchParams& params) {
     const ByteCache& cache = params.cache;
     const int batch = block_index() / params.query_heads, head = block_index() % params.query_heads;
-    const Slots slots(cache, batch, head / (params.query_heads / cache.heads));
+    const int kv_head = head / (params.query_heads / cache.heads);
+    const Slots slots(cache, batch, kv_head);
+    const int length = slots.occupancy.length;
 
-    float largest_key = 0, largest_inverse = 0, inverse_squares = 0;
-    NO_UNROLL for (int first = 0; first < slots.occupancy.length; first += kLoads * kCacheThreads) {
+    float largest_key = 0, value_scales = 0;
+    NO_UNROLL for (int first = 0; first < length; first += kLoads * kCacheThreads) {
       uint32_t scales[kLoads];
       UNROLL for (int i = 0; i < kLoads; ++i) {
         const int key = first + i * kCacheThreads + thread_index();
-        scales[i] = key < slots.occupancy.length ? slots.scales(slots.of(key)) : kTwoNans;
+        scales[i] = key < length ? slots.scales(slots.of(key)) : 0;
       }
       UNROLL for (uint32_t both : scales) {
-        const float inverse = maximum(reciprocal(bfloat16_to_float(both >> 16)), 0.0f);
         largest_key = maximum(largest_key, bfloat16_to_float(both));
-        largest_inverse = maximum(largest_inverse, inverse);
-        inverse_squares = multiply_add(inverse, inverse, inverse_squares);
+        value_scales += maximum(bfloat16_to_float(both >> 16), 0.0f);
       }
     }
     largest_key = across_block(largest_key, Maximum());
-    largest_inverse = across_block(largest_inverse, Maximum());
-    inverse_squares = across_block(inverse_squares, Add());
-    const float variances =
-        across_block(variance_of_sample(params, batch, head, largest_key), Add());
+    const float value_scale = across_block(value_scales, Add()) * reciprocal(maximum(length, 1));
+    const float variances = across_block(query_variance(params, batch, head, largest_key), Add());
+
+    // V's variation lies in as many channels as `spread`, if they were equal.
+    const float own = channel_variance(params.v, batch, kv_head, length, reciprocal(value_scale));
+    const float total = across_block(own, Add());
+    const float spread = total * total * reciprocal(across_block(own * own, Add()));
     if (thread_index() != 0) return;
-    const auto inverse_or_zero = [](float x) { return x > 0 ? reciprocal(x) : 0; };
     finding_of(params, kMeanScoreVariance, batch, head) = variances * (1.0f / kSampleRows);
     finding_of(params, kLargestKeyScale, batch, head) = largest_key;
-    finding_of(params, kLeastValueScale, batch, head) = inverse_or_zero(largest_inverse);
-    finding_of(params, kLeastMeanValueScale, batch, head) =
-        inverse_or_zero(square_root(inverse_squares));
+    finding_of(params, kMeanValueScale, batch, head) = value_scale;
+    finding_of(params, kNarrowValueNorm, batch, head) =
+        spread < kFewChannels ? value_scale * square_root(total * reciprocal(spread)) : 0;
   }
 
  private:
-  static constexpr int kLoads = 8;  // in flight together
-  static constexpr uint32_t kTwoNans = 0x7fc07fc0;
-  static_assert(kSampleRows == kCacheThreads);
+  static constexpr int kLoads = 16;  // in flight together
+  static constexpr int kSampledValues = 64;
+  static_assert(kSampleRows == kCacheThreads && kMaxStoredDim == kCacheThreads);
+
+  // That of the thread's own channel times `unit`, over a sample of the last `length` rows.
+  static DEVICE float channel_variance(const Tensor& v, int batch, int head, int length,
+                                       float unit) {
+    const int count = minimum(length, v.rows);
+    if (int(thread_index()) >= v.channels || count == 0) return 0;
+    const uint16_t* channel = v.data + batch * v.batch_stride + head * v.head_stride +
+                              (v.rows - count) * v.row_stride + thread_index() * v.channel_stride;
+    float sum = 0, squares = 0;
+    NO_UNROLL for (int first = 0; first < kSampledValues; first += kLoads) {
+      uint16_t bits[kLoads];
+      UNROLL for (int i = 0; i < kLoads; ++i) {
+        const int rank = sampled_rank((first + i) * (kSampleRows / kSampledValues), count);
+        bits[i] = channel[rank * v.row_stride];
+      }
+      UNROLL for (uint16_t each : bits) {
+        const float x = unit * (v.is_bfloat16 ? bfloat16_to_float(each) : float16_to_float(each));
+        if (is_finite(x)) sum += x, squares = multiply_add(x, x, squares);
+      }
+    }
+    const float mean = sum * (1.0f / kSampledValues);
+    return maximum(squares * (1.0f / kSampledValues) - mean * mean, 0.0f);
+  }
 
   // That of the thread's own query.
-  static DEVICE float variance_of_sample(const VouchParams& params, int batch, int head,
-                                         float key_scale) {
+  static DEVICE float query_variance(const VouchParams& params, int batch, int head,
+                                     float key_scale) {
     const Rows queries(params.q, batch, head, {0, params.q.rows});
     const int row = sampled_rank(thread_index(), params.q.rows);
     const float error = score_error(params, key_scale);
@@ -98,62 +123,74 @@ class Voucher {
     const int64_t index =
         int64_t(own.batch * params.query_heads + own.head) * params.q.rows + query;
     const Occupancy occupancy = occupancy_of(cache, own.batch);
-    const Band band(params.q.rows, occupancy.length, params.window_left, params.window_right,
-                    false);
-    const int in_band = band.end(query) - band.first(query);
-    const int seen = maximum(params.counts ? minimum(params.counts[index], in_band) : in_band, 1);
 
-    const Rows out(params.out, own.batch, own.head, {0, params.q.rows});
     RowShare share(cache);
-    const Noise noise = params.decoded ? after_decoding(params, index, seen, share)
-                                       : after_mainloop(params, own, seen, share);
-    const float size = share.size();  // 0 if the row saw no key
-    const float error =
-        kMeanOverRms * params.q.channels * rounding_error(cache) * noise.value_scale;
-    const bool is_unserved =
-        occupancy.has_refused || noise.fails_scores || (size > 0 && error > kMostValueError * size);
+    const Noise noise = params.decoded
+                            ? after_decoding(params, index, share)
+                            : after_mainloop(params, own, index, occupancy.length, share);
+    constexpr float kOfValues = kStepError / kValueSteps / kMostValueError;
+    const float least_norm =
+        noise.value_norm *
+        square_root(noise.variance * (1 / (kMostKeyError * kMostKeyError)) + kOfValues * kOfValues);
+    const float squares = share.squares(reciprocal(least_norm));  // 0 if the row saw no key
+    const bool is_unserved = occupancy.has_refused || occupancy.length < params.least_length ||
+                             occupancy.length > params.most_length || noise.fails_scores ||
+                             (squares > 0 && squares < 1);
 
     if (is_unserved) fill(share.x, nan_if_infinite(minus_infinity()));
-    if (is_unserved || params.decoded) share.store(params.out, out, own.row);
+    if (is_unserved || params.decoded) {
+      share.store(params.out, {params.out, own.batch, own.head, {0, params.q.rows}}, own.row);
+    }
     if (!is_unserved || own.row != query || share.first_byte() != 0) return;
     if (params.lse) params.lse[index] = share.x[0];
     if (params.unserved) params.unserved[own.batch * params.query_heads + own.head] = 1;
   }
 
  private:
-  static constexpr float kMeanOverRms = 0.8f;  // of a Gaussian's magnitude
-
   struct Noise {
     bool fails_scores;
-    float value_scale;  // the output's rounding error is at least that of one row of this scale
+    float variance;  // of the row's scores
+    // The norm that the output would have if its values were unrelated. The errors add up like that
+    // even where the values cancel.
+    float value_norm;
   };
 
   // These two leave the output in `share`.
-  static DEVICE Noise after_decoding(const VouchParams& params, int64_t index, int seen,
-                                     RowShare& share) {
+  static DEVICE Noise after_decoding(const VouchParams& params, int64_t index, RowShare& share) {
     const float* row = params.decoded + index * (params.cache.width + kTallies);
     const float* tallies = row + params.cache.width;
     UNROLL for (int i = 0; i < kShareChannels; ++i) {
       share.x[i] = share.holds_channels() ? row[share.first_byte() + i] : 0;
     }
     share.rotate_back(1);
-    const bool has_nan_scores = params.lse[index] != params.lse[index];
-    return {!(tallies[kScoreVariance] <= kMostNoise * kMostNoise) && !has_nan_scores,
-            tallies[kValueScale] * reciprocal(square_root(seen))};
+    // With u for a weight times its scale, Jensen's inequality bounds the sum of u^2 from below by
+    // the sum of u, times 2 to the mean of log2(u) under u.
+    const float lse = params.lse[index], sum = tallies[kValueScale];
+    const float mean_log = tallies[kValueLog] / sum - lse * kLog2E;
+    const float variance = tallies[kScoreVariance];
+    return {!(variance <= kMostNoise * kMostNoise) && lse == lse, variance,
+            value_norm(params.cache, power_of_two((binary_logarithm(sum) + mean_log) / 2))};
   }
 
-  static DEVICE Noise after_mainloop(const VouchParams& params, const OwnRow& own, int seen,
-                                     RowShare& share) {
+  // It does not know the weights, and takes them for equal unless V varies in few channels.
+  static DEVICE Noise after_mainloop(const VouchParams& params, const OwnRow& own, int64_t index,
+                                     int length, RowShare& share) {
     const auto found = [&](Finding finding) {
       return finding_of(params, finding, own.batch, own.head);
     };
+    const Band band(params.q.rows, length, params.window_left, params.window_right, false);
+    const int query = minimum(own.row, params.q.rows - 1);
+    const int in_band = band.end(query) - band.first(query);
+    const int seen = maximum(params.counts ? minimum(params.counts[index], in_band) : in_band, 1);
+    const float if_flat =
+        value_norm(params.cache, found(kMeanValueScale) * reciprocal(square_root(seen)));
+
     share.load({params.q, own.batch, own.head, {0, params.q.rows}}, own.row);
     const float variance = share.squares(score_error(params, found(kLargestKeyScale)));
     share.load({params.out, own.batch, own.head, {0, params.q.rows}}, own.row);
     return {variance > kMostRowNoise * kMostRowNoise ||
                 found(kMeanScoreVariance) > kMostNoise * kMostNoise,
-            maximum(found(kLeastMeanValueScale),
-                    found(kLeastValueScale) * reciprocal(square_root(seen)))};
+            variance, maximum(if_flat, found(kNarrowValueNorm))};
   }
 };
 

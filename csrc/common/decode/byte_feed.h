@@ -24,7 +24,7 @@ class ByteFeed {
  public:
   using Params = ByteDecodeParams;
   using NegScores = float[kLaneRows * Lane::kKeys];
-  using Sums = WeightedSums<kSlice + 8>;  // a lane's first columns past the slice are its tallies
+  using Sums = WeightedSums<kSlice + 4 * kRowLanes>;  // a lane's tallies follow its channels
   struct Shared {
     Chunk queries[kDecodeRows][kMaxStoredDim / kChunkChannels];  // float16, with a peak of 1
     float score_scales[kDecodeRows];
@@ -203,10 +203,14 @@ class ByteFeed {
   DEVICE float tallied(float weight, uint32_t scales, int row, Sums& sums) const {
     const float error = score_errors_[row] * bfloat16_to_float(scales);
     const float scaled = weight * bfloat16_to_float(scales >> 16);
-    float& variance = sums.sum[element(row, kSlice / kRowLanes + kScoreVariance)];
-    variance =
-        multiply_add(weight, error > kMostKeyNoise ? -minus_infinity() : error * error, variance);
-    sums.sum[element(row, kSlice / kRowLanes + kValueScale)] += scaled;
+    const auto add = [&](Tally tally, float a, float b) {
+      float& sum = sums.sum[element(row, kSlice / kRowLanes + tally)];
+      sum = multiply_add(a, b, sum);
+    };
+    add(kScoreVariance, weight, error > kMostKeyNoise ? -minus_infinity() : error * error);
+    add(kValueScale, scaled, 1);
+    add(kValueLog, scaled,
+        binary_logarithm(maximum(scaled, 0x1p-126f)) + (sums.lazy_row_max[row] - kLog2Gain));
     return scaled;
   }
 

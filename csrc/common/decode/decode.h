@@ -47,7 +47,7 @@ class Decoder {
   using Sums = typename Feed::Sums;
 
   struct Partial {
-    float sums[kDecodeRows][kSlice + Feed::kTallyCount + 1];  // padded against bank conflicts
+    float sums[kDecodeRows][(kSlice + Feed::kTallyCount) | 1];  // odd, against bank conflicts
     float totals[kDecodeRows], row_maxima[kDecodeRows];
   };
   using BlockScores = float[kScores][kHasTeams ? kThreads : 1];

@@ -98,9 +98,11 @@ inline void widen_cache(TorchTensor rows, TorchTensor scales, TorchTensor occupa
 }
 
 inline void survey_cache(TorchTensor rows, TorchTensor scales, TorchTensor occupancy, int64_t sinks,
-                         int64_t target, TorchTensor q, TorchTensor survey, double scale) {
+                         int64_t target, TorchTensor q, TorchTensor v, TorchTensor survey,
+                         double scale) {
   const CacheCall call(rows, scales, occupancy, sinks);
   VouchParams params = call.with_queries(q, 0, 0, scale);
+  params.v = call.with_keys(v, v).v;
   params.survey = call.by_head<float>(survey, ScalarType::Float, params, kFindings);
   launch_survey(call.tensors.gpu(), checked_target(target), params);
 }
@@ -123,10 +125,13 @@ inline void decode_bytes(TorchTensor rows, TorchTensor scales, TorchTensor occup
 inline void vouch(TorchTensor rows, TorchTensor scales, TorchTensor occupancy, int64_t sinks,
                   int64_t target, TorchTensor q, MaybeTensor decoded, MaybeTensor survey,
                   MaybeTensor counts, TorchTensor out, MaybeTensor lse, MaybeTensor unserved,
-                  int64_t left, int64_t right, double scale) {
+                  int64_t least_length, int64_t most_length, int64_t left, int64_t right,
+                  double scale) {
   require(decoded ? lse && !survey : survey.has_value(), "give a survey, or decoded rows and lse");
   const CacheCall call(rows, scales, occupancy, sinks);
   VouchParams params = call.with_queries(q, left, right, scale);
+  require(is_countable({least_length}) && is_countable({most_length}), "bad lengths");
+  params.least_length = least_length, params.most_length = most_length;
   const int64_t queries = params.q.rows, floats = queries * (call.cache.width + kTallies);
   params.out = call.tensors.rows(out, q.size(0), q.size(1), queries, params.q.channels);
   params.lse = call.by_head<float>(lse, ScalarType::Float, params, queries);

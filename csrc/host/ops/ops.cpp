@@ -206,14 +206,14 @@ STABLE_TORCH_LIBRARY(sageattn, library) {
       "_edit_cache(Tensor(a!) rows, Tensor(b!) scales, Tensor(c!) occupancy, int sinks, "
       "int target, int edit, Tensor? k, Tensor? v, int count, Tensor? counts) -> ()");
   library.def("_widen_cache(" CACHE "Tensor(a!) k, Tensor(b!) v) -> ()");
-  library.def("_survey_cache(" CACHE "Tensor q, Tensor(a!) survey, float scale) -> ()");
+  library.def("_survey_cache(" CACHE "Tensor q, Tensor v, Tensor(a!) survey, float scale) -> ()");
   library.def("_decode_bytes(" CACHE
               "Tensor q, Tensor? mask, Tensor(a!) decoded, Tensor(b!) lse, Tensor(c!)? scratch, "
               "int splits, int left, int right, float scale) -> ()");
-  library.def(
-      "_vouch(" CACHE
-      "Tensor q, Tensor? decoded, Tensor? survey, Tensor? counts, Tensor(a!) vouched_out, "
-      "Tensor(b!)? vouched_lse, Tensor(c!)? unserved, int left, int right, float scale) -> ()");
+  library.def("_vouch(" CACHE
+              "Tensor q, Tensor? decoded, Tensor? survey, Tensor? counts, Tensor(a!) vouched_out, "
+              "Tensor(b!)? vouched_lse, Tensor(c!)? unserved, int least_length, int most_length, "
+              "int left, int right, float scale) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(sageattn, CompositeExplicitAutograd, library) {

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..._core import memory_order
-from ..._core.byte_cache import FINDINGS, TALLIES, ByteCache
+from ..._core.byte_cache import FINDINGS, TALLIES, ByteCache, Verdict
 from ..._core.types import Options, Result, scale_of
 from .attention import scalars
 from .kvcache import check_rows
@@ -26,9 +26,9 @@ def widen(cache: ByteCache, k: Tensor, v: Tensor) -> None:
     ops._widen_cache.default(*_described(cache), k, v)
 
 
-def survey(cache: ByteCache, q: Tensor, options: Options) -> Tensor:
+def survey(cache: ByteCache, q: Tensor, v: Tensor, options: Options) -> Tensor:
     findings = q.new_empty((FINDINGS, *q.shape[:2]), dtype=torch.float32)
-    ops._survey_cache.default(*_described(cache), q, findings, scale_of(q, options.scale))
+    ops._survey_cache.default(*_described(cache), q, v, findings, scale_of(q, options.scale))
     return findings
 
 
@@ -39,9 +39,9 @@ def vouch(
     result: Result,
     findings: Tensor,
     counts: Tensor | None,
-    unserved: Tensor | None,
+    verdict: Verdict,
 ) -> None:
-    tested = q, None, findings, counts, *result, unserved
+    tested = q, None, findings, counts, *result, *verdict
     ops._vouch.default(*_described(cache), *tested, *scalars(q, options)[1:])
 
 
@@ -50,8 +50,7 @@ def decode(
     q: Tensor,
     options: Options,
     mask: Tensor | None,
-    counts: Tensor | None,
-    unserved: Tensor | None,
+    verdict: Verdict,
     splits: int,
 ) -> Result:
     rows, columns = q.shape[:3], cache.rows.shape[4] + TALLIES
@@ -62,7 +61,7 @@ def decode(
     mask = None if mask is None else mask.expand(*rows, -1)
     described, numbers = _described(cache), scalars(q, options)[1:]
     ops._decode_bytes.default(*described, q, mask, decoded, lse, scratch, splits, *numbers)
-    ops._vouch.default(*described, q, decoded, None, counts, out, lse, unserved, *numbers)
+    ops._vouch.default(*described, q, decoded, None, None, out, lse, *verdict, *numbers)
     return out, lse
 
 

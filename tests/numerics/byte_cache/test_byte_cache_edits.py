@@ -15,11 +15,14 @@ from support.cases import assert_same_bits, gaussian, relative_l1
 pytestmark = pytest.mark.emulated(kernel="narrow")
 
 
-def as_stored(x):
-    """On the CPU."""
-    rows, scale = _byte_rows.narrowed(x.cpu(), stored_width(x.shape[-1]))
-    wide = _byte_rows.rotated_back(_byte_rows.integers(rows), scale.float()[..., None], x.shape[-1])
-    return wide.to(x.dtype)
+def as_stored(k, v):
+    """Stacked, on the CPU."""
+    width, wide = stored_width(k.shape[-1]), []
+    for side, x in enumerate((k, v)):
+        rows, scale = _byte_rows.narrowed(x.cpu(), width, is_value=side == 1)
+        integers = _byte_rows.integers(rows)
+        wide.append(_byte_rows.rotated_back(integers, scale.float()[..., None], x.shape[-1]))
+    return torch.stack(wide).to(k.dtype)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -31,14 +34,15 @@ def test_rows_come_back_with_the_references_bits_and_within_one_percent(device, 
     k *= torch.logspace(-exponent, exponent, 37, device=device)[:, None]
     v[:, :, 0], v[:, :, 1], v[:, :, 2, 1:] = 0, 3, 0
     held = cache_of(k, v).read()
-    assert_same_bits(held, map(as_stored, (k, v)))
+    assert_same_bits(held, as_stored(k, v))
     for x, back in zip((k.double(), v.double()), held, strict=True):
         assert ((back - x).norm(dim=3) <= 0.011 * x.norm(dim=3)).all()
 
 
 def test_the_largest_float16_stays_finite(device):
     k = torch.full((1, 1, 2, 64), 65504, dtype=torch.float16, device=device)
-    assert relative_l1(cache_of(k, -k).read()[1], -k) < 0.01
+    cache = cache_of(k / 65504, -k)
+    assert relative_l1(cache.read()[1], -k) < 0.01 and relative_l1(cache.attend(k * 0), -k) < 0.01
 
 
 @pytest.mark.parametrize("view", ["NHD", "strided", "misaligned", "expanded"])
@@ -75,7 +79,7 @@ def edited(held, name, tokens, sinks, capacity):
 def test_random_edits_keep_what_a_list_keeps(device, seed, sinks):
     draw, capacity, steps = random.Random(seed), 19, 120
     _, k, v = gaussian(device, 1, 8 * steps, 16, batch=2, heads=1, seed=seed)
-    stored = as_stored(torch.stack([k, v]))
+    stored = as_stored(k, v)
     cache = QuantizedKVCache(2, 1, capacity, 16, sinks=sinks, device=device)
     held, refusals = [[], []], 0
     for first in range(0, 8 * steps, 8):
@@ -116,7 +120,7 @@ def test_copies_are_independent_and_clearing_forgets_the_sinks(device):
     before, twin, beams = cache.read(), copy.deepcopy(cache), cache.select([1, 1, 0])
     cache.clear()
     cache.append(-k, -v, 7)
-    assert_same_bits(cache.read(), [as_stored(-x[:, :, -7:]) for x in (k, v)])
+    assert_same_bits(cache.read(), as_stored(-k[:, :, -7:], -v[:, :, -7:]))
     assert_same_bits(twin.read(), before)
     assert beams.lengths == [12, 12, 30]
     assert_same_bits(beams.read(), [x[[1, 1, 0]] for x in before])

@@ -86,6 +86,30 @@ def test_a_head_that_cannot_be_served_is_named_or_is_nan(device, queries, fault)
     assert torch.equal(out[0], clean[0]) and torch.equal(out[1, :2], clean[1, :2])
 
 
+@pytest.mark.parametrize("queries", [16, 17])
+def test_a_hidden_row_of_zeros_does_not_excuse_values_that_cancel(device, queries):
+    q, k, v = gaussian(device, queries, 256, 64, heads=1, dtype=torch.float16)
+    v[:, :, 1:] -= v[:, :, 1:].mean(2, keepdim=True)
+    v[:, :, 0] = 0
+    with pytest.raises(FloatingPointError):
+        cache_of(k, v).attend(q / 50, attn_mask=torch.arange(256, device=device) > 0)
+
+
+def test_decoding_finds_values_that_cancel_among_a_few_keys(device):
+    q, k, v = gaussian(device, 1, 3000, 64, heads=1)
+    k[:, :, [7, 2000]], v[:, :, 7] = 2 * q, -v[:, :, 2000] * 0.95
+    with pytest.raises(FloatingPointError):
+        cache_of(k, v).attend(q)
+
+
+@pytest.mark.parametrize("is_decoding", [False, True], ids=["mainloop", "decoding"])
+@pytest.mark.parametrize("seed", range(6))
+def test_noisy_scores_on_values_with_few_channels(device, seed, is_decoding):
+    """A row whose large channels happen to cancel is mostly the error of its weights."""
+    case = Case(device, seed, 200, 100, 64, 1).add("large_value_channels", 0.5)
+    refused_share(case.add("shared_query_direction", 0.5).add("sharp_scores", 0.15), is_decoding)
+
+
 def test_decoding_serves_a_coarse_key_that_gets_no_weight(device):
     q, k, v = gaussian(device, 20, 100, 64)
     q[..., 0], k[:, :, 9, 0] = 3, -250
