@@ -21,8 +21,8 @@ constexpr float kMostNoise = 0.066f;     // as the root mean square over kNoiseG
 constexpr int kNoiseGroup = 64;
 constexpr int kEnoughChannels = 64;    // of K; with fewer, the noise counts for more
 constexpr float kE4m3Noise = 0.0265f;  // the relative error of rounding to E4M3
-// Where V varies in few channels, an output needs a share of one channel's variation.
-constexpr float kFewChannels = 9, kLeastNarrowOutput = 0.9f;
+// Where V varies in few channels, an output needs this much of one channel's variation.
+constexpr float kFewChannels = 9, kLeastNarrowOutput = 1.2f;
 constexpr float kFewestChannels = 3.4f;  // with fewer still, no output is served
 // Any output needs a share of what equal weights would leave of V's variation.
 constexpr float kLeastOutput = 0.65f;
