@@ -79,7 +79,7 @@ def _hashes(width: int, device: torch.device) -> Tensor:
 
 def _size(x: Tensor) -> Tensor:
     """The sum of magnitudes: of each 16 in turn, and then of those sums in pairs."""
-    sums = functools.reduce(torch.add, x.abs().unflatten(-1, (-1, 16)).unbind(-1))
+    sums: Tensor = functools.reduce(torch.add, x.abs().unflatten(-1, (-1, 16)).unbind(-1))
     while sums.shape[-1] > 1:
         sums = torch.add(*pad(sums, (0, sums.shape[-1] % 2)).unflatten(-1, (-1, 2)).unbind(-1))
     return sums
