@@ -14,7 +14,7 @@ from . import for_transformers
 
 
 class TransformersCache(DynamicCache):  # type: ignore[misc]
-    """Pass it as `past_key_values`. docs/transformers.md explains it.
+    """Pass it to `generate` as its cache. docs/transformers.md explains it.
 
     Args:
         config: the model's.
