@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ._rounding import TINY
+from ._rounding import TINY, channel_hashes, channel_signs, hadamard
 
 STEP_ERROR = 0.288675  # of rounding to an integer, as a root mean square
 VALUE_STEPS = 48  # as in csrc/abi/byte_cache.h
-_MEAN_GAIN, _ZERO_BYTE, _WORD = 17 / 16, 128, 2**32 - 1
+_MEAN_GAIN, _ZERO_BYTE = 17 / 16, 128
 
 
 def narrowed(x: Tensor, width: int, is_value: bool) -> tuple[Tensor, Tensor]:
@@ -39,13 +39,13 @@ def rotated(x: Tensor, width: int) -> Tensor:
     """To the stored channels, before their gains."""
     halves = pad(x.float(), (0, width - x.shape[-1])).unflatten(-1, (2, -1, 8))
     in_shares = halves.transpose(-3, -2).flatten(-3)
-    return _hadamard(in_shares * (_signs(width, x.device) / rotated_channels(width)))
+    return _hadamard_of_blocks(in_shares * channel_signs(width, x.device) / rotated_channels(width))
 
 
 def rotated_back(stored: Tensor, scale: Tensor | float, head_dim: int) -> Tensor:
     width = stored.shape[-1]
-    factors = _signs(width, stored.device) * scale
-    x = _hadamard(stored * gains(width, stored.device)) * factors
+    factors = channel_signs(width, stored.device).float() * scale
+    x = _hadamard_of_blocks(stored * gains(width, stored.device)) * factors
     return torch.unflatten(x, -1, (-1, 2, 8)).transpose(-3, -2).flatten(-3)[..., :head_dim]
 
 
@@ -65,16 +65,7 @@ def value_norm(width: int) -> float:
 
 
 def gains(width: int, device: torch.device) -> Tensor:
-    return 1 + (_hashes(width, device) >> 12).float() * 2**-23
-
-
-def _signs(width: int, device: torch.device) -> Tensor:
-    return 1 - 2 * (_hashes(width, device) >> 31).float()
-
-
-def _hashes(width: int, device: torch.device) -> Tensor:
-    mixed = torch.arange(1, width + 1, device=device) * 0x9E3779B1 & _WORD
-    return (mixed ^ mixed >> 15) * 0x2C1B3C6D & _WORD
+    return 1 + (channel_hashes(width, device) >> 12).float() * 2**-23
 
 
 def _size(x: Tensor) -> Tensor:
@@ -85,8 +76,5 @@ def _size(x: Tensor) -> Tensor:
     return sums
 
 
-def _hadamard(x: Tensor) -> Tensor:
-    for bit in range(rotated_channels(x.shape[-1]).bit_length() - 1):
-        low, high = x.unflatten(-1, (-1, 2, 1 << bit)).unbind(-2)
-        x = torch.stack([low + high, low - high], -2).flatten(-3)
-    return x
+def _hadamard_of_blocks(x: Tensor) -> Tensor:
+    return hadamard(x.unflatten(-1, (-1, rotated_channels(x.shape[-1])))).flatten(-2)

@@ -60,10 +60,22 @@ def rotate(x: Tensor) -> Tensor:
     The kernels leave the results in another order and with other signs, which no score can show.
     """
     width = padded_dim(x.shape[-1])
-    mixed = torch.arange(1, width + 1, device=x.device) * 0x9E3779B1 % 2**32
-    flipped = (mixed ^ mixed >> 15) * 0x2C1B3C6D >> 31 & 1
-    x = pad(x, (0, width - x.shape[-1])) * (1 - 2 * flipped)
-    for _ in range(width.bit_length() - 1):
+    return hadamard(pad(x, (0, width - x.shape[-1])) * channel_signs(width, x.device))
+
+
+def channel_hashes(width: int, device: torch.device) -> Tensor:
+    """32 fixed bits for each channel."""
+    mixed = torch.arange(1, width + 1, device=device) * 0x9E3779B1 % 2**32
+    return (mixed ^ mixed >> 15) * 0x2C1B3C6D % 2**32
+
+
+def channel_signs(width: int, device: torch.device) -> Tensor:
+    return 1 - 2 * (channel_hashes(width, device) >> 31)
+
+
+def hadamard(x: Tensor) -> Tensor:
+    """Its butterflies go from the lowest bit of a channel's number to the highest."""
+    for _ in range(x.shape[-1].bit_length() - 1):
         even, odd = x[..., 0::2], x[..., 1::2]
         x = torch.cat([even + odd, even - odd], -1)
     return x
