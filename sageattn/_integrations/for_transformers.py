@@ -1,14 +1,13 @@
 """`enable` and the name "sageattn" in transformers, through its registry of attention functions.
 
 Both run transformers' own function for SDPA, which knows its masks, caches and biases, and take
-the one call that it makes. Only attention to an 8-bit cache goes past that function.
+the one call that it makes.
 """
 
 import functools
 import inspect
 import re
 import sys
-from abc import ABC, abstractmethod
 from contextlib import ExitStack, nullcontext
 from typing import Any
 
@@ -27,15 +26,6 @@ from .schedule import Schedule
 
 NAME = "sageattn"
 _LAYER = "_sageattn_layer"  # an attention module's attribute
-
-
-class StoredKeys(ABC):
-    """What an 8-bit cache gives a model in place of K and of V. It is no tensor, so that a model
-    which computes with it fails."""
-
-    @abstractmethod
-    def attend(self, *args: Any, **kwargs: Any) -> Tensor:
-        """With the arguments of transformers' function for SDPA, but for the key."""
 
 
 def models_in(model: Any, settings: ModelSettings | None = None) -> list[Module]:
@@ -60,7 +50,7 @@ def layer_names(model: Module) -> list[str]:
 
 def attach(model: Any, _target: object, schedule: Schedule, undo: ExitStack) -> None:
     """The model keeps the name "sdpa", by which some decide how to mask."""
-    wrap_sdpa()
+    _wrap_sdpa()
     undo.callback(model.set_attn_implementation, _implementations(model.config))
     model.set_attn_implementation("sdpa")
     owner = Owner(schedule)
@@ -72,9 +62,10 @@ def attach(model: Any, _target: object, schedule: Schedule, undo: ExitStack) -> 
 def register() -> None:
     sdpa = ALL_ATTENTION_FUNCTIONS["sdpa"]
 
-    def attention(module: Module, query: Tensor, key: Any, *args: Any, **kwargs: Any) -> Any:
+    def attention(module: Module, query: Tensor, *args: Any, **kwargs: Any) -> Any:
         _check_takes_the_name(type(module))
-        return _attend(sdpa, Layer(), module, query, key, args, kwargs)
+        with _scope_of(Layer(), query):
+            return sdpa(module, query, *args, **kwargs)
 
     def mask(*args: Any, config: Any = None, **kwargs: Any) -> Any:
         _check_takes_the_name(type(config))
@@ -85,23 +76,16 @@ def register() -> None:
 
 
 @functools.cache
-def wrap_sdpa() -> None:
+def _wrap_sdpa() -> None:
     """The modules of other models pass through."""
     sdpa = ALL_ATTENTION_FUNCTIONS["sdpa"]
 
-    def attention(module: Module, query: Tensor, key: Any, *args: Any, **kwargs: Any) -> Any:
-        return _attend(sdpa, getattr(module, _LAYER, None), module, query, key, args, kwargs)
+    def attention(module: Module, query: Tensor, *args: Any, **kwargs: Any) -> Any:
+        layer = getattr(module, _LAYER, None)
+        with nullcontext() if layer is None else _scope_of(layer, query):
+            return sdpa(module, query, *args, **kwargs)
 
     AttentionInterface.register("sdpa", attention)
-
-
-def _attend(
-    sdpa: Any, layer: Layer | None, module: Module, query: Tensor, key: Any, args: Any, kwargs: Any
-) -> Any:
-    if isinstance(key, StoredKeys):
-        return key.attend(module, query, *args, **kwargs), None
-    with nullcontext() if layer is None else _scope_of(layer, query):
-        return sdpa(module, query, key, *args, **kwargs)
 
 
 def _scope_of(layer: Layer, query: Tensor) -> Any:

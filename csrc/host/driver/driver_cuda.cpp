@@ -133,7 +133,7 @@ class NvidiaGpu : public Gpu {
     throw std::runtime_error(message);
   }
 
-  int index_;
+  int index_, version_;
   void* context_;
 };
 

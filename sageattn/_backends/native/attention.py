@@ -45,8 +45,7 @@ def launch(
         scratch = scratch_for(variant, q, k, mask, count)
         tripped = None if plan.recipe is EXACT else watch.new_entry(q, count)
         numbers = *variant, *scalars(q, options), tripped, plan.has_few_keys
-        written = out, lse, scratch
-        ops._attend.default(q, k, v, mask, *offsets, *written, *numbers, options.stored_variance)
+        ops._attend.default(q, k, v, mask, *offsets, out, lse, scratch, *numbers)
     return out, lse
 
 

@@ -1,3 +1,0 @@
-"""The version of the package. The build reads this file by itself."""
-
-VERSION = "0.1.0"
