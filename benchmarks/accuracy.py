@@ -1,6 +1,7 @@
 """Prints each precision's error on the activations that capture_activations.py saves."""
 
 import argparse
+import importlib
 import sys
 from functools import partial
 from statistics import geometric_mean
@@ -102,6 +103,24 @@ def report_video(saved: dict[str, Tensor], device: str) -> None:
         )
 
 
+def compare_with_comfy_kitchen(path: str) -> bool:
+    """Whether `fast` has at most its error on every case."""
+    theirs, saved = importlib.import_module("comfy_kitchen").int8_attention, load_file(path, "cuda")
+    print(f"{'':16}{'fast':>7}{'comfy-kitchen':>15}")
+    leads = True
+    for case in (name.removesuffix(".q") for name in saved if name.endswith(".q")):
+        (q, k, v), causal = tensors_of(saved, case), case.endswith("causal")
+        mask = q.new_ones(q.shape[2], k.shape[2], dtype=torch.bool).tril() if causal else None
+        exact, _ = reference.exact(q.float(), k, v, causal)
+        ours, _ = sageattn(q, k, v, is_causal=causal, precision="fast", return_lse=True)
+        errors = [
+            measure.error(x, exact).relative_l1 for x in (ours, theirs(q, k, v, attn_mask=mask))
+        ]
+        print(f"{case:16}{errors[0]:7.2%}{errors[1]:15.2%}")
+        leads &= errors[0] <= errors[1]
+    return leads
+
+
 def tensors_of(saved: dict[str, Tensor], case: str) -> list[Tensor]:
     return [saved[f"{case}.{name}"].bfloat16() for name in "qkv"]
 
@@ -109,5 +128,7 @@ def tensors_of(saved: dict[str, Tensor], case: str) -> list[Tensor]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file")
-    if not report(parser.parse_args().file):
+    parser.add_argument("--comfy-kitchen", action="store_true", help="compare `fast` with that")
+    options = parser.parse_args()
+    if not (compare_with_comfy_kitchen if options.comfy_kitchen else report)(options.file):
         sys.exit("the error is above its bound")

@@ -1,36 +1,55 @@
-"""`python -m sageattn bench`, with FlashAttention-3 in the same rounds.
+"""`python -m sageattn bench`, with another project's attention in the same rounds.
 
-It needs a Hopper GPU and `pip install --no-deps fa3-fwd`.
+FlashAttention-3 needs a Hopper GPU and `pip install --no-deps fa3-fwd`, and comfy-kitchen needs
+`pip install --no-deps comfy-kitchen`.
 """
 
 import argparse
 import importlib
-from collections.abc import Callable
 from functools import partial
+from types import ModuleType
 
 from torch import Tensor
 
 from sageattn._cli import bench, measure
 
 
-def from_nhd(
-    function: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, is_causal: bool
+def flash_attention_3(
+    module: ModuleType, q: Tensor, k: Tensor, v: Tensor, is_causal: bool
 ) -> tuple[str, measure.Call]:
+    if is_causal and q.shape[2] != k.shape[2]:
+        raise NotImplementedError("its causal mask is SDPA's only for as many queries as keys")
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    return "FlashAttention-3", lambda: function(q, k, v, causal=is_causal).transpose(1, 2)
+    call = partial(module.flash_attn_func, q, k, v, causal=is_causal)
+    return "FlashAttention-3", lambda: call().transpose(1, 2)
+
+
+def comfy_kitchen(
+    module: ModuleType, q: Tensor, k: Tensor, v: Tensor, is_causal: bool
+) -> tuple[str, measure.Call]:
+    if is_causal:
+        raise NotImplementedError("it has no causal kernel")
+    return "int8_attention", partial(module.int8_attention, q, k, v)
+
+
+PEERS = {  # with the module of each
+    "fa3": (flash_attention_3, "fa3_fwd_interface"),
+    "comfy-kitchen": (comfy_kitchen, "comfy_kitchen"),
+}
 
 
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     bench.add_arguments(parser)
-    options = parser.parse_args(arguments)
-    if any(shape.is_causal and shape.queries != shape.keys for shape in options.shapes):
-        parser.error("FlashAttention's causal mask is SDPA's only for as many queries as keys")
-    try:
-        flash = importlib.import_module("fa3_fwd_interface")
-    except ImportError as error:
-        parser.error(f"this needs the fa3-fwd package: {error}")
-    return bench.run(options.shapes, options.json, fa3=partial(from_nhd, flash.flash_attn_func))
+    parser.add_argument("--peer", action="append", choices=PEERS, help="by default fa3")
+    options, peers = parser.parse_args(arguments), {}
+    for name in options.peer or ["fa3"]:
+        prepare, module = PEERS[name]
+        try:
+            peers[name] = partial(prepare, importlib.import_module(module))
+        except ImportError as error:
+            parser.error(f"{name} is not installed: {error}")
+    return bench.run(options.shapes, options.json, **peers)
 
 
 if __name__ == "__main__":

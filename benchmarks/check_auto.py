@@ -1,8 +1,10 @@
-"""Times precision="auto" on real models' shapes, just past its threshold, and on a tiny call.
+"""Times precision="auto" on real models' shapes, just past Hopper's threshold, and on a tiny call.
 
-Exits with 1 if on a real shape it takes 5% longer than the better of SDPA and `fast`.
+Exits with 1 if on a real shape it takes 5% longer than the better of `exact` and `fast`. `exact` is
+torch's SDPA, or our own kernel where torch has no fused one.
 """
 
+import argparse
 import random
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -11,9 +13,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from sageattn import explain, sageattn
+from sageattn._backends.native import library
 from sageattn._cli import measure
 from sageattn._cli.shapes import Shape
 from sageattn._plan import cost
@@ -124,15 +128,21 @@ def compare(call: Call) -> dict[str, float]:
     options: dict[str, Any] = {"is_causal": shape.is_causal, "enable_gqa": group > 1}
     options["attn_mask"] = make_mask(shape) if make_mask else None
     calls: dict[str, Callable[[], Any]] = {
-        "exact": partial(sdpa, q, k, v, **options),
-        "fast": partial(sageattn, q, k, v, precision="fast", **options),
+        each: partial(sageattn, q, k, v, precision=each, **options) for each in ("exact", "fast")
     }
+    if explain(q, k, v, precision="exact", **options).backend == "sdpa":
+        calls["exact"] = partial(sdpa, q, k, v, **options)
+    plan = explain(q, k, v, **options)
+    choice = plan.precision
+    if choice not in calls or (choice == "exact" and plan.backend != "sdpa"):
+        choice = f"{plan.recipe.name} on {plan.backend}"
+        calls[choice] = partial(sageattn, q, k, v, **options)
     error = measure.error(*(calls[each]()[-1, -1, :CHECKED_QUERIES] for each in ("fast", "exact")))
     seconds = measure.seconds(calls, "cuda", round_seconds=0.02)
-    choice = explain(q, k, v, **options).precision
-    times = "".join(f"{each * 1e6:10.0f}" for each in seconds.values())
+    times = "".join(f"{each * 1e6:10.0f}" for each in (seconds["exact"], seconds["fast"]))
     mask = make_mask.__name__ if make_mask else ""
-    print(f"{name:19}{shape!s:32}{mask:9}{times}{error.relative_l1:9.1%}  {choice}", flush=True)
+    figures = f"{times}{error.relative_l1:9.1%}{seconds[choice] * 1e6:10.0f}"
+    print(f"{name:19}{shape!s:32}{mask:9}{figures}  {choice}", flush=True)
     return seconds | {"auto": seconds[choice]}
 
 
@@ -151,17 +161,34 @@ def tiny_call_microseconds() -> dict[str, float]:
     return {name: each * 1e6 for name, each in seconds.items()}
 
 
-def main() -> int:
-    for name, microseconds in tiny_call_microseconds().items():
-        print(f"{name}: {microseconds:.1f} us for a tiny call")
-    print(f"{'':60}{'SDPA us':>10}{'fast us':>10}{'rel. L1':>9}  auto")
-    real = [compare(call) for call in real_calls()]
-    losses = [x["auto"] / min(x.values()) - 1 for x in real if x["auto"] >= LEAST_SECONDS]
-    print(f"On {len(losses)} real shapes, auto is within {max(losses):.1%} of the better one.")
+def print_threshold() -> None:
     drawn = [compare(Call("", shape)) for shape in islice(shapes_just_past_the_threshold(), 40)]
     gains = sorted(x["exact"] / x["auto"] for x in drawn)
     print(f"Just past the threshold, the least gain is {gains[0]:.2f}x, of {len(gains)} shapes.")
-    return int(max(losses) > MOST_LOSS)
+
+
+def worst_loss(most_tokens: int) -> float:
+    print(f"{'':60}{'exact us':>10}{'fast us':>10}{'rel. L1':>9}{'auto us':>10}")
+    real = [compare(call) for call in real_calls() if call.shape.keys <= most_tokens]
+    losses = [x["auto"] / min(x.values()) - 1 for x in real if x["auto"] >= LEAST_SECONDS]
+    print(f"On {len(losses)} real shapes, auto is within {max(losses):.1%} of the better one.")
+    return max(losses)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--flash", action="store_true", help="leave torch only its flash backend")
+    parser.add_argument("--most-tokens", type=int, default=10**6, help="skip calls with more keys")
+    options = parser.parse_args()
+    if options.flash:
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            return int(worst_loss(options.most_tokens) > MOST_LOSS)
+    for name, microseconds in tiny_call_microseconds().items():
+        print(f"{name}: {microseconds:.1f} us for a tiny call")
+    loss, target = worst_loss(options.most_tokens), library.hardware_of(torch.device("cuda")).target
+    if target and target.cost_model:
+        print_threshold()
+    return int(loss > MOST_LOSS)
 
 
 if __name__ == "__main__":

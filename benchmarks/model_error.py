@@ -51,13 +51,18 @@ class AttentionInBfloat16(torch.overrides.TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def text(tokens: int) -> None:
+def language_model(tokens: int, dtype: torch.dtype) -> tuple[Any, Tensor]:
+    """With so many tokens of a licence and of Python code."""
     name, licence = "HuggingFaceTB/SmolLM2-135M-Instruct", Path(__file__).parents[1] / "LICENSE"
     words = " ".join(licence.read_text().split()) + Path(argparse.__file__).read_text()
     ids = torch.tensor(
         [AutoTokenizer.from_pretrained(name)(words, verbose=False)["input_ids"][:tokens]]
     ).to(DEVICE)
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(DEVICE)
+    return AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(DEVICE), ids
+
+
+def text(tokens: int) -> None:
+    model, ids = language_model(tokens, torch.float32)
 
     def describe(logits: Tensor, exact: Tensor) -> str:
         perplexity = torch.nn.functional.cross_entropy(logits[:-1], ids[0, 1:]).exp()

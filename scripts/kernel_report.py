@@ -46,7 +46,7 @@ def count(pattern: str, code: list[Instruction]) -> int:
 
 
 def common_path(body: list[Instruction]) -> list[Instruction]:
-    """Takes each forward branch that skips no product, no copy and few exponentials."""
+    """Takes each forward branch that skips no product, few exponentials, and no step's own copy."""
     path, resume = [], 0
     for each in body:
         if each.address < resume:
@@ -55,7 +55,8 @@ def common_path(body: list[Instruction]) -> list[Instruction]:
         if target := re.search(BRANCH, each.text):
             end = int(target[1], 16)
             skipped = [other for other in body if each.address < other.address < end]
-            if not count(f"{MATRIX}|LDGSTS", skipped) and count("EX2", skipped) < 12:
+            is_copy = count("LDGSTS", skipped) and not count("BAR", skipped)
+            if not (count(MATRIX, skipped) or is_copy) and count("EX2", skipped) < 12:
                 resume = end if end <= body[-1].address else resume
     return path
 

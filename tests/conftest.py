@@ -3,11 +3,12 @@
 import pytest
 import torch
 
+from sageattn._backends import trial
 from sageattn._backends.native import library
 
 pytest.register_assert_rewrite("support")
 from rdna import machine  # noqa: E402
-from support import cases, devices, witness  # noqa: E402
+from support import cases, devices, trials, witness  # noqa: E402
 
 pytest_plugins = ["support.host_fixtures"]
 
@@ -62,6 +63,24 @@ def pytest_runtest_setup(item):
     (pytest.fail if item.config.getoption("--require-gpu") else pytest.skip)(reason)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache_folder(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setenv("SAGEATTN_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def made_up_trial(request):
+    """So that no test of something else depends on how fast a GPU is."""
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        if "new_process" not in request.fixturenames:
+            monkeypatch.setattr(
+                trial, "timings", lambda gpu, *_: trials.made_up_timings(gpu.target)
+            )
+        yield
+
+
 @pytest.fixture(autouse=True)
 def emulated_radeon(request):
     if radeon := devices.radeon_of(request.node):
@@ -83,6 +102,7 @@ def pytest_runtest_call(item):
     return result
 
 
+new_process = trials.new_process
 device = devices.fixture("cpu")  # there the quantized precisions run sageattn.reference
 gpu = devices.fixture(None)  # for a test that only kernels can run, real or emulated
 

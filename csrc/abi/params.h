@@ -147,6 +147,9 @@ struct Params {
   // An exact call on a cache has these. Each sample's keys number at most k.rows.
   const int32_t* key_counts;  // [batch]
   Pages pages;
+
+  // [batch, head], or null: the variance that the scores have already, from keys stored in 8 bits.
+  const float* stored_variance;
 };
 
 // The argument of Hopper's exact kernels, whose tensor memory accelerator (TMA) reads k and v. A
@@ -158,7 +161,7 @@ struct MappedParams : Params {
   int32_t box_keys;  // 0 if the tensors' strides allow no maps
 };
 
-static_assert(sizeof(Tensor) == 56 && sizeof(Mask) == 104 && sizeof(Params) == 816 &&
+static_assert(sizeof(Tensor) == 56 && sizeof(Mask) == 104 && sizeof(Params) == 824 &&
                   sizeof(MappedParams) == 1152,
               "host and device must agree");
 

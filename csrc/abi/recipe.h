@@ -12,7 +12,6 @@ constexpr float kHidingDepth = 8192;          // a bias this far below its row's
 constexpr float kLargestPlainPeak = 0x1p16f;  // a larger one rounds away part of the score it joins
 
 constexpr int kTileKeys = 128;  // that share one scale of K
-constexpr int kStepKeys = 64;   // that the warp-level loop takes at a time
 
 constexpr float kConstantChannel = 0.8f;  // a mean of this much of the peak is taken out of int8 V
 
@@ -22,8 +21,8 @@ constexpr float kMostNoise = 0.066f;     // as the root mean square over kNoiseG
 constexpr int kNoiseGroup = 64;
 constexpr int kEnoughChannels = 64;    // of K; with fewer, the noise counts for more
 constexpr float kE4m3Noise = 0.0265f;  // the relative error of rounding to E4M3
-// Where V varies in few channels, an output needs a share of one channel's variation.
-constexpr float kFewChannels = 9, kLeastNarrowOutput = 0.9f;
+// Where V varies in few channels, an output needs this much of one channel's variation.
+constexpr float kFewChannels = 9, kLeastNarrowOutput = 1.2f;
 constexpr float kFewestChannels = 3.4f;  // with fewer still, no output is served
 // Any output needs a share of what equal weights would leave of V's variation.
 constexpr float kLeastOutput = 0.65f;
@@ -42,7 +41,7 @@ constexpr int bytes_of(Number type) { return type < Number::kFloat16 ? 1 : 2; }
 // int8 Q and K, E4M3 P and V.
 struct Fast {
   static constexpr Number kKeyType = Number::kInt8, kValueType = Number::kE4m3;
-  static constexpr int kValueKeys = kTileKeys;  // in one operand
+  static constexpr bool kIsInSteps = false;
   static constexpr float kValueLimit = 448;
   // Rounding adds at most 8 to an int8 row's norm, so every score lies within +-2^18.
   static constexpr float kNormLimit = 503.5f;
@@ -52,7 +51,7 @@ struct Fast {
 // int8 Q and K, float16 P and V.
 struct Accurate {
   static constexpr Number kKeyType = Number::kInt8, kValueType = Number::kFloat16;
-  static constexpr int kValueKeys = kTileKeys;
+  static constexpr bool kIsInSteps = false;
   static constexpr float kValueLimit = 0x1p15f;  // for the power of two under a channel's peak
   static constexpr float kNormLimit = 0x1p15f;   // above the norm of any row
   static constexpr float kDroppedSteps = 0, kLeastValue = 2, kLeastValueShare = 0;
@@ -66,10 +65,15 @@ struct Fp8 : Accurate {
 // The same recipes for the warp-level loop, whose V is one operand for each step.
 template <class Recipe>
 struct InSteps : Recipe {
-  static constexpr int kValueKeys = kStepKeys;
+  static constexpr bool kIsInSteps = true;
 };
 using WarpAccurate = InSteps<Accurate>;
 using WarpFp8 = InSteps<Fp8>;
+
+// The same as WarpAccurate, but that each step is summed in float16. V leaves room for that.
+struct Float16Sums : WarpAccurate {
+  static constexpr float kValueLimit = 8, kLeastValue = 0x1p-11f;
+};
 
 // int8 Q and K, unsigned 8-bit P, and int8 V with a scale per channel and one per key.
 struct WarpFast : WarpAccurate {
@@ -83,13 +87,15 @@ struct WarpFast : WarpAccurate {
 template <Number kType>
 struct Exact {
   static constexpr Number kKeyType = kType, kValueType = kType;
-  static constexpr int kValueKeys = kTileKeys;
+  static constexpr bool kIsInSteps = false;
 };
 template <class Recipe>
 constexpr bool kIsExact = bytes_of(Recipe::kKeyType) == 2;
 
-// 16-bit operands take twice the shared memory, so above head dim 64 their steps are half as long.
+// The keys that the warp-level loop takes at a time: as many as shared memory and registers hold.
 template <int kDim, class Recipe>
-constexpr int kStepKeysOf = kIsExact<Recipe> && kDim > 64 ? kStepKeys / 2 : kStepKeys;
+constexpr int kStepKeysOf = kIsExact<Recipe> && kDim > 64                        ? 32
+                            : Recipe::kValueType == Number::kInt8 && kDim <= 128 ? kTileKeys
+                                                                                 : 64;
 
 }  // namespace sageattn

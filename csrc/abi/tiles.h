@@ -86,7 +86,7 @@ struct alignas(16) KeyLimits {
   // The largest of any tile. A norm that is not finite fails every query, as it must where K or V
   // is not finite, or V varies in too few channels.
   float scale, norm;
-  float variance_factor;  // above 1 if few of K's channels vary
+  float variance_factor;  // above 1 if few of K's channels vary, or K was stored in 8 bits
 };
 // An output row that is smaller than these, as a sum of magnitudes, may be mostly rounding error.
 struct alignas(16) OutputLimits {
@@ -128,26 +128,32 @@ constexpr HeadStatistics<kDim>& statistics_of(const Params& params, int kv_head)
   return static_cast<HeadStatistics<kDim>*>(params.statistics)[kv_head];
 }
 
-// The scale of each key's row of int8 V, in the order of row_scale_position().
-struct alignas(16) ValueRowScales {
-  static constexpr float kOffset = -128;  // makes every entry negative
-  float log2_scale[kStepKeys];            // log2(scale) + kOffset
-  float inverse[kStepKeys];
+// The scales of some keys' rows of int8 V. Key i has place value_row(i), so that a lane reads runs.
+struct alignas(16) RowScaleRun {
+  static constexpr float kOffset = -128;  // makes every logarithm negative
+  // The inverses are float16, and so are their products with P and a few sums of those.
+  static constexpr float kInverseGain = 0x1p-9f, kLeastInverse = 0x1p-17f, kMostInverse = 16;
+  static constexpr int kKeys = 8;
+
+  float log2_scale[kKeys];  // log2(scale) + kOffset
+  uint16_t inverse[kKeys];  // kInverseGain / scale
 };
 
 // 128 keys of one head, padded with zeros, in the byte order that the mainloop reads from shared
 // memory: an operand with one row per key, then V in one or two parts. A part is an operand with
-// one row per channel, and for int8 its ValueRowScales. The platform's layout.h orders bytes.
+// one row per channel, and for int8 its RowScaleRuns. The platform's layout.h orders bytes.
 template <int kDim, class Recipe>
 struct Tile {
   static constexpr int kKeyRowBytes = kDim * bytes_of(Recipe::kKeyType);
   static constexpr int kKeyBytes = kTileKeys * kKeyRowBytes;
   static constexpr int kElementBytes = bytes_of(Recipe::kValueType);
-  static constexpr int kValueRowBytes = Recipe::kValueKeys * kElementBytes;
-  static constexpr int kScaleBytes =
-      Recipe::kValueType == Number::kInt8 ? sizeof(ValueRowScales) : 0;
+  static constexpr int kValueKeys = Recipe::kIsInSteps ? kStepKeysOf<kDim, Recipe> : kTileKeys;
+  static constexpr int kValueRowBytes = kValueKeys * kElementBytes;
+  static constexpr int kScaleBytes = Recipe::kValueType == Number::kInt8
+                                         ? kValueKeys / RowScaleRun::kKeys * sizeof(RowScaleRun)
+                                         : 0;
   static constexpr int kValuePartBytes = kDim * kValueRowBytes + kScaleBytes;
-  static constexpr int kValueBytes = kTileKeys / Recipe::kValueKeys * kValuePartBytes;
+  static constexpr int kValueBytes = kTileKeys / kValueKeys * kValuePartBytes;
   static constexpr int kBytes = kKeyBytes + kValueBytes;
 };
 

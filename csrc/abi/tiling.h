@@ -31,7 +31,7 @@ struct WarpTiling {
   static constexpr int kQueries = kWarps * kSlabs * kWarpRows;
   static constexpr int kSharedBytes =
       Tile<kDim, Recipe>::kBytes * kStepKeysOf<kDim, Recipe> / kTileKeys +
-      kQueries * Tile<kDim, Recipe>::kKeyRowBytes + (kIsExact<Recipe> ? 1024 : 2560);
+      kQueries * Tile<kDim, Recipe>::kKeyRowBytes + (kIsExact<Recipe> ? 512 : 256);
   static_assert(kSharedBytes + 1024 <= 100 * 1024 * kWarps / 8);
   static constexpr int kDynamicSharedBytes = kSharedBytes;
   static constexpr bool kHoldsKeysAndValues = true;  // in shared memory, at the same time

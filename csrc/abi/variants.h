@@ -4,7 +4,7 @@
 #include "abi/tiling.h"
 
 // A row is X(number, name, recipe, mainloop). Python passes the number to the ops, and the name is
-// part of the kernels' names. SAGEATTN_IF_E4M3 drops a row from targets that lack that format.
+// part of the kernels' names. A SAGEATTN_IF macro drops a row from the other targets.
 // clang-format off
 #define SAGEATTN_HOPPER_VARIANTS(X)    \
   X(0, fast,     Fast,     HopperLoop) \
@@ -15,6 +15,11 @@
   X(0, fast,     WarpFast,     WarpLoop) \
   X(1, accurate, WarpAccurate, WarpLoop) \
   SAGEATTN_IF_E4M3(X(2, fp8, WarpFp8, WarpLoop))
+
+// For NVIDIA's consumer cards alone, whose float32 sums run at half the rate.
+#define SAGEATTN_MMA_VARIANTS(X) \
+  SAGEATTN_WARP_VARIANTS(X)      \
+  SAGEATTN_IF_GEFORCE(X(5, accurate_fp16_sums, Float16Sums, WarpLoop))
 
 // Every family has these too. They also redo the blocks that trip a quantized recipe's guard.
 #define SAGEATTN_EXACT_VARIANTS(X, Loop)               \
@@ -27,6 +32,6 @@
 // may overlap.
 #define SAGEATTN_FAMILIES(X)                                 \
   X(90,   90,   true,  SAGEATTN_HOPPER_VARIANTS, HopperLoop) \
-  X(0,    999,  false, SAGEATTN_WARP_VARIANTS,   WarpLoop)   \
+  X(0,    999,  false, SAGEATTN_MMA_VARIANTS,    WarpLoop)   \
   X(1000, 9999, false, SAGEATTN_WARP_VARIANTS,   WarpLoop)
 // clang-format on

@@ -24,10 +24,10 @@
                  attend_##name::kResidentBlocks, attend_##name)
 #define SAGEATTN_QUANTIZED_ATTENTION(number, name, Recipe, Loop) \
   SAGEATTN_ATTENTION(number, name, Recipe, Loop)                 \
-  SAGEATTN_QUANTIZER(pack_##name, PackerAndPooler<Recipe>)       \
-  SAGEATTN_QUANTIZER(queries_##name, Queries<kDim, Recipe>)
-// These read only the keys of a tile, so they serve all recipes that share their type.
-#define SAGEATTN_SCANS(name, Recipe)                                        \
+  SAGEATTN_QUANTIZER(pack_##name, PackerAndPooler<Recipe>)
+// These touch no values, so they serve all recipes that share the type of their keys.
+#define SAGEATTN_OF_KEYS(name, Recipe)                                      \
+  SAGEATTN_QUANTIZER(queries_##name, Queries<kDim, Recipe>)                 \
   SAGEATTN_KERNEL(score_##name, kScanThreads, 2, Scorer<kDim, Recipe, Mma>) \
   SAGEATTN_KERNEL(scout_##name, kScanThreads, 2, Scout<kDim, Recipe, Mma>)  \
   SAGEATTN_KERNEL(probe_##name, kScanThreads,                               \
@@ -65,8 +65,8 @@ SAGEATTN_KERNEL(project, kQuantizerThreads, 1, Projector<kDim>)
 SAGEATTN_QUANTIZER(sketch, Sketcher<kDim, Mma>)
 SAGEATTN_KERNEL(split, kQuantizerThreads, 2, Splitter)
 SAGEATTN_QUANTIZER(pool, Pooler<kDim>)
-SAGEATTN_SCANS(int8, Accurate)
-SAGEATTN_IF_E4M3(SAGEATTN_SCANS(e4m3, Fp8))
+SAGEATTN_OF_KEYS(int8, Accurate)
+SAGEATTN_IF_E4M3(SAGEATTN_OF_KEYS(e4m3, Fp8))
 SAGEATTN_QUANTIZER(rank, Ranker)
 SAGEATTN_QUANTIZER(judge, Judge)
 SAGEATTN_QUANTIZER(choose, Chooser)

@@ -38,10 +38,6 @@ DEVICE void trade_channel_pairs(uint32_t (&pair)[4]) {
 constexpr int key_in_byte_column(int column) {
   return column / 16 * 16 + column % 2 * 8 + column % 16 / 2;
 }
-// This order of ValueRowScales gives a lane runs of four.
-constexpr int row_scale_position(int key) {
-  return key / 16 * 16 + key % 8 / 2 * 4 + key % 16 / 8 * 2 + key % 2;
-}
 
 // A matrix operand is stored in the tensor cores' swizzled order. Each group of 8 rows is cut into
 // strips up to 128 bytes wide, and a strip's 16-byte pieces trade places according to their line,

@@ -16,6 +16,11 @@
 #else
 #define SAGEATTN_IF_E4M3(...)
 #endif
+#if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 1000
+#define SAGEATTN_IF_GEFORCE(...)
+#else
+#define SAGEATTN_IF_GEFORCE(...) __VA_ARGS__
+#endif
 
 namespace sageattn {
 
@@ -26,11 +31,12 @@ DEVICE uint32_t block_index() { return blockIdx.x; }
 DEVICE uint32_t block_count() { return gridDim.x; }
 DEVICE uint32_t thread_index() { return threadIdx.x; }
 // Volatile, or all that is computed from it would be hoisted and held in registers through a loop.
-DEVICE uint32_t lane_index() {
+DEVICE uint32_t thread_index_anew() {
   uint32_t thread;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
-  return thread % kWarpLanes;
+  return thread;
 }
+DEVICE uint32_t lane_index() { return thread_index_anew() % kWarpLanes; }
 // On Hopper a kernel is launched while the one before it ends. This waits for that one, and then
 // lets the next be launched: no more than two of ours ever overlap.
 DEVICE void await_earlier_kernels() {
@@ -54,7 +60,10 @@ DEVICE bool any_lane(bool condition) { return __any_sync(~0u, condition); }
 DEVICE uint32_t lanes_where(bool condition) { return __ballot_sync(~0u, condition); }
 DEVICE int from_lane(int x, int lane) { return __shfl_sync(~0u, x, lane); }
 // For a `lane` that is the same in every lane.
-DEVICE float from_common_lane(float x, int lane) { return __shfl_sync(~0u, x, lane); }
+template <class T>
+DEVICE T from_common_lane(T x, int lane) {
+  return __shfl_sync(~0u, x, lane);
+}
 DEVICE int warp_sum(int x) { return __reduce_add_sync(~0u, x); }
 DEVICE int warp_maximum(int x) { return __reduce_max_sync(~0u, x); }
 template <class T>
@@ -67,13 +76,19 @@ DEVICE void atomic_increment(int* count) { atomicAdd(count, 1); }
 DEVICE void atomic_add(int* sum, int x) { atomicAdd(sum, x); }
 DEVICE void atomic_or(uint32_t* word, uint32_t bits) { atomicOr(word, bits); }
 DEVICE void atomic_maximum(uint32_t* largest, uint32_t x) { atomicMax(largest, x); }
-// 16 bytes, which the caches then give up first.
+// 8 or 16 bytes, which the caches then give up first.
 template <class Run>
 DEVICE void load_once_if(bool condition, Run& run, const void* address) {
-  static_assert(sizeof(run.pair) == 16);
-  asm("{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.cs.v4.u32 {%0,%1,%2,%3}, [%4];}"
-      : "+r"(run.pair[0]), "+r"(run.pair[1]), "+r"(run.pair[2]), "+r"(run.pair[3])
-      : "l"(address), "r"(int(condition)));
+  if constexpr (sizeof(run.pair) == 8) {
+    asm("{.reg .pred p; setp.ne.u32 p, %3, 0; @p ld.global.cs.v2.u32 {%0,%1}, [%2];}"
+        : "+r"(run.pair[0]), "+r"(run.pair[1])
+        : "l"(address), "r"(int(condition)));
+  } else {
+    static_assert(sizeof(run.pair) == 16);
+    asm("{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.cs.v4.u32 {%0,%1,%2,%3}, [%4];}"
+        : "+r"(run.pair[0]), "+r"(run.pair[1]), "+r"(run.pair[2]), "+r"(run.pair[3])
+        : "l"(address), "r"(int(condition)));
+  }
 }
 // 16 bytes in one instruction, which the compiler would sometimes split into four.
 template <class Run>
@@ -84,6 +99,14 @@ DEVICE void store_if(bool condition, void* address, Run run) {
                : "r"(run.pair[0]), "r"(run.pair[1]), "r"(run.pair[2]), "r"(run.pair[3]),
                  "l"(address), "r"(int(condition))
                : "memory");
+}
+// 16 bytes of shared memory. Left alone, ptxas would hold those of an earlier load in registers.
+template <class Run>
+DEVICE void load_anew(Run& run, const void* address) {
+  static_assert(sizeof(run.pair) == 16);
+  asm volatile("ld.volatile.shared.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(run.pair[0]), "=r"(run.pair[1]), "=r"(run.pair[2]), "=r"(run.pair[3])
+               : "r"(shared_address(address)));
 }
 DEVICE void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
@@ -104,11 +127,6 @@ DEVICE void pin_if_eager(T&) {}
 
 // x, which ptxas must then keep in a register: left alone, it works x out again at each use.
 DEVICE uint32_t held(uint32_t x) { return from_lane(x, lane_index()); }
-DEVICE const uint8_t* held(const uint8_t* pointer) {
-  const auto bits = reinterpret_cast<uint64_t>(pointer);
-  return reinterpret_cast<const uint8_t*>(uint64_t(held(uint32_t(bits >> 32))) << 32 |
-                                          held(uint32_t(bits)));
-}
 
 // Stops ptxas too, which otherwise hoists loads until it must spill. It only counts an event.
 DEVICE void end_scheduling_window() { asm volatile("pmevent 0;" ::: "memory"); }
@@ -177,6 +195,7 @@ SAGEATTN_PACK_PAIR(pack_float16, "cvt.rn.satfinite.f16x2.f32")
 SAGEATTN_PACK_PAIR(pack_bfloat16, "cvt.rn.satfinite.bf16x2.f32")
 SAGEATTN_PACK_PAIR(pack_float16_in_range, "cvt.rn.f16x2.f32")
 SAGEATTN_PACK_PAIR(pack_bfloat16_in_range, "cvt.rn.bf16x2.f32")
+SAGEATTN_PACK_PAIR(pack_float16_toward_zero, "cvt.rz.f16x2.f32")
 #undef SAGEATTN_PACK_PAIR
 
 DEVICE uint32_t pack_e4m3(float a, float b, float c, float d) {

@@ -27,10 +27,6 @@ constexpr int key_in_byte_column(int column) {
   const int run = Wmma::kSplitsRows ? column / 8 % 2 * 2 + column / 16 % 2 : column / 8 % 4;
   return column / 32 * 32 + run * 8 + (column & 4) + column % 2 * 2 + column / 2 % 2;
 }
-// This order of ValueRowScales gives a lane runs of four.
-constexpr int row_scale_position(int key) {
-  return key / 16 * 16 + key % 8 / 4 * 8 + key % 16 / 8 * 4 + key % 4;
-}
 
 // A matrix operand is stored in groups of 16 rows, and each group in columns of 16-byte pieces.
 // A wave then reads adjacent bytes, at constant offsets from one address. Rows 8 to 11 trade places

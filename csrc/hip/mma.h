@@ -13,9 +13,9 @@ struct Mma {
   using Tiling = WaveTiling<kDim, Recipe>;
 
   static constexpr int kARegisters = sizeof(Wmma::Operand<2>) / 4, kBRegisters = kARegisters;
-  static constexpr int kWindow = 2;       // loads of B at a time
+  static constexpr int kLoads = 2;        // of B, under way at a time
   static constexpr int kDecodeWarps = 4;  // whose sums fill half of the LDS
-  static constexpr bool kPacesExponentials = false;
+  static constexpr bool kPacesExponentials = false, kHasScalarRegisters = true;
   static constexpr bool is_native(Number) { return true; }
 
   template <Number kType, class Sum>
@@ -68,7 +68,7 @@ struct Mma {
   }
   static DEVICE float whole_row_total(float total) { return row_sum(total); }
 
-  // Reads an operand in shared or global memory: 32 bytes of each row as A, or 64 as B.
+  // Reads an operand in shared or global memory: 32 bytes of 16 rows as A, or of 32 as two Bs.
   template <int kRowBytes, bool kIsA>
   class Reader {
    public:
@@ -77,10 +77,18 @@ struct Mma {
     DEVICE explicit Reader(const uint8_t* operand)
         : own_(operand + operand_offset(kRowBytes, kIsA ? Wmma::b_row() : Wmma::a_row(), 0)) {}
 
-    // `offset` is in bytes, to a later group of 16 rows or to a like operand.
+    DEVICE Reader after(int bytes) const {
+      Reader later = *this;
+      return later.own_ += bytes, later;
+    }
+
+    // `offset` is in bytes, to a later group of 16 rows. If kReplaces, the load waits for the last
+    // use of what `x` holds.
+    template <bool kReplaces = false>
     DEVICE void load(uint32_t* x, int offset, int byte) const {
+      if (kReplaces) end_scheduling_window();
       UNROLL for (int part = 0; part < (kIsA ? 1 : 2); ++part) {
-        const uint8_t* first = own_ + offset + operand_offset(kRowBytes, 0, byte + 32 * part);
+        const uint8_t* first = own_ + offset + operand_offset(kRowBytes, 16 * part, byte);
         const auto row =
             Wmma::load<2>([&](int at) { return first + operand_offset(kRowBytes, 0, at); });
         UNROLL for (int i = 0; i < kARegisters; ++i) x[part * kARegisters + i] = row[i];
@@ -96,16 +104,13 @@ struct Mma {
   template <int kWarps, int>
   class Copier {
    public:
-    DEVICE Copier(void* shared, const uint8_t* global)
-        : to_(static_cast<uint8_t*>(shared)), from_(global) {}
-
-    // Either one piece for each lane of a warp, or whole turns of all warps. One copy of each kind
-    // may be under way.
+    // Either part of a turn of all warps, or whole turns. One copy of each kind may be under way.
     template <int kBytes>
-    DEVICE void start(int to, int64_t from) {
-      const auto* first = reinterpret_cast<const Piece*>(from_ + from);
-      if constexpr (kBytes == kWarpLanes * sizeof(Piece)) {
-        small_to_ = to, small_ = first[lane_index()];
+    DEVICE void start(uint8_t* to, const uint8_t* from) {
+      const auto* first = reinterpret_cast<const Piece*>(from);
+      if constexpr (0 < kBytes && kBytes < kTurnBytes) {
+        small_to_ = to, small_pieces_ = kBytes / sizeof(Piece);
+        small_ = first[minimum(int(thread_index()), small_pieces_ - 1)];
       } else if constexpr (kBytes > 0) {
         static_assert(kBytes % kTurnBytes == 0 && kBytes / kTurnBytes <= kMostTurns);
         large_to_ = to, turns_ = kBytes / kTurnBytes;
@@ -115,12 +120,12 @@ struct Mma {
 
     DEVICE void finish() {
       UNROLL for (int i = 0; i < kMostTurns; ++i) {
-        if (i < turns_) reinterpret_cast<Piece*>(to_ + large_to_)[own_piece(i)] = large_[i];
+        if (i < turns_) reinterpret_cast<Piece*>(large_to_)[own_piece(i)] = large_[i];
       }
-      if (small_to_ >= 0 && thread_index() < kWarpLanes) {
-        reinterpret_cast<Piece*>(to_ + small_to_)[thread_index()] = small_;
+      if (thread_index() < small_pieces_) {
+        reinterpret_cast<Piece*>(small_to_)[thread_index()] = small_;
       }
-      turns_ = 0, small_to_ = -1;
+      turns_ = small_pieces_ = 0;
     }
     DEVICE void abandon() {}
 
@@ -131,10 +136,9 @@ struct Mma {
 
     static DEVICE uint32_t own_piece(int turn) { return turn * kThreads + thread_index(); }
 
-    uint8_t* to_;
-    const uint8_t* from_;
+    uint8_t *large_to_, *small_to_;
     Piece large_[kMostTurns], small_;
-    int large_to_ = 0, turns_ = 0, small_to_ = -1;
+    int turns_ = 0, small_pieces_ = 0;
   };
 
   // A thread's share of copies of kKeys of the caller's rows: a chunk of kCount rows, from `own`

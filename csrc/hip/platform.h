@@ -56,8 +56,9 @@ DEVICE uint32_t lanes_where(bool condition) { return __builtin_amdgcn_ballot_w32
 DEVICE bool any_lane(bool condition) { return lanes_where(condition) != 0; }
 DEVICE int from_lane(int x, int lane) { return __builtin_amdgcn_ds_bpermute(4 * lane, x); }
 // For a `lane` that is the same in every lane.
-DEVICE float from_common_lane(float x, int lane) {
-  return __builtin_bit_cast(float, __builtin_amdgcn_readlane(__builtin_bit_cast(int, x), lane));
+template <class T>
+DEVICE T from_common_lane(T x, int lane) {
+  return __builtin_bit_cast(T, __builtin_amdgcn_readlane(__builtin_bit_cast(int, x), lane));
 }
 
 template <int kLanes>
@@ -97,6 +98,10 @@ DEVICE void load_once_if(bool condition, Run& run, const void* address) {
 template <class Run>
 DEVICE void store_if(bool condition, void* address, Run run) {
   if (condition) *static_cast<Run*>(address) = run;
+}
+template <class Run>
+DEVICE void load_anew(Run& run, const void* address) {
+  run = *static_cast<const Run*>(address);
 }
 DEVICE void prefetch_to_l2(const void*) {}  // RDNA has no vector prefetch
 
@@ -203,6 +208,10 @@ DEVICE uint32_t pack_float16_in_range(float low, float high) {
 }
 DEVICE uint32_t pack_bfloat16_in_range(float low, float high) {
   return __builtin_bit_cast(uint32_t, (Vector<__bf16, 2>{__bf16(low), __bf16(high)}));
+}
+// In one instruction, where rounding to nearest takes three.
+DEVICE uint32_t pack_float16_toward_zero(float low, float high) {
+  return __builtin_bit_cast(uint32_t, __builtin_amdgcn_cvt_pkrtz(low, high));
 }
 DEVICE uint32_t pack_float16(float low, float high) {
   return pack_float16_in_range(clamp_or_nan(low, 65504), clamp_or_nan(high, 65504));

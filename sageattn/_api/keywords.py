@@ -21,10 +21,11 @@ _MISSING = (
 )  # fmt: skip
 _HONOURED = ("scale", "softmax_scale", "causal", "dropout_p", "enable_gqa", "deterministic")
 # The same two kinds, for a KV cache. Without rotary_cos, rotary_interleaved means nothing.
-_CACHE_HINTS = ("rotary_interleaved", "pack_gqa", "sm_margin")
+_CACHE_HINTS = ("rotary_interleaved", "pack_gqa", "sm_margin", "scheduler_metadata")
 _CACHE_MISSING = (
     "rotary_cos", "rotary_sin", "cache_batch_idx", "cache_leftpad", "softcap", "alibi_slopes",
-    "attention_chunk", "qv", "q_descale", "k_descale", "v_descale",
+    "attention_chunk", "qv", "q_descale", "k_descale", "v_descale", "cu_seqlens_q",
+    "cu_seqlens_k_new", "max_seqlen_q", "rotary_seqlens", "sinks",
 )  # fmt: skip
 
 
@@ -76,13 +77,8 @@ def check_for_cache(keywords: dict[str, Any]) -> None:
     for name, value in keywords.items():
         if name in _CACHE_MISSING:
             _check_is_off(name, value)
-        elif name not in (*_CACHE_HINTS, "k", "v"):
+        elif name not in _CACHE_HINTS:
             raise TypeError(f"got an unexpected keyword argument {name!r}")
-    if keywords.get("k") is not None or keywords.get("v") is not None:
-        raise NotImplementedError(
-            "k and v are not appended here; write them into the caches first, "
-            "and count them in cache_seqlens"
-        )
 
 
 def _scale(scale: float | None, given: dict[str, Any]) -> float | None:

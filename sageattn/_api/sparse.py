@@ -12,8 +12,6 @@ from .._ops import sparse
 from .block_mask import checked as checked_block_mask
 from .keywords import for_dense
 
-_RULE = "topk", "cdf", "max_error"
-
 
 class TokenOrder:
     """How one call regrouped its tokens. Pass it as `regroup` to calls of the same shape."""
@@ -151,10 +149,7 @@ def sparse_sageattn(
             is_default_rule=plan._is_default_rule,
         )
     else:
-        topk, cdf, max_error = (
-            _checked_per_head(name, share, q) for name, share in zip(_RULE, rule, strict=True)
-        )
-        table, probes = sparsity.rule_of(topk, cdf, max_error, q)
+        table, probes = checked_rule(*rule, q)
         probes = probes or sparsity.FEW_PROBES * makes_plan
         pattern = pattern._replace(rule=table, probes=probes, is_default_rule=not has_rule)
 
@@ -184,6 +179,12 @@ def _check_plan(plan: Any, has_other_choices: bool, q: Tensor, k: Tensor) -> Non
             f"{tuple(plan._shapes[1])} on {device}; got {tuple(q.shape[:3])} and "
             f"{tuple(k.shape[:3])} on {q.device}"
         )
+
+
+def checked_rule(topk: Any, cdf: Any, max_error: Any, q: Tensor) -> tuple[Tensor, int]:
+    """With the probes that it needs."""
+    topk, cdf = _checked_per_head("topk", topk, q), _checked_per_head("cdf", cdf, q)
+    return sparsity.rule_of(topk, cdf, _checked_per_head("max_error", max_error, q), q)
 
 
 def _checked_per_head(name: str, share: Any, q: Tensor) -> Share:

@@ -57,15 +57,15 @@ def _is_plain(mask: Mask, keys: int) -> bool:
     return _is_aligned(strides) or strides == tuple(math.prod(shape[i + 1 :]) for i in range(4))
 
 
-def fuses(
+def fused_kernel(
     sizes: tuple[Shape, Shape, Shape],
     strides: list[Shape],
     dtype: torch.dtype,
     device: torch.device,
     mask: Mask | None,
     is_causal: bool,
-) -> bool:
-    """Whether torch has a fused kernel for such tensors. Its other path holds every score."""
+) -> int | None:
+    """The SDPBackend that torch fuses such tensors in, if any. Its other path holds every score."""
 
     def like(shape: Shape, strides: Shape, dtype: torch.dtype) -> Tensor:
         """torch looks at no stride but the last, so one row of memory will do."""
@@ -80,8 +80,8 @@ def fuses(
             q, k, v, bias, 0.0, is_causal, enable_gqa=is_grouped
         )
     except RuntimeError:  # its other path is switched off too
-        return False
-    return backend in (_FLASH, _EFFICIENT, _CUDNN)
+        return None
+    return backend if backend in (_FLASH, _EFFICIENT, _CUDNN) else None
 
 
 def run(

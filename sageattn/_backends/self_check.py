@@ -3,7 +3,7 @@
 import contextvars
 import functools
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from .._core import grouping, sparsity, tracing
 from .._core.recipes import TILE, padded_dim
 from .._core.sparsity import COMPUTED, ESTIMATED, Selection
 from .._core.types import Hardware, Options, Plan, Result
+from . import store
 from .native import attention, sparse
 from .native.sparse import STRIPE
 
@@ -25,14 +26,16 @@ _SPARSE_KEYS, _MAX_ERROR = 3 * TILE + 50, 0.08
 # Against the reference. Working kernels stay within a fifth of these in emulation.
 _MOST_RELATIVE_L1, _MOST_LSE_ERROR = 0.015, 0.05
 _MOST_LOCAL_L1 = 0.1  # of one row, or one channel
-_LONG_KEYS = 600  # enough steps for every periodic part of a loop
+_LONG_KEYS = 1100  # enough steps for every periodic part of a loop
 
 _PLAIN, _CAUSAL = Options(with_lse=True), Options(is_causal=True, with_lse=True)
 
 Trial = tuple[str, Result, tuple[Tensor, Tensor]]  # its name, result and reference
 
+_Result = TypeVar("_Result")
+
 _verdicts: dict[tuple[Hashable, ...], str | None] = {}
-postponed: set[torch.device] = set()  # on these, a plan was made without its check
+postponed: set[torch.device] = set()  # on these, a plan was made without its check or its trial
 
 
 def of_plan(
@@ -50,7 +53,7 @@ def report(
 ) -> str | None:
     """A sentence on the `verdict` of these trials, if this GPU needs them and they fail."""
     target = hardware.target
-    if not (target and target.family.needs_self_check and (fault := verdict(trials, *arguments))):
+    if not (target and target.needs_self_check and (fault := verdict(trials, *arguments))):
         return None
     return (
         f"the {name} for {target.name} failed their self-check ({fault}); "
@@ -61,34 +64,59 @@ def report(
 def verdict(
     trials: Callable[..., Iterator[Trial]], kernels: Hashable, device: torch.device, *more: Hashable
 ) -> str | None:
-    """The first fault of `trials(kernels, device, *more)`. A process runs them once."""
-    key = trials, kernels, device, *more
-    if key not in _verdicts:
+    """The first fault of `trials(kernels, device, *more)`. Once passed, they do not run again."""
+    key, subject = (trials, kernels, device, *more), (trials.__name__, kernels, *more)
+    if key in _verdicts:
+        return _verdicts[key]
+    fault = None
+    if not store.load(device, subject):
         if tracing.is_recording(device):
             postponed.add(device)
             return None
-        _verdicts[key] = contextvars.Context().run(  # in which no caller watches the guard
-            _first_fault, trials(kernels, device, *more)
-        )
-    return _verdicts[key]
+        try:
+            fault = first_fault(trials(kernels, device, *more))
+        except torch.OutOfMemoryError:
+            postponed.add(device)
+            return None
+        store.save(device, subject, fault is None)
+    _verdicts[key] = fault
+    return fault
 
 
 class MismatchError(RuntimeError):
     """Of results that must equal the reference's."""
 
 
-def _first_fault(trials: Iterator[Trial]) -> str | None:
+def in_isolation(function: Callable[[], _Result]) -> _Result:
+    """Whatever the caller's defaults, references are computed on the CPU and in float32. No caller
+    watches the guard."""
+    with (
+        torch.device("cpu"),
+        torch.autocast("cpu", enabled=False),
+        torch.autocast("cuda", enabled=False),
+        torch.no_grad(),
+    ):
+        return contextvars.Context().run(function)
+
+
+def first_fault(trials: Iterator[Trial]) -> str | None:
+    faults = (
+        f"{name} attention has {difference}"
+        for name, result, expected in trials
+        if (difference := _difference(result, expected))
+    )
     try:
-        # Whatever the caller's defaults, the reference is computed on the CPU and in float32.
-        with torch.device("cpu"), torch.autocast("cpu", enabled=False), torch.no_grad():
-            for name, result, expected in trials:
-                if difference := _difference(result, expected):
-                    return f"{name} attention has {difference}"
-    except torch.OutOfMemoryError:
-        raise
+        return in_isolation(lambda: next(faults, None))
     except RuntimeError as error:  # such as a runtime that cannot load the code object
+        if is_out_of_memory(error):
+            raise torch.OutOfMemoryError(str(error)) from error
         return str(error)
-    return None
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    """Drivers and cuDNN allocate too, and say so only in words."""
+    words = "out of memory", "ALLOC_FAILED"
+    return isinstance(error, torch.OutOfMemoryError) or any(each in str(error) for each in words)
 
 
 def _trials(plan: Plan, device: torch.device, dtype: torch.dtype, head_dim: int) -> Iterator[Trial]:
@@ -177,7 +205,9 @@ def _difference(result: Result, expected: tuple[Tensor, Tensor]) -> str | None:
     out, lse = (x.cpu().float() for x in result if x is not None)
     errors, sizes = (x.flatten(0, 2).abs() for x in (out - expected[0], expected[0].float()))
     relative_l1 = float(errors.sum() / sizes.sum())
-    local_l1 = max(float((errors.sum(dim) / sizes.sum(dim)).max()) for dim in (0, 1))
+    # A channel may be near 0 in all rows by chance, and its rounding errors would then look large.
+    local_sizes = (sizes.sum(dim).clamp_min(sizes.sum(dim).mean() / 4) for dim in (0, 1))
+    local_l1 = max(float((errors.sum(dim) / each).max()) for dim, each in enumerate(local_sizes))
     lse_error = float((lse - expected[1]).abs().max())
     is_close = relative_l1 <= _MOST_RELATIVE_L1 and local_l1 <= _MOST_LOCAL_L1  # NaN fails
     if is_close and lse_error <= _MOST_LSE_ERROR:

@@ -210,7 +210,7 @@ def _figures(row: Row | Failure) -> list[str]:
 
 
 def _advice(rows: list[Row | Failure]) -> Iterator[str]:
-    """For a Radeon, where no timing stands behind `auto`."""
+    """For a Radeon, whose torch may lack a fused SDPA."""
     dense = [row for row in rows if isinstance(row, Row) and row.call in _HOW_TO_CALL]
     for shape in dict.fromkeys(row.shape for row in dense):
         best = min((row for row in dense if row.shape == shape), key=lambda row: row.milliseconds)

@@ -27,7 +27,7 @@ _WINDOW = (100, 100)  # which takes an exact call to our kernel, wherever SDPA i
 _SDPA_LSE_TOLERANCE = 0.001
 _BROKEN_SDPA = (
     "torch's own SDPA is broken on this machine: the lines that say 'on sdpa' ran none of "
-    "sageattn's kernels. precision='auto' sends short calls to it, so try another build of torch."
+    "sageattn's kernels. Some calls can only go to it, so try another build of torch."
 )
 _CPU_TORCH = (
     "This torch was built without GPU support, so sageattn cannot speed anything up and no kernel "
@@ -90,7 +90,7 @@ def _checks(device: str) -> Iterator[tuple[str, Shape, torch.dtype, Callable[...
     target = library.hardware_of(torch.device(device)).target
     quantized = target.family.recipes if target else ("fast", "accurate")
     for shape, dtype in itertools.product(_SHAPES, _DTYPES):
-        for recipe in (RECIPES[name] for name in quantized):
+        for recipe in {RECIPES[name].label: RECIPES[name] for name in quantized}.values():
             yield recipe.label, shape, dtype, functools.partial(_try, recipe, NO_WINDOW)
         if target:
             yield EXACT.label, shape, dtype, functools.partial(_try, EXACT, _WINDOW)
@@ -106,6 +106,8 @@ def _checks(device: str) -> Iterator[tuple[str, Shape, torch.dtype, Callable[...
         yield "merge", check_decoding.MERGE_SHAPE, dtype, check_decoding.try_merge
     if target:
         yield "mend", check_decoding.MENDING_SHAPE, torch.bfloat16, check_decoding.try_mending
+        for shape in check_decoding.BYTE_CACHE_SHAPES:
+            yield "8-bit-cache", shape, torch.bfloat16, check_decoding.try_byte_cache
     # Last, because a launch that fails in a broken SDPA can fail every later one.
     for shape, dtype in itertools.product(_SHAPES, _DTYPES):
         yield EXACT.label, shape, dtype, functools.partial(_try, EXACT, NO_WINDOW)

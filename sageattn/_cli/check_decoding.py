@@ -1,10 +1,12 @@
 """The checks of the kernels that read a KV cache, and of those that merge and mend results."""
 
+from collections.abc import Callable, Iterator
+
 import torch
 from torch import Tensor
 
 from .. import attention_with_kvcache, merge_attention_states, reference
-from .._backends import decode_check, self_check
+from .._backends import byte_cache_check, decode_check, self_check
 from .._backends.native import library
 from .._core.recipes import EXACT
 from .._plan import kvcache as planner
@@ -20,6 +22,7 @@ CACHE_SHAPES = (  # one for each decode kernel, and for each size of its teams; 
     Shape(2, 4, 2, 300, 512, is_causal=True),
     Shape(2, 4, 150, 500, 128, is_causal=True),
 )
+BYTE_CACHE_SHAPES = tuple(Shape(1, 6, 7, 181, dim) for dim in (64, 128, 256))
 MERGE_SHAPE, MENDING_SHAPE = Shape(2, 3, 37, 37, 136), Shape(1, 2, 40, 40, 40)
 _PAGE_KEYS, _GROUP, _PARTS = 16, 2, 19
 
@@ -84,10 +87,22 @@ def try_merge(shape: Shape, dtype: torch.dtype, device: str) -> Outcome:
 
 def try_mending(_shape: Shape, _dtype: torch.dtype, device: str) -> Outcome:
     """By its self-check, which runs no SDPA that could be at fault."""
+    success = "empty rows and rows of huge biases are right"
+    return _by_self_check(decode_check.mending_trials, device, success)
+
+
+def try_byte_cache(shape: Shape, _dtype: torch.dtype, device: str) -> Outcome:
+    success = "its bytes, results and refusals are the CPU's"
+    return _by_self_check(byte_cache_check.trials, device, success, shape.head_dim)
+
+
+def _by_self_check(
+    trials: Callable[..., Iterator[self_check.Trial]], device: str, success: str, *arguments: int
+) -> Outcome:
     target = library.hardware_of(torch.device(device)).target
     assert target is not None
-    fault = self_check.verdict(decode_check.mending_trials, target.name, torch.device(device))
-    return fault is None, target.name, fault or "empty rows and rows of huge biases are right"
+    fault = self_check.first_fault(trials(target.name, torch.device(device), *arguments))
+    return fault is None, target.name, fault or success
 
 
 def _paged(x: Tensor, lengths: list[int]) -> tuple[Tensor, Tensor]:

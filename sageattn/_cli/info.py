@@ -7,6 +7,8 @@ import torch
 
 from .. import __version__
 from .._backends.native import library
+from .._plan import cost
+from . import tune
 
 
 def facts() -> dict[str, str]:
@@ -31,6 +33,10 @@ def run() -> int:
 
 def _describe_gpu(index: int) -> str:
     gpu = torch.cuda.get_device_properties(index)
-    name, target, *_ = library.hardware_of(torch.device("cuda", index))
+    device = torch.device("cuda", index)
+    name, target, *_ = hardware = library.hardware_of(device)
     served = f"runs the {target.name} kernels" if target else "has no kernels and gets SDPA"
-    return f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB, {name}, {served}"
+    lines = [f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB, {name}, {served}"]
+    if target and not target.cost_model:
+        lines += tune.stored_results(hardware, device) or [cost.NOT_TIMED]
+    return f"\n{'':12}".join(lines)

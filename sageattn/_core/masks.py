@@ -69,13 +69,13 @@ def simplified(options: Options, queries: int, keys: int) -> Options:
     return options._replace(is_causal=is_causal, window=(left, right))
 
 
-def in_window(mask: Tensor, past_diagonal: Tensor, window: tuple[int, int]) -> Tensor:
+def in_window(mask: Tensor, key: Tensor, diagonal: Tensor, window: tuple[int, int]) -> Tensor:
     """Bool `mask` cut to a window, for sequences whose diagonals only the device knows."""
     left, right = window
     if left >= 0:
-        mask = mask & (past_diagonal >= -left)
+        mask = mask & (key >= diagonal - left)
     if right >= 0:
-        mask = mask & (past_diagonal <= right)
+        mask = mask & (key <= diagonal + right)
     return mask
 
 

@@ -24,7 +24,7 @@ class Recipe(NamedTuple):
 
     @property
     def label(self) -> str:
-        """What the command line calls it. Each GPU has one recipe of each label."""
+        """What the command line calls it. Recipes of one label keep to the same bounds."""
         return self.precision if self.qk_dtype in ("int8", None) else self.name
 
 
@@ -34,6 +34,7 @@ RECIPES = {
         Recipe("fast", "fast", "int8", 0, 0.999, 0.1),  # E4M3 P and V
         Recipe("fast_int8", "fast", "int8", 0, 0.999, 0.1),  # 8-bit integers for P and V
         Recipe("accurate", "accurate", "int8", 1, 0.9999, 0.1),  # float16 P and V
+        Recipe("accurate_fp16_sums", "accurate", "int8", 5, 0.9999, 0.1),  # summed in float16
         Recipe("fp8", "accurate", "fp8", 2, 0.999, 0.25),  # the same, with E4M3 Q and K
         Recipe("exact", "exact", None, 3, 0.99999, 0.008),
     )
@@ -41,6 +42,11 @@ RECIPES = {
 EXACT = RECIPES["exact"]
 PRECISIONS = ("auto", *dict.fromkeys(recipe.precision for recipe in RECIPES.values()))
 QK_DTYPES = tuple(dict.fromkeys(each.qk_dtype for each in RECIPES.values() if each.qk_dtype))
+
+
+def in_whole_steps(keys: int) -> int:
+    """As many keys as most kernels compute for these, torch's too."""
+    return keys + -keys % 64
 
 
 def padded_dim(head_dim: int) -> int:

@@ -1,13 +1,14 @@
 """The SAGEATTN_* variables that are read at run time, and the patch's values in their place."""
 
 import os
+from pathlib import Path
 
 from . import checks
 from .recipes import PRECISIONS
 from .targets import TARGETS, Target
 
 PRECISION, SPARSE, ARCH = "SAGEATTN_PRECISION", "SAGEATTN_SPARSE", "SAGEATTN_ARCH"
-REPORT = "SAGEATTN_REPORT"
+REPORT, TRIAL, CACHE = "SAGEATTN_REPORT", "SAGEATTN_TRIAL", "SAGEATTN_CACHE"
 DENSE, DEFAULT_RULE = "0", "1"  # values of SPARSE; a fraction between them is a `topk`
 _IMITATED = ("sm80", "sm89")
 
@@ -66,8 +67,17 @@ def report_folder() -> str | None:
     return os.environ.get(REPORT)
 
 
+def runs_trials() -> bool:
+    return checks.choice(TRIAL, os.environ.get(TRIAL) or "1", ("0", "1")) == "1"
+
+
+def cache_folder() -> Path:
+    of_user = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or "~/.cache"
+    return Path(os.environ.get(CACHE) or Path(of_user, "sageattn"))
+
+
 def imitated_target() -> Target | None:
-    """An older target's recipes and cost model, with kernels that the driver compiles from PTX."""
+    """An older target's recipes and trial, with kernels that the driver compiles from PTX."""
     name = os.environ.get(ARCH)
     if name and name not in _IMITATED:
         raise ValueError(f"{ARCH} must be one of {_IMITATED} or unset; got {name!r}")

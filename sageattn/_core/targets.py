@@ -7,21 +7,23 @@ class Family(NamedTuple):
     """GPUs that run the same instructions."""
 
     source: str  # under csrc/; it gives a code object for each head dim
-    recipes: tuple[str, ...]  # the quantized ones, with the one that `auto` takes first
-    needs_self_check: bool = False  # because none of them has run on hardware
+    recipes: tuple[str, ...]  # the quantized ones, with the likely fastest first
 
 
 _MMA = Family("cuda/warp.cu", ("fast_int8", "accurate"))
-_MMA_FP8 = Family("cuda/warp.cu", ("fast_int8", "accurate", "fp8"))
+_MMA_FP8 = Family("cuda/warp.cu", (*_MMA.recipes, "fp8"))
+_GEFORCE = Family("cuda/warp.cu", (*_MMA.recipes, "accurate_fp16_sums"))
+_GEFORCE_FP8 = Family("cuda/warp.cu", (*_GEFORCE.recipes, "fp8"))
 _HOPPER = Family("cuda/sm90/kernels.cu", ("fast", "accurate", "fp8"))
-_RDNA3 = Family("hip/rdna.hip", ("accurate", "fast_int8"), needs_self_check=True)
-_RDNA4 = Family("hip/rdna.hip", ("fast_int8", "accurate", "fp8"), needs_self_check=True)
+_RDNA3 = Family("hip/rdna.hip", ("accurate", "fast_int8"))
+_RDNA4 = Family("hip/rdna.hip", ("fast_int8", "accurate", "fp8"))
 
 
 class Target(NamedTuple):
     name: str  # of its code objects; for AMD also torch's gcnArchName
     family: Family
-    cost_model: str | None = None  # in _plan/cost.py. With none, `auto` alone never quantizes.
+    cost_model: str | None = None  # in _plan/cost.py. With none, `auto` runs a trial.
+    needs_self_check: bool = True  # unless we have run its code objects on such a GPU
     compiled_as: str = ""  # if nvcc's name for it is not the number in ours
 
     @property
@@ -37,15 +39,15 @@ class Target(NamedTuple):
 TARGETS = {
     target.name: target
     for target in (
-        Target("sm80", _MMA, "untimed"),  # A100, RTX 30
-        Target("sm89", _MMA_FP8, "untimed"),  # RTX 40, L40
-        Target("sm90", _HOPPER, "hopper", compiled_as="90a"),  # H100, H200
-        Target("sm100", _MMA_FP8),  # B200, whose SDPA uses instructions that our loop does not
-        Target("sm120", _MMA_FP8, "untimed"),  # RTX 50
-        Target("ptx", _MMA_FP8, compiled_as="89"),  # the driver compiles it, for any other
-        # docs/contributing/amd.md gives the instruction counts behind these cost models.
+        Target("sm80", _MMA),  # A100
+        Target("sm86", _GEFORCE),  # RTX 30
+        Target("sm89", _GEFORCE_FP8),  # RTX 40, L40
+        Target("sm90", _HOPPER, "hopper", needs_self_check=False, compiled_as="90a"),  # H100, H200
+        Target("sm100", _MMA_FP8),  # B200
+        Target("sm120", _GEFORCE_FP8, compiled_as="120f"),  # RTX 50, DGX Spark
+        Target("ptx", _GEFORCE_FP8, compiled_as="89"),  # the driver compiles it, for any other
         *(Target(f"gfx{n}", _RDNA3) for n in (1100, 1101, 1102, 1103, 1150, 1151, 1152, 1153)),
-        *(Target(f"gfx{n}", _RDNA4, "untimed") for n in (1200, 1201)),
+        *(Target(f"gfx{n}", _RDNA4) for n in (1200, 1201)),
     )
 }
 

@@ -26,6 +26,7 @@ register_torchscript_builtin = _register_builtin
 below_autograd = torch._C._AutoDispatchBelowAutograd
 are_functorch_transforms_active = torch._C._are_functorch_transforms_active
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
+without_dispatch_modes = torch._C._DisableTorchDispatch
 is_forward_grad_enabled = torch._C._is_fwd_grad_enabled
 current_graph_task_id = torch._C._current_graph_task_id
 

@@ -14,6 +14,7 @@ from .targets import Target
 MAX_COUNT = 2**30  # of anything that the kernels count; kMaxCount in csrc/host/launch/scratch.h
 MAX_HEAD_DIM, MAX_DECODE_DIM, MAX_SPLITS = 256, 512, 1024
 NO_WINDOW = (-1, -1)
+SDPA = "sdpa"  # among the names of recipes that a trial has timed
 
 Shape = tuple[int, ...]
 Result = tuple[Tensor, Tensor | None]  # the output, and the log-sum-exp if it was asked for
@@ -34,10 +35,24 @@ class Options(NamedTuple):
     auto_sparse: str | None = None  # likewise for SAGEATTN_SPARSE
     is_stand_in: bool = False  # what goes to SDPA then has torch's meaning, and not `sageattn`'s
     lacks_memory: bool = False  # our kernels were tried, and their scratch could not be allocated
+    # (batch, heads): that of the scores, if K was stored in 8 bits. The guard then allows less.
+    stored_variance: Tensor | None = None
 
 
 def scale_of(q: Tensor, scale: float | None) -> float:
     return 1 / math.sqrt(q.shape[-1]) if scale is None else scale
+
+
+class Timing(NamedTuple):
+    """What a trial found of one recipe, or of SDPA. A call's seconds are a sum of four parts."""
+
+    per_call: float
+    per_score: float
+    per_query: float
+    per_key: float
+    masked: float  # times as long for each score, under a bool mask of keys
+    biased: float  # and under an additive one
+    error: float  # relative L1, on Gaussians
 
 
 class Hardware(NamedTuple):
@@ -45,6 +60,7 @@ class Hardware(NamedTuple):
     target: Target | None  # None if this build has no kernels for it
     multiprocessors: int = 0
     recipes: tuple[str, ...] = ()  # those of its target, or those that the CPU's reference runs
+    timings: dict[str, Timing] | None = None  # at the call's head dim, if the call wants a trial
 
 
 class SparseCall(NamedTuple):

@@ -1,13 +1,14 @@
 """`enable` and the name "sageattn" in transformers, through its registry of attention functions.
 
 Both run transformers' own function for SDPA, which knows its masks, caches and biases, and take
-the one call that it makes.
+the one call that it makes. Only attention to an 8-bit cache goes past that function.
 """
 
 import functools
 import inspect
 import re
 import sys
+from abc import ABC, abstractmethod
 from contextlib import ExitStack, nullcontext
 from typing import Any
 
@@ -26,6 +27,15 @@ from .schedule import Schedule
 
 NAME = "sageattn"
 _LAYER = "_sageattn_layer"  # an attention module's attribute
+
+
+class StoredKeys(ABC):
+    """What an 8-bit cache gives a model in place of K and of V. It is no tensor, so that a model
+    which computes with it fails."""
+
+    @abstractmethod
+    def attend(self, *args: Any, **kwargs: Any) -> Tensor:
+        """With the arguments of transformers' function for SDPA, but for the key."""
 
 
 def models_in(model: Any, settings: ModelSettings | None = None) -> list[Module]:
@@ -50,7 +60,7 @@ def layer_names(model: Module) -> list[str]:
 
 def attach(model: Any, _target: object, schedule: Schedule, undo: ExitStack) -> None:
     """The model keeps the name "sdpa", by which some decide how to mask."""
-    _wrap_sdpa()
+    wrap_sdpa()
     undo.callback(model.set_attn_implementation, _implementations(model.config))
     model.set_attn_implementation("sdpa")
     owner = Owner(schedule)
@@ -62,10 +72,9 @@ def attach(model: Any, _target: object, schedule: Schedule, undo: ExitStack) -> 
 def register() -> None:
     sdpa = ALL_ATTENTION_FUNCTIONS["sdpa"]
 
-    def attention(module: Module, query: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def attention(module: Module, query: Tensor, key: Any, *args: Any, **kwargs: Any) -> Any:
         _check_takes_the_name(type(module))
-        with _scope_of(Layer(), query):
-            return sdpa(module, query, *args, **kwargs)
+        return _attend(sdpa, Layer(), module, query, key, args, kwargs)
 
     def mask(*args: Any, config: Any = None, **kwargs: Any) -> Any:
         _check_takes_the_name(type(config))
@@ -76,16 +85,23 @@ def register() -> None:
 
 
 @functools.cache
-def _wrap_sdpa() -> None:
+def wrap_sdpa() -> None:
     """The modules of other models pass through."""
     sdpa = ALL_ATTENTION_FUNCTIONS["sdpa"]
 
-    def attention(module: Module, query: Tensor, *args: Any, **kwargs: Any) -> Any:
-        layer = getattr(module, _LAYER, None)
-        with nullcontext() if layer is None else _scope_of(layer, query):
-            return sdpa(module, query, *args, **kwargs)
+    def attention(module: Module, query: Tensor, key: Any, *args: Any, **kwargs: Any) -> Any:
+        return _attend(sdpa, getattr(module, _LAYER, None), module, query, key, args, kwargs)
 
     AttentionInterface.register("sdpa", attention)
+
+
+def _attend(
+    sdpa: Any, layer: Layer | None, module: Module, query: Tensor, key: Any, args: Any, kwargs: Any
+) -> Any:
+    if isinstance(key, StoredKeys):
+        return key.attend(module, query, *args, **kwargs), None
+    with nullcontext() if layer is None else _scope_of(layer, query):
+        return sdpa(module, query, key, *args, **kwargs)
 
 
 def _scope_of(layer: Layer, query: Tensor) -> Any:

@@ -101,7 +101,10 @@ def _run_by_heads(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, route: R
         heads = head * group, group
         inputs = q.narrow(-3, *heads), k.narrow(-3, head, 1), v.narrow(-3, head, 1)
         own_mask = None if mask is None else mask.narrow(-3, *heads)
-        part, part_lse = _run_route(*inputs, own_mask, route)
+        own = route.options
+        if own.stored_variance is not None:
+            own = own._replace(stored_variance=own.stored_variance.narrow(1, *heads).contiguous())
+        part, part_lse = _run_route(*inputs, own_mask, route._replace(options=own))
         out.narrow(-3, *heads).copy_(part)
         if lse is not None and part_lse is not None:
             lse.narrow(-2, *heads).copy_(part_lse)

@@ -78,7 +78,7 @@ def forward_only_op(name: str, run: _Function, shapes_only: _Function) -> Any:
 
 
 def _flatten(mask: Tensor | None, options: Options) -> tuple[Any, ...]:
-    is_causal, window, scale, with_lse, precision, qk_dtype, _, *others, _ = options
+    is_causal, window, scale, with_lse, precision, qk_dtype, _, *others, _, _ = options
     return is_causal, scale, with_lse, precision, mask, *window, qk_dtype, *others
 
 

@@ -1,4 +1,4 @@
-"""Planning a call in this process: with its settings, its GPU, its self-checks and its notices."""
+"""Planning a call in this process: with its settings, its GPU, its checks and its notices."""
 
 import functools
 import logging
@@ -9,11 +9,22 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._backends import decode_check, sdpa, self_check
+from .._backends import decode_check, sdpa, self_check, trial
 from .._backends.native import library
 from .._core import checks, masks, settings, shapes, torch_private, tracing
 from .._core.recipes import EXACT
-from .._core.types import MAX_COUNT, NO_WINDOW, Hardware, Options, Plan, Problem, SparseCall
+from .._core.targets import Target
+from .._core.types import (
+    MAX_COUNT,
+    MAX_HEAD_DIM,
+    NO_WINDOW,
+    SDPA,
+    Hardware,
+    Options,
+    Plan,
+    Problem,
+    SparseCall,
+)
 from .._plan import attention as planner
 
 
@@ -33,6 +44,10 @@ def route(
     sparse_call: SparseCall | None = None,
 ) -> Route | None:
     """Check and plan a call; None if its tensors are not yet regular."""
+    if (variance := options.stored_variance) is not None:  # no plan depends on it
+        options = options._replace(stored_variance=None)
+        found = route(tensors, tensor_layout, options, needs_gradients, sparse_call)
+        return found and found._replace(options=found.options._replace(stored_variance=variance))
     if self_check.postponed:  # a route that skipped its check must not be used again
         self_check.postponed.clear()
         _route.cache_clear()
@@ -91,7 +106,7 @@ def _route(
         may_be_sparse=len(q) == 4,
         sparse_call=sparse_call,
         torch_fuses=hardware.target is None
-        or sdpa.fuses((q, k, v), hnd_strides, dtype, device, mask, options.is_causal),
+        or bool(sdpa.fused_kernel((q, k, v), hnd_strides, dtype, device, mask, options.is_causal)),
     )
     chosen = plan(options, device, problem)
     if chosen.backend != "sdpa":
@@ -107,17 +122,40 @@ def plan(options: Options, device: torch.device, problem: Problem) -> Plan:
             auto_sparse=options.auto_sparse or settings.sparse(),
         )
     hardware = library.hardware_of(device)
-    chosen = planner.choose(options, hardware, problem)
-    _announce(device, hardware)
+    _announce(device, hardware.name, hardware.target)
     if device.type == "cuda" and (message := planner.notice(options, hardware, problem)):
         notice(message)
-    fault = self_check.of_plan(chosen, hardware, device, problem.dtype, problem.q[3])
+    kernels = device, problem.dtype, problem.q[3]
+    if planner.wants_trial(options, hardware, problem):
+        hardware = hardware._replace(timings=trial.timings(hardware, *kernels))
+    faults = trial.faults(hardware, *kernels)
+    for name in faults.keys() - {SDPA}:
+        notice(f"sageattn does without some kernels, because {faults[name]}")
+
+    chosen, sdpa_fault = planner.choose(options, hardware, problem), faults.get(SDPA)
+    if chosen.backend == "sdpa" and _checks_sdpa_at_once(hardware, problem):
+        sdpa_fault = sdpa_fault or trial.sdpa_fault(*kernels)
+    if sdpa_fault:
+        notice(f"{sdpa_fault}; sageattn stands in for it where it can, but try another torch")
+        chosen = planner.choose(options, hardware, problem._replace(torch_fuses=False))
+    if chosen.backend == "sdpa":
+        return chosen
+
+    fault = faults.get(chosen.recipe.name) or self_check.of_plan(chosen, hardware, *kernels)
     if fault is None:
         return chosen
+    if sdpa_fault:
+        raise RuntimeError(f"{sdpa_fault}, and {fault}")
     if options.precision != "auto":
         raise RuntimeError(f"{fault}. Meanwhile precision='auto' uses SDPA in their place")
     notice(f"sageattn uses torch's SDPA, because {fault}")
     return Plan(EXACT, "sdpa", fault)
+
+
+def _checks_sdpa_at_once(hardware: Hardware, problem: Problem) -> bool:
+    """A Radeon's is so often broken that the check cannot wait for a long call and its trial."""
+    is_ours = problem.dtype in (torch.float16, torch.bfloat16) and 0 < problem.q[3] <= MAX_HEAD_DIM
+    return is_ours and hardware.target is not None and hardware.target.is_amd
 
 
 def _mend_target(
@@ -136,11 +174,9 @@ def _mend_target(
 
 
 @functools.cache
-def _announce(device: torch.device, hardware: Hardware) -> None:
-    kernels = f"its {hardware.target.name} kernels" if hardware.target else "no kernels"
-    logging.getLogger("sageattn").info(
-        "sageattn is on, with %s for %s (%s)", kernels, device, hardware.name
-    )
+def _announce(device: torch.device, gpu: str, target: Target | None) -> None:
+    kernels = f"its {target.name} kernels" if target else "no kernels"
+    logging.getLogger("sageattn").info("sageattn is on, with %s for %s (%s)", kernels, device, gpu)
 
 
 @functools.cache

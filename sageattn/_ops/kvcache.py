@@ -1,6 +1,7 @@
 """Running a checked call on a KV cache, eager or traced. q and the output are NHD."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -8,17 +9,20 @@ from torch import Tensor
 from .._backends import decode_check
 from .._backends.native import kvcache as native
 from .._backends.native import library
-from .._core import tracing
-from .._core.masks import in_window
-from .._core.types import Cache, Options, Result
+from .._core import masks, shapes, tracing
+from .._core.types import NO_WINDOW, Cache, Options, Plan, Problem, Result
 from .._plan import kvcache as planner
 from . import attention, define, dispatch
 
 
-def run(q: Tensor, cache: Cache, options: Options, splits: int) -> list[Tensor]:
-    """The output and, if asked, the log-sum-exp. `splits` is 0 if it is ours to choose."""
-    kernel = _op if tracing.is_traced(q) else _kernel
-    return list(kernel(q, *cache, *options.window, options.scale, splits, options.with_lse))
+def run(q: Tensor, cache: Cache, length: int | None, options: Options, splits: int) -> list[Tensor]:
+    """The output and, if asked, the log-sum-exp.
+
+    `length` is that of every sample, if the host knows it. `splits` is 0 if it is ours to choose.
+    """
+    kernel: Callable[..., list[Tensor]] = _op if tracing.is_traced(q) else _kernel
+    scalars = *options.window, options.scale, splits, options.precision, length, options.with_lse
+    return list(kernel(q, *cache, *scalars))
 
 
 def _kernel(
@@ -31,10 +35,13 @@ def _kernel(
     right: int,
     scale: float | None,
     splits: int,
+    precision: str,
+    length: int | None,
     with_lse: bool,
 ) -> list[Tensor]:
     cache = Cache(k, v, _as_int32(lengths), None if table is None else _as_int32(table))
-    out, lse = _plan_and_run(q, cache, Options(False, (left, right), scale, with_lse), splits)
+    options = Options(False, (left, right), scale, with_lse, precision)
+    out, lse = _plan_and_run(q, cache, length, options, splits)
     return [out] if lse is None else [out, lse]
 
 
@@ -44,10 +51,15 @@ def _as_int32(x: Tensor) -> Tensor:
     return x if x.stride(-1) == 1 else x.contiguous()
 
 
-def _plan_and_run(q: Tensor, cache: Cache, options: Options, splits: int) -> Result:
+def _plan_and_run(
+    q: Tensor, cache: Cache, length: int | None, options: Options, splits: int
+) -> Result:
     if 0 in (q.numel(), cache.capacity(), cache.k.shape[0]) or q.is_meta:
         out, lse = native.empty_results(q, options.with_lse)
         return out.zero_(), None if lse is None else lse.fill_(-math.inf)
+    if plan := quantized_plan(q, cache, length, options):
+        return _densely(q, cache, length, options._replace(precision=plan.precision))
+    options = options._replace(precision="exact")
     is_paged = cache.table is not None and cache.table.shape[1] > 1
     problem = planner.Problem(
         q.dtype,
@@ -63,7 +75,7 @@ def _plan_and_run(q: Tensor, cache: Cache, options: Options, splits: int) -> Res
     if obstacle or hardware.target is None:
         if hardware.name != "cpu":
             dispatch.notice(f"attention_with_kvcache copies the cache for SDPA: {obstacle}", 6)
-        return _through_sdpa(q, cache, options)
+        return _densely(q, cache, None, options)
     target = hardware.target.name
     if is_prefill:
         return native.prefill(target, q, cache, options)
@@ -71,20 +83,34 @@ def _plan_and_run(q: Tensor, cache: Cache, options: Options, splits: int) -> Res
     return native.decode(target, q, cache, options, splits)
 
 
-def _through_sdpa(q: Tensor, cache: Cache, options: Options) -> Result:
+def quantized_plan(q: Tensor, cache: Cache, length: int | None, options: Options) -> Plan | None:
+    if options.precision == "exact" or not planner.has_many_queries(q.shape):
+        return None
+    keys = cache.capacity() if length is None else length
+    k_shape = q.shape[0], cache.k.shape[2], keys, q.shape[3]
+    problem = Problem(q.dtype, shapes.in_hnd(q.shape, "NHD"), k_shape, q.shape[3])
+    if length is None:
+        problem = problem._replace(mask_dtype=torch.bool, has_mask_rows=options.window != NO_WINDOW)
+    plan = dispatch.plan(options, q.device, problem)
+    return plan if plan.qk_dtype else None
+
+
+def _densely(q: Tensor, cache: Cache, length: int | None, options: Options) -> Result:
+    """As `sageattn` on each sample's keys, with a mask unless their `length` is known."""
     if q.is_cpu:  # where reading the lengths costs nothing
         cache = cache.up_to(max(1, int(cache.lengths.max())))
-    capacity, queries = cache.capacity(), q.shape[1]
-    lengths = cache.lengths.clamp(0, capacity)[:, None, None]
-    key = torch.arange(capacity, device=q.device)
-    past_diagonal = (key - lengths) - torch.arange(-queries, 0, device=q.device)[:, None]
-    mask = in_window((key < lengths).expand(-1, queries, -1), past_diagonal, options.window)
-
-    is_unseen = ~mask.any(1)[:, :, None, None]  # such a key may hold NaN
-    k, v = (_gathered(x, cache.table).masked_fill(is_unseen, 0) for x in (cache.k, cache.v))
-    options = Options(scale=options.scale, with_lse=options.with_lse, precision="exact")
+    k, v = (_gathered(x, cache.table)[:, :length] for x in (cache.k, cache.v))
+    mask = None
+    if length is None:
+        lengths = cache.lengths.clamp(0, k.shape[1])[:, None, None]
+        key = torch.arange(k.shape[1], device=q.device)
+        diagonal = lengths + torch.arange(-q.shape[1], 0, device=q.device)[:, None]
+        mask = masks.in_window(key < lengths, key, diagonal, options.window)[:, None]
+        options = options._replace(window=NO_WINDOW)
+        if options.precision == "exact":  # a key that no query sees may hold NaN, which SDPA shows
+            k, v = (x.masked_fill(~mask.any(2)[:, 0, :, None, None], 0) for x in (k, v))
     with torch.autocast(q.device.type, enabled=False):  # our kernels do not follow it either
-        out, lse = attention.run(q, k, v, mask[:, None], "NHD", options)
+        out, lse = attention.run(q, k, v, mask, "NHD", options)
     return q.new_empty(q.shape).copy_(out), lse
 
 

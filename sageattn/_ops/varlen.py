@@ -120,8 +120,8 @@ def _through_a_mask(
     mask = (key >= k_bounds[start]) & (key < k_bounds[end])
     if options.is_causal:
         mask = mask & (key - k_bounds[start] <= query - q_bounds[start])
-    past_diagonal = (key - k_bounds[end]) - (query - q_bounds[end])
-    mask = masks.in_window(mask, past_diagonal, options.window)
+    diagonal = k_bounds[end] + (query - q_bounds[end])
+    mask = masks.in_window(mask, key, diagonal, options.window)
     options = options._replace(is_causal=False, window=NO_WINDOW)
     out, lse = attention.run(q[None], k[None], v[None], mask, "NHD", options)
     return [out[0]] if lse is None else [out[0], lse[0]]

@@ -7,12 +7,14 @@ import torch
 
 from .._core import settings, sparsity
 from .._core.recipes import EXACT, RECIPES, Recipe, padded_dim
-from .._core.types import MAX_COUNT, MAX_HEAD_DIM, NO_WINDOW, Hardware, Options, Plan, Problem
+from .._core.types import MAX_COUNT, MAX_HEAD_DIM, NO_WINDOW, SDPA, Hardware, Options, Plan, Problem
 from . import cost
 
 # With fewer, regrouping takes longer than the blocks that it saves.
 _REGROUPING_QUERIES, _REGROUPING_KEYS = 4096, 8192
 _SELECTION_KEYS = 4096  # with fewer, choosing blocks takes about as long as it can save
+_MASK_IS_SLOW = "quantizing would not pay under this mask"
+_SPARSE_SHARE = 0.5  # of its dense time, that a sparse call is expected to take
 
 
 class _Obstacle(NamedTuple):
@@ -27,12 +29,26 @@ def choose(options: Options, hardware: Hardware, problem: Problem) -> Plan:
     """Under "auto", `options` holds the values of the SAGEATTN_* variables."""
     plan = _dense(options, hardware, problem)
     if problem.sparse_call is None:
-        plan = _as_the_variable_asks(plan, options, problem)
+        plan = _as_the_variable_asks(plan, options, hardware, problem)
     elif problem.sparse_call.has_block_mask:
         plan = _under_a_block_mask(plan, options, hardware, problem)
     else:
         plan = _with_selection(plan, options, hardware, problem)
     return with_kernel(plan, options, hardware, problem)
+
+
+def wants_trial(options: Options, hardware: Hardware, problem: Problem) -> bool:
+    """Whether the plan depends on `hardware.timings`. Other calls never see them, so their results
+    do not depend on whether a trial has run."""
+    if not hardware.target or hardware.target.cost_model or _obstacle(options, problem):
+        return False
+    named = options.auto_precision if options.precision == "auto" else options.precision
+    has_choice = named != "exact" and (
+        _named_precision(options) is None or len(_candidates(options, hardware)) > 1
+    )
+    return has_choice and cost.is_worth_a_trial(
+        _workload(options, problem), hardware.multiprocessors
+    )
 
 
 def with_kernel(plan: Plan, options: Options, hardware: Hardware, problem: Problem) -> Plan:
@@ -76,7 +92,7 @@ def _dense(options: Options, hardware: Hardware, problem: Problem) -> Plan:
         return Plan(EXACT, "sdpa", asked) if obstacle else _exact(options, hardware, problem, asked)
     if not obstacle and hardware.name == "cpu" and precision != "auto":
         reason = "CPU tensors run the recipe in plain PyTorch"
-        return Plan(_recipe(options, hardware), "reference", reason)
+        return Plan(_recipe(options, hardware, problem), "reference", reason)
     if obstacle or target is None:
         reason = str(obstacle or f"this build has no kernels for {hardware.name}")
         if precision == "auto":
@@ -87,20 +103,38 @@ def _dense(options: Options, hardware: Hardware, problem: Problem) -> Plan:
         )
 
     if precision != "auto":
-        return Plan(_recipe(options, hardware), target.name, asked)
+        return Plan(_recipe(options, hardware, problem), target.name, asked)
     if options.auto_precision == "exact":
         return _exact(options, hardware, problem, "'auto' is set to 'exact'")
     if problem.must_quantize:
-        return Plan(_recipe(options, hardware), target.name, "quantizing lets the inputs be freed")
-    if _pays(options, hardware, problem):
-        return Plan(_recipe(options, hardware), target.name, cost.MODELS[target.cost_model].reason)
-    if target.cost_model is None and not _named_precision(options):
-        reason = f"our kernels are not known to beat SDPA on {hardware.name}"
-    elif _pays(options, hardware, problem._replace(mask_dtype=None)):
-        reason = "quantizing would not pay under this mask"
+        return Plan(
+            _recipe(options, hardware, problem), target.name, "quantizing lets the inputs be freed"
+        )
+    if not _named_precision(options) and wants_trial(options, hardware, problem):
+        return _by_trial(options, hardware, problem)
+    if (target.cost_model or _named_precision(options)) and _pays(options, hardware, problem):
+        return Plan(
+            _recipe(options, hardware, problem), target.name, cost.MODELS[target.cost_model].reason
+        )
+    if target.cost_model and _pays(options, hardware, problem._replace(mask_dtype=None)):
+        reason = _MASK_IS_SLOW
     else:
         reason = "the sequences are too short for quantizing to pay"
     return _exact(options, hardware, problem, reason)
+
+
+def _by_trial(options: Options, hardware: Hardware, problem: Problem, share: float = 1) -> Plan:
+    timings, work = dict(hardware.timings or {}), _workload(options, problem)
+    if not _is_fused(options, problem):
+        timings.pop(SDPA, None)
+    if not (timings and hardware.target):
+        reason = cost.NOT_TIMED if hardware.timings is None else cost.verdict(work, timings)
+        return _exact(options, hardware, problem, reason)
+    name, reason = cost.fastest(work, timings, share), cost.verdict(work, timings)
+    if name == SDPA:
+        is_slow = work.is_biased and work.has_mask_rows
+        return Plan(EXACT, "sdpa", _MASK_IS_SLOW if is_slow else reason)
+    return Plan(RECIPES[name], hardware.target.name, reason)
 
 
 def _named_precision(options: Options) -> str | None:
@@ -111,11 +145,15 @@ def _named_precision(options: Options) -> str | None:
     return None if named in ("auto", "exact") else named
 
 
-def _recipe(options: Options, hardware: Hardware) -> Recipe:
+def _candidates(options: Options, hardware: Hardware) -> list[Recipe]:
     named, recipes = _named_precision(options), (RECIPES[name] for name in hardware.recipes)
-    return next(
-        x for x in recipes if named in (None, x.precision) and x.qk_dtype == options.qk_dtype
-    )
+    return [x for x in recipes if named in (None, x.precision) and x.qk_dtype == options.qk_dtype]
+
+
+def _recipe(options: Options, hardware: Hardware, problem: Problem) -> Recipe:
+    candidates, timings = _candidates(options, hardware), hardware.timings or {}
+    timed = {x.name: timings[x.name] for x in candidates if x.name in timings}
+    return RECIPES[cost.fastest(_workload(options, problem), timed)] if timed else candidates[0]
 
 
 def _exact(options: Options, hardware: Hardware, problem: Problem, reason: str) -> Plan:
@@ -140,7 +178,7 @@ def _is_fused(options: Options, problem: Problem) -> bool:
 
 
 def _pays(options: Options, hardware: Hardware, problem: Problem) -> bool:
-    if hardware.target is None or not (hardware.target.cost_model or _named_precision(options)):
+    if hardware.target is None:
         return False
     model = cost.MODELS[hardware.target.cost_model]
     return model.pays(_workload(options, problem), hardware.multiprocessors)
@@ -182,20 +220,25 @@ def _obstacle(options: Options, problem: Problem) -> _Obstacle | None:
     return None
 
 
-def _as_the_variable_asks(plan: Plan, options: Options, problem: Problem) -> Plan:
+def _as_the_variable_asks(
+    plan: Plan, options: Options, hardware: Hardware, problem: Problem
+) -> Plan:
     """SAGEATTN_SPARSE makes long self-attention sparse, where "auto" quantizes it.
 
     A stream's keys include its past, so they may outnumber its queries.
     """
     is_long = problem.may_be_sparse and problem.q[2] <= problem.k[2] and _is_long(problem)
-    if not (is_long and plan.qk_dtype and options.precision == "auto" and options.auto_sparse):
+    if not (is_long and options.precision == "auto" and options.auto_sparse):
+        return plan
+    quantized = _for_skipping(plan, options, hardware, problem)
+    if not quantized:
         return plan
     level, regroups = settings.sparse_level(options.auto_sparse), _regroups(options, problem, None)
     if level == 0 or (level == 1 and not regroups):
         return plan
     topk, rule = (level, f"topk={level}") if level < 1 else (None, "the default budget")
     reason = f"sparse with {rule}, as {settings.SPARSE} asks"
-    return replace(plan, reason=reason, is_sparse=True, regroups=regroups, topk=topk)
+    return replace(quantized, reason=reason, is_sparse=True, regroups=regroups, topk=topk)
 
 
 def _with_selection(plan: Plan, options: Options, hardware: Hardware, problem: Problem) -> Plan:
@@ -205,14 +248,18 @@ def _with_selection(plan: Plan, options: Options, hardware: Hardware, problem: P
     # Without regrouping, a budget seldom leaves out enough blocks to pay for measuring it.
     if is_short or (problem.sparse_call.is_default_rule and not regroups):
         return plan
-    # On RDNA3 a quantized block costs what a float16 one does, so `auto` is not quantized when
-    # dense, and yet each block that is left out is a gain.
-    target, work = hardware.target, _workload(options, problem)
-    only_skipping_pays = target and target.is_amd and target.cost_model is None
-    if not plan.qk_dtype and only_skipping_pays and cost.is_long(work, hardware.multiprocessors):
-        plan = _dense(options, hardware, problem._replace(must_quantize=True))
-    # The tail is made of packed tiles, which only the quantized recipes have.
-    return replace(plan, is_sparse=True, regroups=regroups) if plan.qk_dtype else plan
+    quantized = _for_skipping(plan, options, hardware, problem)
+    return replace(quantized, is_sparse=True, regroups=regroups) if quantized else plan
+
+
+def _for_skipping(
+    plan: Plan, options: Options, hardware: Hardware, problem: Problem
+) -> Plan | None:
+    """A sparse call's tail is made of packed tiles, which only the quantized recipes have. One that
+    loses to SDPA when dense may still win with the blocks that it leaves out."""
+    if not plan.qk_dtype and hardware.timings and not _named_precision(options):
+        plan = _by_trial(options, hardware, problem, _SPARSE_SHARE)
+    return plan if plan.qk_dtype else None
 
 
 def _under_a_block_mask(plan: Plan, options: Options, hardware: Hardware, problem: Problem) -> Plan:

@@ -1,14 +1,17 @@
-"""Whether precision="fast" beats SDPA on a call. docs/performance.md says how that is checked."""
+"""How long a call takes: by a model of Hopper, or by a trial. docs/performance.md checks both."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
-from .._core.recipes import TILE
-from .._core.types import NO_WINDOW, Shape
+from .._core.recipes import RECIPES, TILE, in_whole_steps
+from .._core.types import NO_WINDOW, SDPA, Shape, Timing
 
 _MARGIN = 1.04  # covers the model's usual error, and leaves a tie to the exact result
+_EXACT_TIE, _QUANTIZED_TIE = 1.03, 1.01  # by a trial, so much slower than the fastest still wins
 _MASKED_SDPA, _BIASED_SDPA = 1.4, 1.6  # times as long, under the cheapest mask of each kind
 _MASK_SCAN = 10  # microseconds
+_ROW_BIAS = 3  # times as long in our kernels, which read each score's bias from global memory
+NOT_TIMED = "this GPU has not been timed; `python -m sageattn tune` does that"
 _HOST = 40  # microseconds: about the host time of our call, which bounds it from below
 
 
@@ -21,8 +24,8 @@ class Workload(NamedTuple):
     window: tuple[int, int] = NO_WINDOW
     is_masked: bool = False
     has_mask_rows: bool = False
-    # Its mask is additive, and SDPA would take it. It may only spell padding, but its entries are
-    # on the GPU, so it is priced as a real bias.
+    # Its mask is additive, and SDPA would take it. Its entries are on the GPU, so Hopper's model
+    # prices it as a real bias. A trial prices it as padding, unless it has rows.
     is_biased: bool = False
 
     @property
@@ -62,8 +65,46 @@ def is_long(work: Workload, multiprocessors: int) -> bool:
     return min(queries, work.mean_keys) >= 2048 and batch * heads * queries >= 192 * multiprocessors
 
 
-def pays_untimed(work: Workload, multiprocessors: int) -> bool:
-    return is_long(work, multiprocessors) and not (work.is_biased and work.has_mask_rows)
+def is_worth_a_trial(work: Workload, multiprocessors: int) -> bool:
+    """It fills the GPU, with enough work that the host's time does not decide."""
+    batch, heads, queries, _ = work.q
+    rows = batch * heads * queries // multiprocessors
+    return queries >= 512 and rows >= 128 and rows * work.mean_keys >= 2**19
+
+
+def seconds(work: Workload, timing: Timing) -> float:
+    (batch, heads, queries, _), (_, kv_heads, keys, _) = work.q, work.k
+    rows = batch * heads * _ceil_div(queries, TILE) * TILE
+    under_mask = timing.biased if work.is_biased else timing.masked if work.is_masked else 1
+    of_row = timing.per_query + timing.per_score * in_whole_steps(work.mean_keys) * under_mask
+    return timing.per_call + rows * of_row + batch * kv_heads * keys * timing.per_key
+
+
+def fastest(work: Workload, timings: dict[str, Timing], share: float = 1) -> str:
+    """A less exact one must win by a margin. Quantized ones compute a `share` of the blocks."""
+
+    def cost(name: str) -> float:
+        if name == SDPA:
+            return seconds(work, timings[name])
+        of_bias = _ROW_BIAS if work.is_biased and work.has_mask_rows else 1
+        return seconds(work, timings[name]) * of_bias * (share if RECIPES[name].qk_dtype else 1)
+
+    by_accuracy = sorted(RECIPES, key=lambda name: -RECIPES[name].lowest_cosine)
+    costs = {name: cost(name) for name in (SDPA, *by_accuracy) if name in timings}
+    ties = {name: _EXACT_TIE if name in (SDPA, "exact") else _QUANTIZED_TIE for name in costs}
+    return next(name for name in costs if costs[name] <= min(costs.values()) * ties[name])
+
+
+def verdict(work: Workload, timings: dict[str, Timing]) -> str:
+    """How the fastest of ours compares, as `explain` and `info` put it."""
+    ours = {name: timing for name, timing in timings.items() if name != SDPA}
+    if not ours:
+        return "none of our kernels passed the trial on this GPU"
+    name = fastest(work, ours)
+    if SDPA not in timings:
+        return f"{name} is the fastest by the trial on this GPU, where SDPA is no choice"
+    speedup = seconds(work, timings[SDPA]) / seconds(work, timings[name])
+    return f"{name} has {speedup:.2f} times SDPA's speed, by the trial on this GPU"
 
 
 def pays_on_hopper(work: Workload, multiprocessors: int) -> bool:
@@ -114,10 +155,7 @@ class Model(NamedTuple):
 
 MODELS = {  # by a target's `cost_model`
     "hopper": Model(pays_on_hopper, "expected to be faster than SDPA"),
-    "untimed": Model(
-        pays_untimed, "long, and not timed on this GPU; see `python -m sageattn bench`"
-    ),
-    None: Model(is_long, "long, and a recipe was named for 'auto'"),
+    None: Model(is_long, "long, and a recipe was named for 'auto'"),  # or else a trial decides
 }
 
 

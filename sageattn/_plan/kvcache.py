@@ -6,7 +6,7 @@ import torch
 
 from .._core.types import MAX_HEAD_DIM, Hardware, Shape
 
-_DECODE_QUERIES = 8
+_DECODE_QUERIES, _BYTE_DECODE_QUERIES = 8, 16
 _STEP_KEYS = _BLOCK_ROWS = 16  # kDecodeKeys and kDecodeRows
 # A shorter split is mostly its start and its end. A longer one lets one long sample among short
 # ones keep a few thread blocks busy while the rest of the GPU waits.
@@ -21,6 +21,7 @@ class Problem(NamedTuple):
     capacity: int  # keys of one sample
     page_keys: int | None  # None if each sample has one page
     has_aligned_rows: bool  # of both caches
+    is_8_bit: bool = False
 
 
 def obstacle(hardware: Hardware, problem: Problem) -> str | None:
@@ -38,9 +39,18 @@ def obstacle(hardware: Hardware, problem: Problem) -> str | None:
     return None
 
 
+def has_many_queries(q: Shape) -> bool:
+    return q[1] > _DECODE_QUERIES
+
+
+def widens(queries: int) -> bool:
+    """Whether an 8-bit cache is widened for a mainloop, rather than read by the split-KV kernel."""
+    return queries > _BYTE_DECODE_QUERIES
+
+
 def is_prefill(problem: Problem) -> bool:
     """Whether the mainloop serves the call, rather than the split-KV kernel."""
-    return problem.q[1] > _DECODE_QUERIES and problem.q[3] <= MAX_HEAD_DIM
+    return has_many_queries(problem.q) and problem.q[3] <= MAX_HEAD_DIM
 
 
 def splits(hardware: Hardware, problem: Problem, window_left: int) -> int:
@@ -50,7 +60,8 @@ def splits(hardware: Hardware, problem: Problem, window_left: int) -> int:
     blocks = batch * problem.kv_heads * -(-queries * heads // problem.kv_heads // _BLOCK_ROWS)
     # On NVIDIA a block takes a multiprocessor. Three quarters of them saturate the memory, and the
     # merge starts early on the rest. An RDNA workgroup processor holds three smaller blocks.
-    quarters = 12 if hardware.target and hardware.target.is_amd else 3
+    # Bytes take over twice the instructions for each one read, and so need all of them.
+    quarters = 12 if hardware.target and hardware.target.is_amd else 3 + problem.is_8_bit
     to_fill = quarters * hardware.multiprocessors // 4 // blocks
     to_balance = -(-keys // _MOST_SPLIT_KEYS) if queries <= _DECODE_QUERIES else 1
     return max(1, min(max(to_fill, to_balance), keys // _LEAST_SPLIT_KEYS, _MOST_CHOSEN_SPLITS))

@@ -14,8 +14,8 @@ from ._operands import HUGE, Operands, bias_and_peak, by_query_chunks, query_chu
 from ._rounding import in_groups
 
 # As in csrc/abi/recipe.h.
-_MOST_NOISE, _MOST_ROW_NOISE, _NOISE_GROUP, _E4M3_NOISE = 0.066, 0.112, 64, 0.0265
-_FEWEST_CHANNELS, _FEW_CHANNELS, _LEAST_NARROW_OUTPUT, _LEAST_OUTPUT = 3.4, 9, 0.9, 0.65
+MOST_NOISE, MOST_ROW_NOISE, _NOISE_GROUP, _E4M3_NOISE = 0.066, 0.112, 64, 0.0265
+_FEWEST_CHANNELS, FEW_CHANNELS, _LEAST_NARROW_OUTPUT, _LEAST_OUTPUT = 3.4, 9, 1.2, 0.65
 _FEWEST_KEYS, _ENOUGH_CHANNELS = 64, 64
 
 
@@ -29,7 +29,7 @@ def failures(operands: Operands, out: Tensor, lse: Tensor) -> Tensor:
     is_unfit = (spread < _FEWEST_CHANNELS) | ~operands.v.isfinite().flatten(2).all(2)
 
     of_cancellation = _per_query_head(_LEAST_OUTPUT * total, operands) / _keys(operands).sqrt()
-    of_narrowness = (_LEAST_NARROW_OUTPUT * total / spread).where(spread < _FEW_CHANNELS, 0)
+    of_narrowness = (_LEAST_NARROW_OUTPUT * total / spread).where(spread < FEW_CHANNELS, 0)
     of_range = _per_query_head(torch.maximum(_unserved_size(operands), of_narrowness), operands)
     is_small = out.double().abs().sum(3) < torch.maximum(of_range, of_cancellation)
     return _is_noisy(operands) | _per_query_head(is_unfit, operands) | (is_small & ~lse.isneginf())
@@ -107,12 +107,15 @@ def _is_noisy(operands: Operands) -> Tensor:
     live_channels = (_deviation(operands.k, operands.live) > 0).sum(2).clamp_min(1)
     copies = (rounded.shape[3] / live_channels).log2().floor().exp2()
     # And the fewer channels there are, the further a head's error strays from its prediction.
-    factor = _per_query_head(torch.maximum(copies, _ENOUGH_CHANNELS / live_channels), operands)
-    variance = variance * factor * (q_scale * math.log(2)) ** 2
+    factor = torch.maximum(copies, _ENOUGH_CHANNELS / live_channels)
+    if operands.stored_variance is not None:
+        spent = operands.stored_variance.unflatten(1, (factor.shape[1], -1)).amax(2)
+        factor = factor / (1 - spent / MOST_NOISE**2).clamp(0, 1)
+    variance = variance * _per_query_head(factor, operands) * (q_scale * math.log(2)) ** 2
 
-    excess = in_groups((variance - _MOST_NOISE**2) * (norm > 0), _NOISE_GROUP).sum(-1)
+    excess = in_groups((variance - MOST_NOISE**2) * (norm > 0), _NOISE_GROUP).sum(-1)
     in_noisy_group = (excess > 0).repeat_interleave(_NOISE_GROUP, 2)[..., : norm.shape[2]]
-    is_noisy: Tensor = in_noisy_group | ~(variance <= _MOST_ROW_NOISE**2)
+    is_noisy: Tensor = in_noisy_group | ~(variance <= MOST_ROW_NOISE**2)
     return is_noisy
 
 
@@ -120,7 +123,9 @@ def _unserved_size(operands: Operands) -> Tensor:
     """0, or the size that some row of V needs, given its scales, and lacks."""
     _, channel_scale, row_scale, _ = operands.values
     least = operands.rounding.least_value * channel_scale.double().sum(3)
-    least = least if row_scale is None else least * row_scale[:, :, 0]
+    if row_scale is not None:
+        least = least * row_scale[:, :, 0]
+        least = least.masked_fill(row_scale[:, :, 0] > _rounding.MOST_ROW_SCALE, math.inf)
     sizes = operands.v.double().abs().sum(3)
     of_tiles = operands.rounding.least_value_share * in_groups(sizes).sum(3)
     least = torch.fmax(least, of_tiles.repeat_interleave(TILE, 2)[..., : sizes.shape[2]])

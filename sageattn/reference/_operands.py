@@ -53,6 +53,10 @@ ROUNDINGS = {  # by the name of their recipe
         _rounding.to_int8, _rounding.int8_values, _rounding.exponentials, least_value=8
     ),
     "accurate": _ACCURATE,
+    # It leaves out that kernels round the sums of each 64 keys, by about 0.03%.
+    "accurate_fp16_sums": _ACCURATE._replace(
+        values=lambda v, _: _rounding.float_values(v, torch.float16, 8), least_value=2**-11
+    ),
     "fp8": _ACCURATE._replace(scores=_rounding.to_e4m3),
     "exact": Rounding(
         lambda x, dims: (x, torch.ones_like(x.amax(dims, keepdim=True))),
@@ -83,6 +87,7 @@ class Operands:
         scale: float,
         visibility: Visibility,
         sample: Tensor | None = None,
+        stored_variance: Tensor | None = None,
     ) -> None:
         keys = k.shape[2]
         seen_by = visibility if sample is None else Visibility(1, keys, mask=visibility.mask)
@@ -91,7 +96,7 @@ class Operands:
         used = max(1, int((live * torch.arange(1, keys + 1, device=q.device)).max()))
         k, v = (x.float().where(live[..., None], 0).contiguous() for x in (k, v))
         self.q, self.k, self.v, self.live, self.visibility = q.contiguous(), k, v, live, visibility
-        self.rounding, self.scale = rounding, scale
+        self.rounding, self.scale, self.stored_variance = rounding, scale, stored_variance
 
         queries = _rounding.sample_queries(self.q if sample is None else sample, k.shape[1])
         centre, balance = _rounding.centre_and_balance(queries, _rounding.sample_keys(k, live), k)
@@ -167,10 +172,10 @@ class Operands:
         total = sums = torch.zeros(())
         for keys, p, top in parts:
             p = (p * torch.exp2(top - row_top[..., None])).flatten(-2)[..., : keys.values.shape[2]]
-            total = total + p.sum(-1, keepdim=True)
+            terms = p
             if keys.row_scale is not None:
-                p = _rounding.unsigned_bytes(p * keys.row_scale)
-            sums = sums + p @ keys.values
+                p, terms = _rounding.unsigned_bytes(p, keys.row_scale, q.shape[3])
+            total, sums = total + terms.sum(-1, keepdim=True), sums + p @ keys.values
         lse = (row_top + total.log2()) * math.log(2) + self._shift[..., rows, :] + peak
         is_empty, (_, channel_scale, _, centre) = total == 0, self.values
         out = sums / total.masked_fill(is_empty, 1) * repeat_heads(channel_scale, q)
@@ -197,7 +202,8 @@ def of_call(
     sample: Tensor | None = None,
 ) -> Operands:
     visibility = Visibility(q.shape[2], k.shape[2], options.is_causal, options.window, mask)
-    return Operands(ROUNDINGS[name], q, k, v, scale_of(q, options.scale), visibility, sample)
+    scale, stored_variance = scale_of(q, options.scale), options.stored_variance
+    return Operands(ROUNDINGS[name], q, k, v, scale, visibility, sample, stored_variance)
 
 
 def bias_and_peak(

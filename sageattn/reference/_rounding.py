@@ -10,8 +10,10 @@ from torch.nn.functional import pad
 from .._core.recipes import SAMPLE, TILE, padded_dim, sampled_ranks
 
 TINY = 2.0**-110  # the smallest magnitude that gets a scale of its own
-# In 1024ths of a step, for the even keys and the odd ones of each 16 in a run.
-_DITHERS = (-49, 340), (-319, 84), (442, -172), (172, -428)
+# Of a row of int8 V. Kernels keep its inverse in float16.
+LEAST_ROW_SCALE, MOST_ROW_SCALE = 2.0**-13, 2.0**8
+# In 1024ths of a step, for the even keys and the odd ones of each 16 among 64.
+_DITHERS = (464, -428), (-304, 340), (208, -172), (-48, 84)
 
 
 def in_groups(x: Tensor, size: int = TILE, padding: float = 0) -> Tensor:
@@ -58,10 +60,22 @@ def rotate(x: Tensor) -> Tensor:
     The kernels leave the results in another order and with other signs, which no score can show.
     """
     width = padded_dim(x.shape[-1])
-    mixed = torch.arange(1, width + 1, device=x.device) * 0x9E3779B1 % 2**32
-    flipped = (mixed ^ mixed >> 15) * 0x2C1B3C6D >> 31 & 1
-    x = pad(x, (0, width - x.shape[-1])) * (1 - 2 * flipped)
-    for _ in range(width.bit_length() - 1):
+    return hadamard(pad(x, (0, width - x.shape[-1])) * channel_signs(width, x.device))
+
+
+def channel_hashes(width: int, device: torch.device) -> Tensor:
+    """32 fixed bits for each channel."""
+    mixed = torch.arange(1, width + 1, device=device) * 0x9E3779B1 % 2**32
+    return (mixed ^ mixed >> 15) * 0x2C1B3C6D % 2**32
+
+
+def channel_signs(width: int, device: torch.device) -> Tensor:
+    return 1 - 2 * (channel_hashes(width, device) >> 31)
+
+
+def hadamard(x: Tensor) -> Tensor:
+    """Its butterflies go from the lowest bit of a channel's number to the highest."""
+    for _ in range(x.shape[-1].bit_length() - 1):
         even, odd = x[..., 0::2], x[..., 1::2]
         x = torch.cat([even + odd, even - odd], -1)
     return x
@@ -97,7 +111,9 @@ def float_values(v: Tensor, dtype: torch.dtype, limit: float) -> Values:
     if dtype == torch.float16:  # a power of two leaves V exact
         peak = (peak.view(torch.int32) & 0x7F800000).view(torch.float32) + 0 * peak
     largest = torch.finfo(dtype).max  # only float32 V could round past it
-    return Values((v * (limit / peak)).clamp(-largest, largest).to(dtype).float(), peak / limit)
+    # One division, as in the kernels. `limit / peak` would round twice, and turn many ties.
+    gain = peak.new_full((), limit) / peak
+    return Values((v * gain).clamp(-largest, largest).to(dtype).float(), peak / limit)
 
 
 def int8_values(v: Tensor, live: Tensor) -> Values:
@@ -114,19 +130,24 @@ def int8_values(v: Tensor, live: Tensor) -> Values:
     size = torch.minimum(size, peak) + 0 * peak  # NaN unless V is finite
     centre = mean.where(mean.abs() >= 0.8 * peak, 0)
     v = (v * size.reciprocal() - centre * size.reciprocal()).nan_to_num(0)
-    key_peak = v.abs().amax(3, keepdim=True).clamp_min(2.0**-40)
+    key_peak = v.abs().amax(3, keepdim=True).clamp_min(127 * LEAST_ROW_SCALE)
     return Values((v * (127 / key_peak)).round(), size, key_peak.mT / 127, centre)
 
 
-def unsigned_bytes(p: Tensor) -> Tensor:
-    """Round each run of 64 keys to 254ths of its largest entry, by way of float16.
+def unsigned_bytes(p: Tensor, row_scale: Tensor, head_dim: int) -> tuple[Tensor, Tensor]:
+    """P times V's row scales, in 254ths of each step's largest, and P as the denominator sums it.
 
-    The dither keeps equal weights, such as those of padding, from all rounding the same way.
+    Both go by way of float16. The dither keeps equal weights, such as those of padding, from all
+    rounding the same way.
     """
-    dither = torch.tensor(_DITHERS, device=p.device).repeat(1, 8).flatten() / 1024
-    runs = in_groups(p, 64)
-    step = runs.amax(-1, keepdim=True).clamp_min(TINY) / 254
-    return (((runs / step).half().float() + dither).round() * step).flatten(-2)[..., : p.shape[-1]]
+    keys = TILE if head_dim <= 128 else TILE // 2
+    runs, inverse = in_groups(p * row_scale, keys), in_groups(2**-9 / row_scale, keys)
+    step = runs.amax(-1, keepdim=True).clamp_min(TINY) / 254.0625
+    cut = ((runs / step).view(torch.int32) & -(2**13)).view(torch.float32)
+    rounded = (cut + p.new_tensor(_DITHERS).repeat(keys // 64, 8).flatten() / 1024).round()
+    terms = (cut * inverse.clamp_min(2**-17).half()).half().float() * 2**9
+    rounded, terms = ((x * step).flatten(-2)[..., : p.shape[-1]] for x in (rounded, terms))
+    return rounded, terms
 
 
 # These three take scores by tile, with -inf where hidden, and the log2 units that one is worth.

@@ -16,7 +16,7 @@ _HOST_FLAGS = (
     " -DTORCH_TARGET_VERSION=0x0209000000000000"  # Load on torch 2.9, whatever the headers' age.
 )
 # Neither compiler may contract: kernels spell out the fused operations that they want.
-_NVCC_FLAGS = "-std=c++17 -O3 --expt-relaxed-constexpr -Icsrc -Icsrc/cuda -Xptxas -v -fmad=false"
+_NVCC_FLAGS = "-std=c++17 -O3 --expt-relaxed-constexpr -Icsrc -Icsrc/cuda -fmad=false"
 _CLANG_FLAGS = (
     "-x hip -std=c++17 -O3 -Icsrc -Icsrc/hip -ffp-contract=off -mcode-object-version=5"
     " -nogpuinc -nogpulib --cuda-device-only --no-gpu-bundle-output"
@@ -96,21 +96,25 @@ def render(job: Job, host_sources: list[Path]) -> str:
     return "\n".join([rules, *kernel_steps, *_host_steps(job, host_sources), ""])
 
 
-def _kernel_flags(target: Target, out: Path) -> str:
+def _kernel_flags(target: Target, version: str, out: Path) -> str:
     if target.is_amd:
         # clang's driver ignores -MD for device code.
         depfile = f"-Xclang -dependency-file -Xclang {out}.d -Xclang -MT -Xclang {out}"
         return f"{_CLANG_FLAGS} --offload-arch=gfx{target.architecture} {depfile}"
     code = f"{'compute' if target.is_ptx else 'sm'}_{target.architecture}"
     gencode = f"-gencode=arch=compute_{target.architecture},code={code}"
-    return f"{_NVCC_FLAGS} -{target.kind} {gencode} -MD -MF {out}.d"
+    flags = f"{_NVCC_FLAGS} -{target.kind} {gencode} -MD -MF {out}.d"
+    if not target.is_ptx:
+        return f"{flags} -Xptxas -v"
+    # It leaves half of what the wheel's own compression would.
+    return flags + " --compress-mode=size" * (tuple(map(int, version.split("."))) >= (12, 8))
 
 
 def _kernel_step(job: Job, target: Target, unit: Unit) -> str:
     compiler = job.kernels[target]
     code_object = job.folder / target.code_object_name(unit)
     report = report_of(code_object)
-    flags = f"{_kernel_flags(target, code_object)} {unit.flags}"
+    flags = f"{_kernel_flags(target, compiler.version, code_object)} {unit.flags}"
     return (
         f"build {code_object} | {report}: compile_kernels {unit.source}\n"
         f"  compiler = {_quote(*compiler.command)} {flags}\n"

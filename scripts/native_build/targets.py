@@ -42,7 +42,7 @@ class Target:
     def kind(self) -> str:
         if self.is_amd:
             return "co"
-        return "ptx" if self.is_ptx else "cubin"
+        return "fatbin" if self.is_ptx else "cubin"
 
 
 def _read_table() -> tuple[Target, ...]:

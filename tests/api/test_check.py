@@ -50,7 +50,11 @@ def test_a_lost_pattern_fails(run, sageattention, spas_sage_attn, monkeypatch):
     monkeypatch.setattr(check_patterns, "sparse_sageattn", in_the_given_order)
     monkeypatch.setattr(sageattention, "sageattn", lambda *x, **_: 1.1 * dense(*x))
     monkeypatch.setattr(spas_sage_attn, "block_sparse_sage2_attn_cuda", dense)
-    assert {kind for kind, verdict in run(1)[0].items() if verdict == "ok"} <= {"merge", "mend"}
+    assert {kind for kind, verdict in run(1)[0].items() if verdict == "ok"} <= {
+        "merge",
+        "mend",
+        "8-bit-cache",
+    }
 
 
 @pytest.mark.usefixtures("without_patterns")

@@ -57,7 +57,9 @@ def both(cache):
         ({"window_size": (-2, 0)}, ValueError, "window_size"),
         ({"softcap": 30.0}, NotImplementedError, "softcap is not supported"),
         ({"cache_batch_idx": LENGTHS * 0}, NotImplementedError, "cache_batch_idx is not"),
-        ({"k": CACHE[:, :1], "v": CACHE[:, :1]}, NotImplementedError, "into the caches first"),
+        ({"precision": "best"}, ValueError, "precision"),
+        ({"block_table": TABLE, "page_table": TABLE}, TypeError, "give one"),
+        ({"cu_seqlens_q": LENGTHS}, NotImplementedError, "cu_seqlens_q is not"),
         ({"is_causal": True}, TypeError, "unexpected keyword argument 'is_causal'"),
     ],
 )
@@ -76,7 +78,10 @@ def test_the_defaults_of_flash_attention_are_accepted(device, page):
         else case._replace(k=case.k[:, :32], v=case.v[:, :32])
     )
     absent = "k", "v", "rotary_cos", "rotary_sin", "cache_batch_idx", "cache_leftpad"
-    defaults = dict.fromkeys((*absent, "cache_seqlens", "alibi_slopes"))
+    of_3 = "page_table", "cu_seqlens_q", "cu_seqlens_k_new", "max_seqlen_q", "rotary_seqlens"
+    defaults = dict.fromkeys(
+        (*absent, *of_3, "scheduler_metadata", "cache_seqlens", "alibi_slopes")
+    )
     assert_close(full.attend(**defaults, softcap=0.0, rotary_interleaved=True), expected(case))
 
 
@@ -180,7 +185,7 @@ def test_the_op_describes_its_results(device):
     case = filled(device, [30, 70], 2, page=16)
     q, k, v = case.q.mT.contiguous().mT, case.k.nan_to_num(), case.v.nan_to_num()
     op = torch.ops.sageattn._kvcache_attention
-    check_op(op, q, k, v, case.lengths, case.table, -1, 0, None, 0, True)
+    check_op(op, q, k, v, case.lengths, case.table, -1, 0, None, 0, "exact", None, True)
 
 
 @pytest.mark.gpu

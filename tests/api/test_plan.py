@@ -12,12 +12,15 @@ from sageattn._core import targets
 from sageattn._core.types import Hardware, Options, Problem
 from sageattn._ops import dispatch
 from sageattn._plan import attention as planner
+from support import trials
 from support.cases import gaussian
 from support.witness import kernels_run
 
 
 def hardware_of(target, name=None):
-    return Hardware(name or target.name, target, 132, target.family.recipes if target else ())
+    hardware = Hardware(name or target.name, target, 132, target.family.recipes if target else ())
+    is_tried = target and not target.cost_model
+    return hardware._replace(timings=trials.made_up_timings(target)) if is_tried else hardware
 
 
 def choose(shape, precision="auto", capability=(9, 0), mask_dtype=None, has_rows=False, **request):
@@ -34,16 +37,16 @@ def choose(shape, precision="auto", capability=(9, 0), mask_dtype=None, has_rows
     ("capability", "target", "auto_quantizes"),
     [
         ((8, 0), "sm80", True),
-        ((8, 6), "sm80", True),
+        ((8, 6), "sm86", True),
         ((8, 9), "sm89", True),
         ((9, 0), "sm90", True),
         ((10, 0), "sm100", False),
-        ((10, 1), "ptx", False),
+        ((10, 1), "ptx", True),
         ((10, 3), "sm100", False),
-        ((11, 0), "ptx", False),
+        ((11, 0), "ptx", True),
         ((12, 0), "sm120", True),
         ((12, 1), "sm120", True),
-        ((13, 0), "ptx", False),
+        ((13, 0), "ptx", True),
     ],
 )
 def test_each_architecture(precision, capability, target, auto_quantizes):

@@ -26,6 +26,7 @@ def torchrun(device, *arguments):
     first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     environment = os.environ | {
         "CUDA_VISIBLE_DEVICES": first_gpu if device == "cuda" else "",
+        "SAGEATTN_PRECISION": "fast" if device == "cuda" else "",  # whatever a trial would find
         "GLOO_SOCKET_IFNAME": "lo",
         "PYTHONPATH": os.pathsep.join([str(EXAMPLES), *sys.path]),
     }

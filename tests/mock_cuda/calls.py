@@ -13,6 +13,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import sageattn
+from sageattn._backends import self_check
 
 DRIVER, TORCH_CUDA, *CAPABILITIES = sys.argv[1:]
 FILES = {path.read_bytes(): path.name for path in Path(sageattn.__file__).parent.glob("_native/*")}
@@ -94,6 +95,7 @@ def call_each(head_dim, first_gpu=0):
 
 
 torch.cuda._lazy_init = lambda: None
+self_check.verdict = lambda *_: None  # the mock's kernels compute nothing
 driver = ctypes.CDLL(DRIVER)
 driver.mock_take_launches.restype = ctypes.c_char_p
 report = {"files": list(FILES.values())}

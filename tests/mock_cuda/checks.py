@@ -9,7 +9,7 @@ import pytest
 HERE = Path(__file__).resolve().parent
 TARGET_OF = {
     "8.0": "sm80",
-    "8.6": "sm80",
+    "8.6": "sm86",
     "8.9": "sm89",
     "9.0": "sm90",
     "10.3": "sm100",

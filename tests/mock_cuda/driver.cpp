@@ -45,9 +45,11 @@ uint64_t read(const char* address) {
   return field;
 }
 
-// PTX ends with a zero, and an ELF file with its table of segments or of sections.
+bool is_fatbin(const char* image) { return read<uint32_t>(image) == 0xba55ed50; }
+
+// A fatbin's header has its size, and an ELF file ends with its table of segments or of sections.
 size_t size_of(const char* image) {
-  if (image[0] != '\x7f') return std::strlen(image);
+  if (is_fatbin(image)) return read<uint16_t>(image + 6) + read<uint64_t>(image + 8);
   const auto table_end = [&](int offset, int entry_bytes, int entries) {
     return read<uint64_t>(image + offset) +
            read<uint16_t>(image + entry_bytes) * read<uint16_t>(image + entries);
@@ -129,6 +131,7 @@ int cuModuleLoadData(Module** module, const char* image) {
 
 int cuModuleGetFunction(Function** function, Module* module, const char* name) {
   *function = new Function{module, name, 48 << 10};
+  if (is_fatbin(module->image.data())) return kSuccess;  // whose names are compressed
   return module->image.find(name) == std::string::npos ? kNotFound : kSuccess;
 }
 

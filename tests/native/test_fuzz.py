@@ -32,15 +32,16 @@ CASES = [
     Case(every_call.block_mask, "accurate", 64, heads=1),
     Case(every_call.decode, "exact", 64, keys=70, batch=3, heads=4),
     Case(every_call.prefill, "exact", 64, queries=10, keys=40, batch=2, heads=1),
+    Case(every_call.decode_bytes, "exact", 64, keys=130, batch=2, heads=2),
+    Case(every_call.widened_bytes, "fast", 40, queries=10, keys=70, batch=2, heads=1),
     Case(every_call.merge, "exact", 40, batch=3),
     Case(every_call.mended, "exact", 64, queries=20, keys=72, heads=1),
 ]
 ROUNDS = {"cuda": 150, "cpu": 50}  # for each native call
 GUARD_BYTES, GUARD = 4096, 0xA5
 # A launch of no thread blocks is refused. Overlapping rows and repeats in an order give two stores
-# one address, which the emulator reports and a GPU settles. An order that leaves a key out never
-# notes that key's tile, so the scout tests the bounds of a word that nobody wrote.
-HARMLESS = "invalid (configuration )?argument|two lanes store|poison reaches a branch.*_scout_"
+# one address, which the emulator reports and a GPU settles.
+HARMLESS = "invalid (configuration )?argument|two lanes store"
 
 
 class Guarded:
@@ -112,7 +113,8 @@ def test_the_fuzzed_cases_reach_every_op(gpu):
         for case in CASES:
             case.run(gpu)
     recorded = {call.op.overloadpacket.__name__ for call in recorder.calls}
-    assert recorded == set(re.findall(r'library\.impl\(\s*"(\w+)"', source))
+    ops = set(re.findall(r'library\.impl\(\s*"(\w+)"', source))
+    assert recorded == ops - {"_driver_version"}  # which has no tensor, and which no call runs
 
 
 @needs_llvm

@@ -153,7 +153,7 @@ def test_decode_refuses_a_bad_call_before_launching(case, name, change, message)
         changed("scratch", lambda x: x.repeat(2)[1:], "misaligned"),
         changed("recipe", to(0), "exact recipes"),
         changed("recipe", to(4), "dtype"),
-        changed("recipe", to(5), "unknown recipe"),
+        changed("recipe", to(7), "unknown recipe"),
     ],
 )
 def test_attend_pages_refuses_a_bad_call_before_launching(case, name, change, message):

@@ -42,7 +42,7 @@ def valid_call(precision="fast", queries=100, dim=64):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"recipe": 5}, "unknown recipe"),
+        ({"recipe": 7}, "unknown recipe"),
         ({"kv_heads": -1}, "too many"),
         ({"keys": 2**31}, "too many"),
         ({"queries": 2**62}, "too many"),

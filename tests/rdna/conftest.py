@@ -1,13 +1,13 @@
 import pytest
 
 from sageattn._backends import self_check
-from sageattn._ops import dispatch
+from support import trials
 
 
 @pytest.fixture(autouse=True)
-def as_in_a_new_process(monkeypatch):
-    monkeypatch.setattr(self_check, "_verdicts", {})
-    dispatch.notice.cache_clear()
+def as_on_a_new_machine(monkeypatch, tmp_path):
+    monkeypatch.setenv("SAGEATTN_CACHE", str(tmp_path / "cache"))
+    trials.forget_the_process()
 
 
 @pytest.fixture

@@ -109,6 +109,9 @@ int hipGetDeviceCount(int* count) {
 int hipDeviceGet(int* device, int index) {
   return call([&] { device_at(index), *device = index; });
 }
+int hipDriverGetVersion(int* version) {
+  return call([&] { *version = 70200000; });
+}
 int hipGetDevice(int* index) {
   return call([&] { *index = current_device; });
 }

@@ -12,8 +12,8 @@ from sageattn._core.types import Options, Plan
 
 from . import machine, runtime
 
-_STEP_KEYS = 64
-_MORE_STEPS = 8  # a whole period of the work that `fast` does only now and then
+_STEP_KEYS = 64  # the unit of the counts; a step of `fast` is two
+_MORE_STEPS = 16  # a whole period of the work that `fast` does only now and then
 _WAITS_AND_HINTS = re.compile(r"s_(wait|delay_alu|clause|nop)")
 
 

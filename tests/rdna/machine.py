@@ -18,6 +18,7 @@ _LAUNCHING_OPS = (
     *("_attend", "_quantize", "_attend_quantized"),
     *("_regroup", "_attend_selected", "_attend_blocks"),
     *("_attend_pages", "_decode", "_merge", "_mend_rows"),
+    *("_edit_cache", "_widen_cache", "_survey_cache", "_decode_bytes", "_vouch"),
 )
 _real_hardware_of = library.hardware_of
 
@@ -44,10 +45,10 @@ def emulating(target: str, with_self_check: bool = True) -> Iterator[None]:
     require_kernels(target)
     hardware = hardware_of(target)
     if not with_self_check:
-        family = hardware.target.family._replace(needs_self_check=False)
-        hardware = hardware._replace(target=hardware.target._replace(family=family))
+        hardware = hardware._replace(target=hardware.target._replace(needs_self_check=False))
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(library, "hardware_of", lambda _: hardware))
+        stack.enter_context(mock.patch.object(library, "identity_of", lambda _: (target,)))
         for name in _LAUNCHING_OPS:
             op = getattr(torch.ops.sageattn, name).default
             stack.enter_context(torch_bridge.serving_cpu_tensors(op, target))

@@ -106,7 +106,7 @@ def test_a_bench_that_times_nothing_fails(rdna3, sdpa_without_memory, bench):
 )
 def test_a_failed_self_check_is_a_row(bench, monkeypatch, precision, failed):
     def verdict(_, plan, *__):
-        return "planted" if plan.precision == precision else None
+        return "planted" if getattr(plan, "precision", None) == precision else None
 
     monkeypatch.setattr(self_check, "verdict", verdict)
     with machine.emulating("gfx1100"):

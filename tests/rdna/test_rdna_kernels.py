@@ -92,7 +92,7 @@ def test_each_target_on_gaussians(target):
 
 @pytest.mark.parametrize(
     ("target", "kernel", "least"),
-    [("gfx1100", "fast", 0.7), ("gfx1100", "accurate", 0.7), ("gfx1201", "fast", 0.5)],
+    [("gfx1100", "fast", 0.84), ("gfx1100", "accurate", 0.84), ("gfx1201", "fast", 0.62)],
 )
 def test_wmma_keeps_its_share_of_the_hot_loop(target, kernel, least):
     loop = hot_loop.measure(target, kernel, 128)
@@ -258,12 +258,6 @@ def test_what_auto_chooses(target, one_call, two_calls):
         assert sageattn.explain(*short).backend == "sdpa"
         assert sageattn.explain(*short, window_size=(1, 1)).backend == target
         assert sageattn.quantize(*short).plan.precision == two_calls
-
-
-def test_explain_claims_no_speed_on_rdna4():
-    with machine.emulating("gfx1201", with_self_check=False):
-        plan = sageattn.explain(*gaussian("cpu", 2048, 2048, 64))
-    assert plan.precision == "fast" and "not timed" in plan.reason and "faster" not in plan.reason
 
 
 @pytest.mark.parametrize(

@@ -123,7 +123,10 @@ def test_both_platforms_have_the_same_names():
         return {"".join(groups) for groups in re.findall(kinds, text, re.MULTILINE)}
 
     assert {"sync_block", "reciprocal", "kWarpLanes", "SHARED"} <= names("cuda")
-    assert names("cuda") - names("hip") == {"dynamic_shared_memory"}  # for Hopper's own loop
+    assert names("cuda") - names("hip") == {
+        "dynamic_shared_memory",
+        "thread_index_anew",
+    }  # for cuda/
 
 
 @needs_llvm

@@ -15,14 +15,9 @@ _DLPACK_CUDA = 2
 _GPU_ALIGNMENT = 256  # of an allocation; on the CPU torch promises 64
 # A schema cannot tell these from outputs.
 _CHANGED_IN_PLACE = {
-    "query_order",
-    "key_order",
-    "tiers",
-    "head_plans",
-    "merged_out",
-    "merged_lse",
-    "mended_out",
-    "mended_lse",
+    *("query_order", "key_order", "tiers", "head_plans"),
+    *("merged_out", "merged_lse", "mended_out", "mended_lse"),
+    *("rows", "scales", "occupancy", "vouched_out", "vouched_lse", "unserved"),
 }
 
 

@@ -85,6 +85,18 @@ def prefill(q, k, v, _):
     return _from_pages(q, k, v)
 
 
+def decode_bytes(q, k, v, _):
+    """From 128 keys on it has room for so many that they are split."""
+    mask = (k[..., None, :, 0] < 1).repeat_interleave(q.shape[1] // k.shape[1], 1)
+    cache = _in_bytes(k, v, 4 * k.shape[2])
+    return cache.attend(q[:, :, :2], attn_mask=mask, wait=False, return_lse=True)
+
+
+def widened_bytes(q, k, v, recipe):
+    keywords = {"precision": recipe, "causal": True, "return_lse": True}
+    return _in_bytes(k, v, k.shape[2] - 3).attend(q.repeat(1, 1, 2, 1), **keywords)
+
+
 def merge(q, k, v, _):
     parts = [x[:, :, :9] for x in (k, v, -v)]
     return sageattn.merge_attention_states(parts, [x[..., 0].float() for x in parts])
@@ -103,6 +115,14 @@ def _keywords(recipe):
 
 def _some_keys(k):
     return k[..., None, :, 0] < 1
+
+
+def _in_bytes(k, v, capacity):
+    sizes = *k.shape[:2], capacity, k.shape[3]
+    cache = sageattn.QuantizedKVCache(*sizes, sinks=2, dtype=k.dtype, device=k.device)
+    for keys, values in zip(k.chunk(2, 2), v.chunk(2, 2), strict=True):
+        cache.append(keys, values, [keys.shape[2]] * len(k), evict=True)
+    return cache
 
 
 def _from_pages(q, k, v, **options):
@@ -139,6 +159,8 @@ KERNELS = {
     block_mask: "classify_blocks",
     decode: "decode",
     prefill: "attend_exact",
+    decode_bytes: "decode_bytes",
+    widened_bytes: "widen",
     merge: "merge",
 }
 
@@ -189,6 +211,8 @@ def small_cases():
         yield Case(queries_later, quantized[turn // 2], dim)
         yield Case(prefill, "exact", dim - 8, torch.float16, queries=20)
         yield from (Case(decode, "exact", dim, dtype) for dtype in (torch.float16, torch.bfloat16))
+        yield Case(decode_bytes, "exact", dim - 3 * turn)
+    yield Case(widened_bytes, "fast", 40, torch.float16)
     yield Case(merge, "exact", 40)
     yield Case(mended, "exact", 64, heads=1)
     # More work than Hopper has multiprocessors, so that its thread blocks take a second item.

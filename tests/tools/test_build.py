@@ -168,7 +168,8 @@ def test_a_wheel_serves_every_python_and_holds_nothing_stale(project):
     for name in ("setup.py", "pyproject.toml", "MANIFEST.in"):
         shutil.copy(ROOT / name, project)
     write(project / "README.md", "")
-    write(project / "sageattn/__init__.py", '__version__ = "1.2.3"\n')
+    write(project / "sageattn/__init__.py", "")
+    write(project / "sageattn/_core/version.py", 'VERSION = "1.2.3"\n')
     table = "sageattn/_core/targets.py"  # the build reads it
     write(project / table, (ROOT / table).read_text())
     write(project / "sageattn/_native/sm1_d64.cubin", "left by an in-place build")

@@ -8,6 +8,7 @@ from installs import ROOT, TOOLCHAIN
 RUNTIME = r"""
 #include <cstdio>
 extern "C" {
+int hipDriverGetVersion(int* version) { return *version = 0; }
 int hipGetDevice(int* index) { return *index = 0; }
 int hipSetDevice(int) { return 0; }
 int hipDeviceGetAttribute(int* value, int, int) { return *value = 1, 0; }

@@ -175,36 +175,28 @@ class Packer : StartsEarly {
 
   static DEVICE void pack_values(float (&x)[8][kChunkChannels], Square square, const Gains& gains,
                                  ValueRowSizes& row_sizes, uint8_t* parts) {
-    uint8_t* part = parts + square.column / Recipe::kValueKeys * Layout::kValuePartBytes;
-    const int column = square.column % Recipe::kValueKeys;
+    uint8_t* part = parts + square.column / Layout::kValueKeys * Layout::kValuePartBytes;
+    const int column = square.column % Layout::kValueKeys;
     float sizes[8] = {};
     UNROLL for (int i = 0; i < 8 * kChunkChannels; ++i) sizes[i / 8] += absolute(x[i / 8][i % 8]);
-    float size = 0, least = 0;
+    float size = 0, multiplier = 1;
     UNROLL for (int key = 0; key < 8; ++key) {
       const float whole = across_key(sizes[key], Add());
       if (key == square.own()) size = whole;
     }
     const int own_key = key_in_value_column(square.column + square.own());
     row_sizes.size[own_key] = size;
-    UNROLL for (float some : gains.value_units) least += Recipe::kLeastValue * some;
     const ChannelConstants gain = constants_at(gains.value, square.channel);
     UNROLL for (int i = 0; i < 8 * kChunkChannels; ++i) x[i / 8][i % 8] *= gain.of[i % 8];
     if constexpr (kHasInt8Values) {
       const ChannelConstants offset = constants_at(gains.value_offset, square.channel);
       UNROLL for (int i = 0; i < 8 * kChunkChannels; ++i) x[i / 8][i % 8] += offset.of[i % 8];
       pin(x), end_scheduling_window();
-      auto& scales = *reinterpret_cast<ValueRowScales*>(part + kDim * Layout::kValueRowBytes);
-      float own = 0;
       UNROLL for (int key = 0; key < 8; ++key) {
-        const float multiplier = scale_key(x[key]);
-        if (key == square.own()) own = multiplier;
+        const float of_key = scale_key(x[key]);
+        if (key == square.own()) multiplier = of_key;
       }
-      const int at = row_scale_position(own_key % kStepKeys);
-      scales.log2_scale[at] = ValueRowScales::kOffset - binary_logarithm(own);
-      scales.inverse[at] = own;
-      least *= reciprocal(own);
     }
-    row_sizes.least[own_key] = least;
     UNROLL for (int c = 0; c < kChunkChannels; ++c) {
       float of_channel[8];
       UNROLL for (int key = 0; key < 8; ++key) of_channel[key] = x[key][c];
@@ -212,11 +204,29 @@ class Packer : StartsEarly {
       const int byte = column * Layout::kElementBytes;
       store_values(of_channel, part + operand_offset(Layout::kValueRowBytes, row, byte));
     }
+    float least = 0;
+    UNROLL for (float some : gains.value_units) least += Recipe::kLeastValue * some;
+    if constexpr (kHasInt8Values) {
+      auto* scales = reinterpret_cast<RowScaleRun*>(part + kDim * Layout::kValueRowBytes);
+      store_row_scale(scales, value_row(own_key % Layout::kValueKeys), multiplier);
+      // A row that is too large for its float16 inverse fails every output.
+      const bool fits = multiplier >= RowScaleRun::kLeastInverse / RowScaleRun::kInverseGain;
+      least = fits ? least * reciprocal(multiplier) : -minus_infinity();
+    }
+    row_sizes.least[own_key] = least;
   }
 
-  // Brings a key's peak to 127. Returns the multiplier.
+  static DEVICE void store_row_scale(RowScaleRun* scales, int place, float multiplier) {
+    auto& run = scales[place / RowScaleRun::kKeys];
+    run.log2_scale[place % RowScaleRun::kKeys] =
+        RowScaleRun::kOffset - binary_logarithm(multiplier);
+    run.inverse[place % RowScaleRun::kKeys] = pack_float16_in_range(
+        maximum(multiplier * RowScaleRun::kInverseGain, RowScaleRun::kLeastInverse), 0);
+  }
+
+  // Brings a key's peak to 127, unless it is tiny. Returns the multiplier.
   static DEVICE float scale_key(float (&x)[kChunkChannels]) {
-    float peak = 0x1p-40f;
+    float peak = 127 * RowScaleRun::kInverseGain / RowScaleRun::kMostInverse;
     UNROLL for (int c = 0; c < kChunkChannels; ++c) peak = maximum(peak, absolute(x[c]));
     const float multiplier = 127 * reciprocal(across_key(peak, Maximum()));
     UNROLL for (int c = 0; c < kChunkChannels; ++c) x[c] *= multiplier;

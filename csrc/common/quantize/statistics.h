@@ -25,6 +25,9 @@ class Statistics {
     if (job == 0) {
       sample_keys(sample_of(key_rows(params, params.k, batch, head), live), params.k.channels,
                   result);
+      if (params.stored_variance && thread_index() == 0) {
+        result.key_limits.variance_factor *= reciprocal(unspent_share(params, kv_head));
+      }
     } else if (job == 1) {
       sample_queries(params, batch, head, result.queries);
     } else if (job == 2) {
@@ -75,6 +78,16 @@ class Statistics {
     // And the fewer channels there are, the further a head's error strays from its prediction.
     const float fewness = kEnoughChannels * reciprocal(maximum(result.keys.live_channels, 1));
     result.key_limits.variance_factor = maximum(float(copies), fewness);
+  }
+
+  // Of the variance that the guard allows, after that of stored keys.
+  static DEVICE float unspent_share(const Params& params, int kv_head) {
+    const int group = params.query_heads / params.kv_heads;
+    float spent = 0;
+    NO_UNROLL for (int i = 0; i < group; ++i) {
+      spent = maximum(spent, params.stored_variance[kv_head * group + i]);
+    }
+    return saturate(1 - spent * (1 / (kMostNoise * kMostNoise)));
   }
 
   // The query heads that share a KV head take turns in its sample.

@@ -61,7 +61,7 @@ class KeyBlock {
   DEVICE bool has(uint32_t flags) const { return bits_ & flags; }
   DEVICE bool is_whole() const { return exists() && !has(kNeedsMask); }
   DEVICE KeyBlock with(uint32_t flags) const { return {0, bits_ | flags}; }
-  DEVICE KeyBlock of_lane(int lane) const { return {0, uint32_t(from_lane(bits_, lane))}; }
+  DEVICE KeyBlock of_lane(int lane) const { return {0, from_common_lane(bits_, lane)}; }
 
  private:
   uint32_t bits_;
@@ -133,7 +133,7 @@ class KeyBlockWalk {
   DEVICE KeyBlock first(const Params& params, const KeyBlocks& blocks) {
     next_step_ = from_first_lane(blocks.first_step());
     const KeyBlock block = next(params, blocks);
-    return block.exists() ? block : blocks.hidden_block(params);
+    return block.exists() ? block : blocks.hidden_block(params).of_lane(0);
   }
 
   DEVICE KeyBlock next(const Params& params, const KeyBlocks& blocks) {

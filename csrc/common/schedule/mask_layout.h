@@ -7,16 +7,21 @@ namespace sageattn {
 
 // What a block of scores needs. Those that come from the mask combine by OR.
 enum BlockFlags : uint32_t {
-  kSeen = 1,       // some entry is visible
-  kHides = 2,      // some entry inside the band is not
-  kBiased = 4,     // some visible entry's bias is not its row's peak
-  kHidesRuns = 8,  // runs of 4 keys are hidden, from at least 64 queries at a time
-  kEdge = 16,      // the band ends in it
-  kIsTail = 32,    // its keys are pools
+  kFirstHalfSeen = 1,  // some entry of its first 64 keys is visible
+  kHides = 2,          // some entry inside the band is not
+  kBiased = 4,         // some visible entry's bias is not its row's peak
+  kHidesRuns = 8,      // runs of 4 keys are hidden, from at least 64 queries at a time
+  kEdge = 16,          // the band ends in it
+  kIsTail = 32,        // its keys are pools
+  kSecondHalfSeen = 64,
+  kSeen = kFirstHalfSeen | kSecondHalfSeen,
   kOfMask = kSeen | kHides | kBiased | kHidesRuns,
   kNeedsFullMask = kHides | kBiased | kEdge,
   kNeedsMask = kNeedsFullMask | kHidesRuns,
 };
+
+// The runs of 4 keys in a tile's halves.
+constexpr uint32_t kFirstHalfRuns = 0xffff, kSecondHalfRuns = ~kFirstHalfRuns;
 
 // The keys from `first` to `end` - 1, among keys 0 to 31.
 DEVICE uint32_t bits_between(int first, int end) { return low_bits(end) & ~low_bits(first); }

@@ -14,6 +14,9 @@ DEVICE Span band_of_row(const Params& params, int query) {
   return {first, band.end(params.mask.rows == 1 ? band.last_query() : last_query) - first};
 }
 
+// The flag for a visible key in one of the words of KeyBits.
+DEVICE uint32_t half_seen_by(int word) { return word < 2 ? kFirstHalfSeen : kSecondHalfSeen; }
+
 // An exact call has no other kernel that could clear its work counter.
 struct Clearer {
   static DEVICE void run(const Params& params) {
@@ -117,7 +120,7 @@ class MaskClassifier {
     uint32_t flags = (any_lane(hides) ? kHides : 0) | (any_lane(is_biased) ? kBiased : 0);
     UNROLL for (int word = 0; word < kWords; ++word) {
       if (live.word[word] == 0) continue;
-      flags |= kSeen;
+      flags |= half_seen_by(word);
       if (lane_index() == 0) atomic_or(&mask.live()[tile].word[word], live.word[word]);
     }
     if (lane_index() == 0) mask.flags(first_query)[tile] = flags;
@@ -141,17 +144,18 @@ struct BlockMaskClassifier {
                    ++row) {
       const int query = row * kMaskRows;
       const Span band = band_of_row(params, query);
-      uint32_t runs = 0;
+      uint32_t runs = 0, flags = 0;
       int count = 0;
       UNROLL for (int word = 0; word < 4; ++word) {
         const int key = tile * kTileKeys + 32 * word;
         if (key >= params.k.rows || !mask.entries<uint8_t>(query)[key / (kTileKeys / 2)]) continue;
         const uint32_t visible = bits_between(band.first - key, band.first + band.count - key);
         runs |= 0xffu << 8 * word, live.word[word] |= visible, count += count_bits(visible);
+        if (visible) flags |= half_seen_by(word);
       }
       if (exists) {
         mask.runs(query)[tile] = runs;
-        mask.flags(query)[tile] = (count ? kSeen : 0) | (~runs ? kHidesRuns : 0);
+        mask.flags(query)[tile] = flags | (~runs ? kHidesRuns : 0);
       }
       count = warp_sum(count);
       if (lane_index() == 0 && params.mask.counts) atomic_add(&mask.count(query), count);

@@ -21,6 +21,10 @@ DEVICE float log2_sum_of(const WeightedSums<kDim>& sums, int row, float log2_gai
   return sums.lazy_row_max[row] + (binary_logarithm(sums.total(row)) - log2_gain);
 }
 
+DEVICE float lse_shift_of(const QueryScales& scales, int row) {
+  return scales.lse_shift[lane_row(row)];
+}
+
 // These two store the log-sum-exp, and leave the output in `out`. `work.first_query` is the warp's
 // own. A row that saw no key gets zeros and -inf.
 template <int kDim>
@@ -45,10 +49,10 @@ DEVICE void find_exact_results(const Params& params, Work work, const WeightedSu
   UNROLL for (Chunk& chunk : out) trade_channel_pairs(chunk.pair);
 }
 
-template <class Recipe, int kDim>
+template <class Recipe, int kDim, class Scales>
 DEVICE void find_results(const Params& params, Work work, const WeightedSums<kDim>& sums,
-                         float log2_gain, const QueryScales& scales,
-                         const ValueScales<kDim>& values, typename RowSlices<kDim>::Raw& out) {
+                         float log2_gain, const Scales& scales, const ValueScales<kDim>& values,
+                         typename RowSlices<kDim>::Raw& out) {
   LaneConstants<kDim> v_channel_scale(values.channel_scale);
   bool saw_keys[kLaneRows];
   float normaliser[kLaneRows];
@@ -58,7 +62,7 @@ DEVICE void find_results(const Params& params, Work work, const WeightedSums<kDi
   }
   if (params.lse) {
     UNROLL for (int row = 0; row < kLaneRows; ++row) {
-      const float lse = log2_sum_of(sums, row, log2_gain) * kLn2 + scales.lse_shift[lane_row(row)];
+      const float lse = log2_sum_of(sums, row, log2_gain) * kLn2 + lse_shift_of(scales, row);
       store_lse(params, work, work.first_query + lane_row(row),
                 saw_keys[row] ? lse : minus_infinity());
     }

@@ -7,8 +7,8 @@ namespace sageattn {
 
 // Masks a warp's 16 queries, kKeys keys at a time. It lives in shared memory, and its code keeps
 // few values at once: the mainloops have no registers to spare for what is rare.
-// kHeld biases are in flight at a time. If kIsShared, it serves all warps, in their queries' order.
-template <class Encoding, int kKeys, int kHeld, bool kIsShared = false>
+// kHeld biases are in flight at a time. It serves all warps, whose queries lie kWarpQueries apart.
+template <class Encoding, int kKeys, int kHeld, int kWarpQueries = kWarpRows>
 class Masker {
   using NegScore = typename Encoding::Type;
   static constexpr int kColumns = kKeys / kRowLanes, kCount = kLaneRows * kColumns;
@@ -26,9 +26,9 @@ class Masker {
     runs_ = estimated ? estimated - first_tail_tile(params, work.kv_head) : mask.runs(0);
   }
 
-  // For kHidesRuns: a bit for each run of 4 keys that the warp sees.
-  DEVICE uint32_t visible_runs(const Params& params, KeyBlock block) const {
-    const int row = block.has(kIsTail) ? 0 : mask_row(params.mask, first_query());
+  // For kHidesRuns: a bit for each run of 4 keys that a warp sees.
+  DEVICE uint32_t visible_runs(const Params& params, KeyBlock block, int warp) const {
+    const int row = block.has(kIsTail) ? 0 : mask_row(params.mask, first_query(warp));
     return runs_[row * params.key_tiles + block.tile()];
   }
   // A tail tile shows the pools of the tiles that were left out, with the weight of all their keys.
@@ -60,8 +60,8 @@ class Masker {
   }
 
  private:
-  DEVICE int first_query() const {
-    return first_query_ + (kIsShared ? thread_index() / kWarpLanes * kWarpRows : 0);
+  DEVICE int first_query(int warp = thread_index() / kWarpLanes) const {
+    return first_query_ + warp * kWarpQueries;
   }
   DEVICE int row_in_mask(const Mask& mask, int row) const {
     return mask_row(mask, first_query() + lane_row(row));
@@ -85,8 +85,9 @@ class Masker {
         uint32_t visible = words[row].of[word] & bits_between(first - 32 * word, end - 32 * word);
         visible >>= first_column();
         UNROLL for (int n = 0; n < 32 / kRowLanes; ++n) {
-          if (visible >> column_after_first(n) & 1) continue;
-          neg_scores[element(row, word * 32 / kRowLanes + n)] = hidden;
+          NegScore& x = neg_scores[element(row, word * 32 / kRowLanes + n)];
+          if (!(visible >> column_after_first(n) & 1)) x = hidden;
+          pin_if_eager(x);
         }
       }
     }
@@ -145,6 +146,7 @@ class Masker {
       row_max = maximum(row_max, kLowestFloat);
       UNROLL for (int n = 0; n < kColumns; ++n) {
         neg_scores[element(row, n)] = Encoding::at_depth(row_max - score(n));
+        pin_if_eager(neg_scores[element(row, n)]);
       }
     }
   }

@@ -67,9 +67,9 @@ class Exponentials {
   // Whether a depth reads as a negative float, which order_after() needs.
   static constexpr bool kIsNegative = !kIsFloat && Encoding::kZero == 0;
 
-  template <int kDim>
+  template <class Sums>
   DEVICE Exponentials(NegScore (&neg_scores)[kLaneRows * kColumns], const ScoreMap& map,
-                      float log2_gain, WeightedSums<kDim>& sums)
+                      float log2_gain, Sums& sums)
       : neg_scores_(neg_scores) {
     NegScore lowest[kLaneRows];
     float lane_max[kLaneRows];

@@ -11,6 +11,16 @@ DEVICE uint32_t* tiles_of_keys(const Params& params, int in_round) {
   return params.selection.tiles_of_keys + int64_t(in_round) * params.k.rows;
 }
 
+// By a whole grid. An order that is no permutation leaves some keys without a tile.
+DEVICE void clear_tiles_of_keys(const Params& params) {
+  if (params.selection.probes != kProbes) return;
+  const int64_t count = int64_t(params.selection.round_heads) * params.k.rows;
+  NO_UNROLL for (int64_t i = int64_t(block_index()) * kQuantizerThreads + thread_index(); i < count;
+                 i += int64_t(block_count()) * kQuantizerThreads) {
+    params.selection.tiles_of_keys[i] = 0;
+  }
+}
+
 // A thread takes one key of each tile.
 DEVICE void note_tiles_of_keys(const Params& params, const ScanPart& part) {
   static_assert(kScanThreads == kTileKeys);

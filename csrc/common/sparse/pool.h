@@ -3,6 +3,7 @@
 #pragma once
 #include "common/base/reduce.h"
 #include "common/schedule/live_keys.h"
+#include "common/sparse/own_key.h"
 
 namespace sageattn {
 
@@ -11,6 +12,7 @@ class Pooler {
  public:
   // The kernel for the queries.
   static DEVICE void run(const Params& params) {
+    clear_tiles_of_keys(params);
     const int block = block_index() * kQuantizerWarps + warp();
     if (block < count_mean_queries(params)) pool_queries(params, block);
   }

@@ -150,19 +150,15 @@ class Scanner {
     const typename Mma::template Reader<kRowBytes, false> key_reader(keys);
     NegScore neg_scores[kPartScores];
     fill(neg_scores, 0);
-    UNROLL for (int byte = 0; byte < kRowBytes; byte += 64) {
+    UNROLL for (int byte = 0; byte < kRowBytes; byte += 32) {
       end_scheduling_window();  // or ptxas loads all keys first, and spills
-      uint32_t a[2][Mma::kARegisters], b[2 * Mma::kBRegisters];
-      UNROLL for (int slice = 0; slice < 2; ++slice) {
-        query_reader.load(a[slice], 0, byte + 32 * slice);
-      }
+      uint32_t a[Mma::kARegisters], b[2 * Mma::kBRegisters];
+      query_reader.load(a, 0, byte);
       UNROLL for (int key = 0; key < kPartKeys; key += kProductColumns) {
-        if (key == 64) end_scheduling_window();
-        key_reader.load(b, key * kRowBytes, byte);
+        const int second = key / kProductColumns % 2;
+        if (!second) key_reader.load(b, key * kRowBytes, byte);
         NegScore* d = neg_scores + key / 2;
-        UNROLL for (int slice = 0; slice < 2; ++slice) {
-          Mma::template multiply<Recipe::kKeyType>(d, a[slice], b + slice * Mma::kBRegisters, d);
-        }
+        Mma::template multiply<Recipe::kKeyType>(d, a, b + second * Mma::kBRegisters, d);
       }
     }
     float scale[kLaneRows];

@@ -3,19 +3,25 @@
 // The loop calls start_keys(), await_keys(), start_values() and await_values() in turn. After a
 // wait that operand is whole, and no warp reads the other.
 #pragma once
-#include <cstddef>
-
 #include "common/schedule/callers_keys.h"
 
 namespace sageattn {
 
-// kKeys of a key block.
+// kKeys of a key block. Where a block has several steps, they leave out a half that no query sees.
 template <int kKeys>
 struct Step {
-  KeyBlock block;
-  uint32_t part;
+  static constexpr uint32_t kParts = kTileKeys / kKeys;
+
+  DEVICE explicit Step(KeyBlock block)
+      : block(block), part(block.has(kFirstHalfSeen) ? 0 : kParts / 2) {}
 
   DEVICE int first_key() const { return block.tile() * kTileKeys + part * kKeys; }
+  DEVICE bool is_last() const {
+    return kParts == 1 || part + 1 >= (block.has(kSecondHalfSeen) ? kParts : kParts / 2);
+  }
+
+  KeyBlock block;
+  uint32_t part;
 };
 
 // Of a quantized recipe. A step's operands are runs of bytes in a packed tile.
@@ -24,31 +30,41 @@ class TileFeed {
   using Layout = Tile<kDim, Recipe>;
   using KeyReader = typename Mma::template Reader<Layout::kKeyRowBytes, false>;
   using ValueReader = typename Mma::template Reader<Layout::kValueRowBytes, false>;
-  using Step = sageattn::Step<kStepKeys>;
-  static constexpr int kKeyBytes = kStepKeys * Layout::kKeyRowBytes;
+  using Step = sageattn::Step<Layout::kValueKeys>;
+  static constexpr int kKeyBytes = Layout::kValueKeys * Layout::kKeyRowBytes;
   static constexpr int kValueBytes = kDim * Layout::kValueRowBytes;
   static constexpr bool kCopies = Mma::template Tiling<kDim, Recipe>::kHoldsKeysAndValues;
 
  public:
-  struct alignas(128) Shared {
-    uint8_t keys[kCopies ? kKeyBytes : 1], values[kCopies ? kValueBytes : 1];
-    ValueRowScales v_scales;  // of int8 V
-    int first_tile;           // in a register, it makes fast spill at head dim 128
+  struct alignas(16) Shared {
+    // V's buffer is free until the first await_keys() ends, and has room for each slab's scales.
+    uint8_t keys[kCopies ? kKeyBytes : 16], values[kCopies ? kValueBytes : 1024];
+    uint8_t v_scales[Layout::kScaleBytes + 12];
+    int first_tile;  // in a vector register, it makes fast spill at head dim 128
   };
 
   DEVICE TileFeed(const Params& params, const Work& work, Shared& shared)
-      : TileFeed(params, from_first_lane(first_tile_of(params, work.batch, work.kv_head)), shared) {
+      : params_(params),
+        shared_(shared),
+        first_tile_(from_first_lane(first_tile_of(params, work.batch, work.kv_head))),
+        keys_(shared.keys),
+        values_(shared.values) {
+    if (Mma::kHasScalarRegisters) return;
+    if (thread_index() == 0) shared.first_tile = first_tile_;
+    sync_block();
   }
 
   DEVICE void start_keys(Step step) {
     if constexpr (kCopies) {
-      copier_.template start<kKeyBytes>(offsetof(Shared, keys), keys_at(step));
-      copier_.template start<Layout::kScaleBytes>(offsetof(Shared, v_scales), scales_at(step));
+      const uint8_t* tile = tile_of(step);
+      copier_.template start<kKeyBytes>(shared_.keys, keys_in(tile, step));
+      copier_.template start<Layout::kScaleBytes>(shared_.v_scales,
+                                                  values_in(tile, step) + kValueBytes);
     }
   }
   DEVICE void start_values(Step step) {
     if constexpr (kCopies) {
-      copier_.template start<kValueBytes>(offsetof(Shared, values), values_at(step));
+      copier_.template start<kValueBytes>(shared_.values, values_in(tile_of(step), step));
     }
   }
   DEVICE void await_keys() {
@@ -57,48 +73,38 @@ class TileFeed {
   DEVICE void await_values() { await_keys(); }
   DEVICE void abandon() { copier_.abandon(); }
 
-  DEVICE float k_scale(Step step) const {
-    return params_.k_scales[shared_.first_tile + step.block.tile()];
-  }
+  DEVICE float k_scale(Step step) const { return params_.k_scales[index_of(step)]; }
   DEVICE KeyReader keys(Step step) const {
-    if constexpr (kCopies) return keys_;
-    return KeyReader(tiles_ + keys_at(step));
+    return kCopies ? keys_ : KeyReader(keys_in(tile_of(step), step));
   }
   DEVICE ValueReader values(Step step) const {
-    if constexpr (kCopies) return values_;
-    return ValueReader(tiles_ + values_at(step));
+    if constexpr (!kCopies) return ValueReader(values_in(tile_of(step), step));
+    if constexpr (std::is_same_v<KeyReader, ValueReader>) return keys_.after(kKeyBytes);
+    return values_;
   }
-  DEVICE const ValueRowScales* v_row_scales(Step step) const {
-    if constexpr (kCopies) return &shared_.v_scales;
-    return reinterpret_cast<const ValueRowScales*>(tiles_ + scales_at(step));
+  DEVICE const RowScaleRun* v_row_scales(Step step) const {
+    const uint8_t* scales =
+        kCopies ? shared_.v_scales : values_in(tile_of(step), step) + kValueBytes;
+    return reinterpret_cast<const RowScaleRun*>(scales);
   }
 
  private:
-  DEVICE TileFeed(const Params& params, int first_tile, Shared& shared)
-      : params_(params),
-        shared_(shared),
-        tiles_(params.tiles + int64_t(first_tile) * Layout::kBytes),
-        copier_(&shared, tiles_),
-        keys_(shared.keys),
-        values_(shared.values) {
-    if (thread_index() == 0) shared.first_tile = first_tile;
+  DEVICE uint32_t index_of(Step step) const {
+    return (Mma::kHasScalarRegisters ? first_tile_ : shared_.first_tile) + step.block.tile();
   }
-
-  // Offsets from the head's first tile.
-  static DEVICE int64_t at(Step step, int first_byte, int part_bytes) {
-    return int64_t(step.block.tile()) * Layout::kBytes + (first_byte + step.part * part_bytes);
+  DEVICE const uint8_t* tile_of(Step step) const {
+    return params_.tiles + uint64_t(index_of(step)) * Layout::kBytes;
   }
-  static DEVICE int64_t keys_at(Step step) { return at(step, 0, kKeyBytes); }
-  static DEVICE int64_t values_at(Step step) {
-    return at(step, Layout::kKeyBytes, Layout::kValuePartBytes);
+  static DEVICE const uint8_t* keys_in(const uint8_t* tile, Step step) {
+    return tile + step.part * kKeyBytes;
   }
-  static DEVICE int64_t scales_at(Step step) {
-    return at(step, Layout::kKeyBytes + kValueBytes, Layout::kValuePartBytes);
+  static DEVICE const uint8_t* values_in(const uint8_t* tile, Step step) {
+    return tile + (Layout::kKeyBytes + step.part * Layout::kValuePartBytes);
   }
 
   const Params& params_;
-  const Shared& shared_;
-  const uint8_t* tiles_;
+  Shared& shared_;
+  int first_tile_;
   typename Mma::template Copier<kWarps, kKeyBytes> copier_;
   KeyReader keys_;
   ValueReader values_;
@@ -115,7 +121,7 @@ class RowFeed {
   using Step = sageattn::Step<kKeys>;
 
  public:
-  struct alignas(128) Shared {
+  struct alignas(16) Shared {
     uint8_t operands[1 + kHoldsBoth][kKeys * 2 * kDim];
     CallersKeys source;
   };
@@ -146,7 +152,7 @@ class RowFeed {
 
   DEVICE KeyReader keys(Step) const { return keys_; }
   DEVICE typename Copier::ValueReader values(Step) const { return values_; }
-  DEVICE const ValueRowScales* v_row_scales(Step) const { return nullptr; }
+  DEVICE const RowScaleRun* v_row_scales(Step) const { return nullptr; }
 
  private:
   static DEVICE Position own() {

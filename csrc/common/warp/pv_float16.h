@@ -13,8 +13,9 @@ class WarpPv : public WeightedSums<kDim> {
   static constexpr float kLog2Gain = kLog2GainOf<kType>;
 
   template <int kSlabs, class NegScores>
-  static DEVICE void exponentiate(WarpPv (&slabs)[kSlabs], NegScores (&neg_scores)[kSlabs],
-                                  const ScoreMap (&maps)[kSlabs], const ValueRowScales*) {
+  static DEVICE void exponentiate(WarpPv* slabs, NegScores (&neg_scores)[kSlabs],
+                                  const ScoreMap (&maps)[kSlabs], const RowScaleRun*,
+                                  const LoopConstants&) {
     UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
       Exponentials<Encoding, kStepColumns>(neg_scores[slab], maps[slab], kLog2Gain, slabs[slab])
           .template pack<kType>(slabs[slab].p_);
@@ -23,20 +24,18 @@ class WarpPv : public WeightedSums<kDim> {
   }
 
   template <int kSlabs, class Reader, class Meanwhile>
-  static DEVICE void add_values(WarpPv (&slabs)[kSlabs], Reader values, const InitialSums&,
+  static DEVICE void add_values(WarpPv (&slabs)[kSlabs], Reader values, const LoopConstants&,
                                 Meanwhile meanwhile) {
-    uint32_t a[2 * kSlabs][Mma::kARegisters];
-    for_each_b<Mma, kDim>(values, meanwhile, [&](int channel, int byte, const uint32_t* b) {
-      if (channel == 0) {
-        UNROLL for (int i = 0; i < 2 * kSlabs; ++i) {
-          const uint32_t* p = slabs[i % kSlabs].p_ + byte / 8 + 4 * (i / kSlabs);
+    uint32_t a[kSlabs][Mma::kARegisters];
+    for_each_b<Mma, kDim, kDim>(values, meanwhile, [&](int channel, int byte, const uint32_t* b) {
+      UNROLL for (int i = 0; i < kSlabs; ++i) {
+        if (channel == 0) {
+          const uint32_t* p = slabs[i].p_ + byte / 8;
           Mma::template from_results<2>(a[i], p);
-          Mma::template add_to_row_totals<kType>(slabs[i % kSlabs].sum + kDim / 2, p);
+          Mma::template add_to_row_totals<kType>(slabs[i].sum + kDim / 2, p);
         }
-      }
-      UNROLL for (int i = 0; i < 2 * kSlabs; ++i) {
-        float* sum = slabs[i % kSlabs].sum + channel / 2;
-        Mma::template multiply<kType>(sum, a[i], b + i / kSlabs * Mma::kBRegisters, sum);
+        float* sum = slabs[i].sum + channel / 2;
+        Mma::template multiply<kType>(sum, a[i], b, sum);
       }
     });
   }

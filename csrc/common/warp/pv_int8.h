@@ -9,167 +9,225 @@ namespace sageattn {
 template <int kDim, class Recipe, class Mma>
 class WarpPv<kDim, Recipe, Mma, Number::kInt8> : public WeightedSums<kDim> {
   static_assert(Recipe::kKeyType == Number::kInt8);
+  static constexpr int kKeys = kStepKeysOf<kDim, Recipe>;
+  using OfRows = float[kLaneRows];
 
  public:
   using Encoding = FloatBitsEncoding;
-  // The largest P is 254, which leaves room for the dither and for the error of its exponent.
-  static constexpr float kLog2Top = 7.98868469f;
-  static constexpr float kLog2Gain = ValueRowScales::kOffset + kLog2Top - 23;
+  // The largest P is 254.0625, which float16 cuts to 254 whatever the error of its exponent. That
+  // leaves room for the dither.
+  static constexpr float kLog2Top = 7.98903964f;
+  static constexpr float kLog2Gain = RowScaleRun::kOffset + kLog2Top - 23;
 
   // All rows first, with no branch among them, so that they hide each other's waits.
   template <int kSlabs, class NegScores>
-  static DEVICE void exponentiate(WarpPv (&slabs)[kSlabs], const NegScores (&neg_scores)[kSlabs],
-                                  const ScoreMap (&maps)[kSlabs], const ValueRowScales* scales) {
-    float row_max[kSlabs][kLaneRows], total[kSlabs][kLaneRows];
+  static DEVICE void exponentiate(WarpPv* slabs, const NegScores (&neg_scores)[kSlabs],
+                                  const ScoreMap (&maps)[kSlabs], const RowScaleRun* scales,
+                                  const LoopConstants& constants) {
+    const RowScaleRun* runs = scales + lane_in_row();
+    float row_max[kSlabs], total[kSlabs];
     bool is_in_range = true;
+    Chunk dither;
+    load_anew(dither, &constants.dither_factor);
     Pacer pacer;
-    UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
-      UNROLL for (int row = 0; row < kLaneRows; ++row) {
-        slabs[slab].encode(neg_scores[slab], maps[slab], *scales, row, row_max[slab][row],
-                           total[slab][row], pacer);
-      }
-      pin(slabs[slab].p_), pin(total[slab]);
-      is_in_range &= slabs[slab].is_in_range(row_max[slab], 16);
+    UNROLL for (int i = 0; i < kSlabs; ++i) {
+      float scores[kLaneRows][kColumns], origin[kLaneRows];
+      row_max[i] = find_scores(neg_scores[i], maps[i], runs, scores, origin);
+      total[i] = slabs[i].make_p(scores, origin, runs, dither.pair[0], pacer);
+      pin(slabs[i].p_), pin(total[i]);
+      is_in_range &= !(row_max[i] - slabs[i].lazy_max_ > kStepHeadroom);
     }
     if (any_lane(!is_in_range)) {
-      UNROLL for (int slab = 0; slab < kSlabs; ++slab) slabs[slab].raise_row_max(row_max[slab]);
+      UNROLL for (int i = 0; i < kSlabs; ++i) slabs[i].raise_lazy_max(row_max[i]);
     }
-    UNROLL for (int slab = 0; slab < kSlabs; ++slab) slabs[slab].set_weights(row_max[slab],
-                                                                             total[slab]);
+    UNROLL for (int i = 0; i < kSlabs; ++i) slabs[i].set_weight(row_max[i], total[i]);
   }
 
   // Each int32 product starts at the bits of 1.5f, so it reads as a float with no conversion. That
   // adds 1.5 * weight to each sum. The total is subtracted every kBiasPeriod steps, before it grows
   // enough to cost precision.
   template <int kSlabs, class Reader, class Meanwhile>
-  static DEVICE void add_values(WarpPv (&slabs)[kSlabs], Reader values, InitialSums initial,
-                                Meanwhile meanwhile) {
-    constexpr int kLag = kProductColumns * Mma::kWindow;  // channels, from a product to its sum
-    uint32_t a[2 * kSlabs][Mma::kARegisters];
-    UNROLL for (int i = 0; i < 2 * kSlabs; ++i) {
-      Mma::template from_results<1>(a[i], slabs[i % kSlabs].p_ + 4 * (i / kSlabs));
+  static DEVICE void add_values(WarpPv (&slabs)[kSlabs], Reader values,
+                                const LoopConstants& constants, Meanwhile meanwhile) {
+    const InitialSums initial = constants.initial;
+    uint32_t a[kSlabs][kKeys / 32][Mma::kARegisters];
+    float weights[kSlabs][kLaneRows];
+    UNROLL for (int i = 0; i < kSlabs; ++i) {
+      spread(slabs[i].weight_, weights[i]);
+      UNROLL for (int run = 0; run < kKeys / 32; ++run) {
+        Mma::template from_results<1>(a[i][run], slabs[i].p_ + 4 * run);
+      }
     }
     int products[kDim / kProductColumns][kSlabs][kProductResults];
     const auto collect = [&](int channel) {
       UNROLL for (int i = 0; i < kSlabs; ++i) {
-        slabs[i].add(channel, products[channel / kProductColumns][i]);
+        slabs[i].add(channel, products[channel / kProductColumns][i], weights[i]);
       }
     };
-    for_each_b<Mma, kDim>(values, meanwhile, [&](int channel, int, const uint32_t* b) {
-      UNROLL for (int i = 0; i < 2 * kSlabs; ++i) {
-        const int slice = i / kSlabs;
-        int* d = products[channel / kProductColumns][i % kSlabs];
-        Mma::uint8_by_int8(d, a[i], b + slice * Mma::kBRegisters, slice ? d : initial.of);
+    const auto multiply = [&](int channel, int byte, const uint32_t* b) {
+      UNROLL for (int i = 0; i < kSlabs; ++i) {
+        int* d = products[channel / kProductColumns][i];
+        Mma::uint8_by_int8(d, a[i][byte / 32], b, byte ? d : initial.of);
       }
-      if (channel >= kLag) collect(channel - kLag);
-    });
-    UNROLL for (int channel = kDim - kLag; channel < kDim; channel += kProductColumns) {
-      collect(channel);
-    }
+    };
+    multiply_in_bands<Mma, kDim>(values, meanwhile, multiply, collect);
     if (++slabs[0].steps_ % kBiasPeriod == 0) {
-      UNROLL for (int slab = 0; slab < kSlabs; ++slab) slabs[slab].remove_bias();
+      UNROLL for (int i = 0; i < kSlabs; ++i) slabs[i].remove_bias();
     }
   }
 
   DEVICE void finish() {
     remove_bias();
+    float totals[kLaneRows];
+    spread(total_ + shuffle_xor(total_, kLaneRows * kRowLaneStride), totals);
+    spread(lazy_max_, this->lazy_row_max);
     UNROLL for (int row = 0; row < kLaneRows; ++row) {
-      denominator_of(row) = 0x1p-23f * row_sum(denominator_of(row));
+      this->sum[this->denominator(row)] = totals[row] * (0x1p-23f / RowScaleRun::kInverseGain);
     }
   }
 
  private:
-  static constexpr int kStepColumns = kStepKeys / kRowLanes;  // of a lane's row
+  static constexpr int kColumns = kKeys / kRowLanes;  // of a lane's row
+  static constexpr int kSums = kDim / kRowLanes * kLaneRows;
+  static constexpr int kRunKeys = RowScaleRun::kKeys;
   static constexpr int kBiasPeriod = 8;
+  static constexpr int kTerms = 16;  // of the denominator, in one float16 sum
+  static_assert(kColumns <= 4 * kTerms && kTerms * 255 * RowScaleRun::kMostInverse < 65504);
 
-  // Makes each group of four exponentials depend on the group two before it, so that ptxas puts the
-  // other arithmetic between them. The dependency adds a result's sign bit, which is always 0.
+  // To save registers, a lane keeps the state of only one of its rows. If it has two, the next lane
+  // keeps the other. These go from a number of each row to the lane's own, and back.
+  static_assert(kRowLanes == 2 * kLaneRows);
+  static DEVICE bool has_last_row() { return lane_in_row() % kLaneRows; }
+  static DEVICE float own(const OfRows& x) { return has_last_row() ? x[kLaneRows - 1] : x[0]; }
+  static DEVICE float own_sum(const OfRows& x) {
+    if (kLaneRows == 1) return x[0];
+    return own(x) + shuffle_xor(has_last_row() ? x[0] : x[kLaneRows - 1], 1);
+  }
+  static DEVICE void spread(float own, OfRows& x) {
+    const float other = kLaneRows == 1 ? own : shuffle_xor(own, 1);
+    x[0] = has_last_row() ? other : own, x[kLaneRows - 1] = has_last_row() ? own : other;
+  }
+
+  // Makes a run of exponentials depend on its row's last one, so that ptxas puts the other
+  // arithmetic between them. The dependency adds a result's sign bit, which is always 0.
   struct Pacer {
     uint32_t older = 0, newer = 0;
     DEVICE float delay(float x) const { return as_float(as_bits(x) + (older >> 31)); }
     DEVICE void record(uint32_t result) { older = newer, newer = result; }
   };
 
-  DEVICE float& denominator_of(int row) { return this->sum[this->denominator(row)]; }
-  DEVICE float& pending_bias(int row) { return this->sum[this->denominator(row) + 1]; }
-
-  // Makes a row of P, relative to `row_max`. `total` is the lane's part of its denominator.
-  DEVICE void encode(const int (&neg_scores)[kLaneRows * kStepColumns], const ScoreMap& map,
-                     const ValueRowScales& scales, int row, float& row_max, float& total,
-                     Pacer& pacer) {
-    const float scale = map.scale[row] > kHuge ? kHuge : map.scale[row];
-    const float slope = maximum(scale, 0x1p-60f) * 0x1p23f;  // the floor keeps hidden keys out
-    float scores[kStepColumns];
-    int lowest_bits = 0;  // scores are negative; as integers, three may share an instruction
-    UNROLL for (int n = 0; n < kStepColumns; ++n) {
-      scores[n] = multiply_add(as_float(neg_scores[element(row, n)]), -slope,
-                               of_lane(scales.log2_scale, n));
-      lowest_bits = minimum(lowest_bits, int(as_bits(scores[n])));
-    }
-    const float highest =
-        as_float(across_row(lowest_bits, [](int a, int b) { return minimum(a, b); }));
-    row_max = highest == minus_infinity() ? highest
-                                          : multiply_add(scale, 0x1.8p23f, highest) + map.base[row];
-
-    float origin = maximum(highest, kLowestFloat) - kLog2Top;
-    total = 0;
-    UNROLL for (int i = 0; i < kStepColumns / 4; ++i) {
-      if (Mma::kPacesExponentials) origin = pacer.delay(origin);
-      float p[4];
-      UNROLL for (int j = 0; j < 4; ++j) {
-        p[j] = power_of_two(scores[4 * i + j] - origin);
-        total = multiply_add(p[j], of_lane(scales.inverse, 4 * i + j), total);
-      }
-      const uint32_t low = pack_float16_in_range(p[0], p[1]),
-                     high = pack_float16_in_range(p[2], p[3]);
-      const int run = column_after_first(4 * i) / 16;
-      // In the order that key_in_byte_column() gives.
-      p_[kLaneRows * i + row] = interleave_low_bytes(rounded(low, run), rounded(high, run));
-      pacer.record(high);
-    }
-  }
-
-  DEVICE void set_weights(const float (&row_max)[kLaneRows], const float (&total)[kLaneRows]) {
+  // `scores` include their keys' log2_scale, and a constant of each row. P is 1 at `origin`.
+  // Returns the lane's own row max.
+  static DEVICE float find_scores(const int (&neg_scores)[kLaneRows * kColumns],
+                                  const ScoreMap& map, const RowScaleRun* runs,
+                                  float (&scores)[kLaneRows][kColumns], OfRows& origin) {
+    float slope[kLaneRows], row_max[kLaneRows];
     UNROLL for (int row = 0; row < kLaneRows; ++row) {
-      weight_[row] = power_of_two(row_max[row] - this->lazy_row_max[row]);
-      denominator_of(row) = multiply_add(total[row], weight_[row], denominator_of(row));
-      pending_bias(row) = multiply_add(1.5f, weight_[row], pending_bias(row));
+      // The floor keeps hidden keys out.
+      slope[row] = maximum(minimum(map.scale[row], kHuge), 0x1p-60f) * -0x1p23f;
     }
+    // Scores are negative. As integers, three share an instruction.
+    int lowest_bits[kLaneRows] = {};
+    Chunk log2_scales;
+    UNROLL for (int n = 0; n < kColumns; ++n) {
+      const RowScaleRun& run = runs[n / kRunKeys * kRowLanes];
+      if (n % 4 == 0) load_anew(log2_scales, run.log2_scale + n % kRunKeys);
+      UNROLL for (int row = 0; row < kLaneRows; ++row) {
+        scores[row][n] = multiply_add(as_float(neg_scores[element(row, n)]), slope[row],
+                                      as_float(log2_scales.pair[n % 4]));
+        lowest_bits[row] = minimum(lowest_bits[row], int(as_bits(scores[row][n])));
+      }
+    }
+    UNROLL for (int row = 0; row < kLaneRows; ++row) {
+      const float highest =
+          as_float(across_row(lowest_bits[row], [](int a, int b) { return minimum(a, b); }));
+      row_max[row] = multiply_add(slope[row], -1.5f, highest) + map.base[row];
+      origin[row] = maximum(highest, kLowestFloat) - kLog2Top;
+    }
+    return own(row_max);
   }
 
-  static DEVICE float of_lane(const float (&per_key)[kStepKeys], int n) {
-    return constants_at<4>(per_key, (n / 4 * kRowLanes + lane_in_row()) * 4).of[n % 4];
+  // Returns the lane's part of its own row's denominator.
+  DEVICE float make_p(const float (&scores)[kLaneRows][kColumns], OfRows& origin,
+                      const RowScaleRun* runs, uint32_t dither_factor, Pacer& pacer) {
+    uint32_t total_pairs[kLaneRows][2] = {};
+    Chunk inverses;
+    UNROLL for (int n = 0; n < kColumns; n += 4) {
+      if (n % kRunKeys == 0) load_anew(inverses, runs[n / kRunKeys * kRowLanes].inverse);
+      UNROLL for (int row = 0; row < kLaneRows; ++row) {
+        if (Mma::kPacesExponentials && n % kRunKeys == 0) origin[row] = pacer.delay(origin[row]);
+        const auto p = [&](int i) { return power_of_two(scores[row][n + i] - origin[row]); };
+        uint32_t pairs[2];
+        UNROLL for (int i = 0; i < 2; ++i) {
+          const uint32_t pair = pack_float16_toward_zero(p(2 * i), p(2 * i + 1));
+          uint32_t& total = total_pairs[row][n / (2 * kTerms)];
+          total = multiply_add_float16x2(pair, inverses.pair[n % kRunKeys / 2 + i], total);
+          pairs[i] = rounded(pair, dither_factor, column_after_first(n) / 16 % 4);
+          if (i == 1) pacer.record(pair);
+        }
+        // In the order that key_in_byte_column() gives.
+        p_[kLaneRows * n / 4 + row] = interleave_low_bytes(pairs[0], pairs[1]);
+      }
+    }
+    float totals[kLaneRows];
+    UNROLL for (int row = 0; row < kLaneRows; ++row) {
+      const auto sum_of = [](uint32_t x) {
+        return float16_to_float(x) + float16_to_float(x >> 16);
+      };
+      totals[row] = sum_of(total_pairs[row][0]);
+      if constexpr (kColumns > 2 * kTerms) totals[row] += sum_of(total_pairs[row][1]);
+    }
+    return own_sum(totals);
   }
 
-  // Of an even key and an odd one, in a step's first to fourth run of 16. A float16 from 1024 to
-  // 2047 is a whole number, so adding 1024, 1280, 1536 or 1792 rounds a weight into its low byte.
+  // Of an even key and an odd one, in the first to fourth run of 16 among 64 keys. A float16 from
+  // 1024 to 2047 is a whole number, so adding 1024, 1280, 1536 or 1792 rounds a weight into its low
+  // byte.
   //
-  // Equal weights, such as those of padding, would all round the same way, and could lose an eighth
-  // of the step's largest. So they are dithered, by about 1, 3, 5 or 7 sixteenths up or down. No
-  // float16 holds an addend with such a fraction, but the exact product inside an FMA does.
-  static DEVICE uint32_t rounded(uint32_t pair, int run) {
-    constexpr uint32_t kFactor = 0x3d543c07;
-    constexpr uint32_t kCofactors[] = {0x620263f2, 0x638264f7, 0x648165f6, 0x654166f4};
-    return multiply_add_float16x2(kFactor, kCofactors[run], pair);
+  // Equal weights, such as those of padding, would all round the same way, and could lose a quarter
+  // of the step's largest. So they are dithered, by about 1, 3, 5 or 7 sixteenths. Adjacent keys,
+  // whose values are often alike, go opposite ways. No float16 holds an addend with such a
+  // fraction, but the exact product inside an FMA does. None may be under 1023.75, where a
+  // float16 has halves.
+  static DEVICE uint32_t rounded(uint32_t pair, uint32_t factor, int run) {
+    constexpr uint32_t kCofactors[] = {0x65416182, 0x620264d1, 0x648162e2, 0x63826421};
+    return multiply_add_float16x2(factor, kCofactors[run], pair);
   }
 
-  DEVICE void add(int channel, const int (&product)[kProductResults]) {
+  DEVICE void raise_lazy_max(float row_max) {
+    const bool has_sums = lazy_max_ > kLowestFloat;
+    const float raised = maximum(lazy_max_, row_max), factor = power_of_two(lazy_max_ - raised);
+    lazy_max_ = raised, total_ *= factor, bias_ *= factor;
+    if (!any_lane(has_sums)) return;
+    float factors[kLaneRows];
+    spread(factor, factors);
+    UNROLL for (int i = 0; i < kSums; ++i) this->sum[i] *= factors[row_of_element(i)];
+  }
+
+  DEVICE void set_weight(float row_max, float total) {
+    weight_ = power_of_two(row_max - lazy_max_);
+    total_ = multiply_add(total, weight_, total_), bias_ = multiply_add(1.5f, weight_, bias_);
+  }
+
+  DEVICE void add(int channel, const int (&product)[kProductResults], const OfRows& weights) {
     UNROLL for (int i = 0; i < kProductResults; ++i) {
       float& sum = this->sum[channel / 2 + i];
-      sum = multiply_add(as_float(product[i]), weight_[row_of_element(i)], sum);
+      sum = multiply_add(as_float(product[i]), weights[row_of_element(i)], sum);
       pin(sum);
     }
   }
 
   DEVICE void remove_bias() {
-    UNROLL for (int i = 0; i < this->denominator(0); ++i) {
-      this->sum[i] -= pending_bias(row_of_element(i));
-    }
-    UNROLL for (int row = 0; row < kLaneRows; ++row) pending_bias(row) = 0;
+    float biases[kLaneRows];
+    spread(bias_, biases);
+    UNROLL for (int i = 0; i < kSums; ++i) this->sum[i] -= biases[row_of_element(i)];
+    bias_ = 0;
   }
 
-  uint32_t p_[kLaneRows * kStepColumns / 4];
-  float weight_[kLaneRows];
+  uint32_t p_[kLaneRows * kColumns / 4];
+  // Of the lane's own row. Until finish(), these stand in for those of WeightedSums.
+  float lazy_max_ = kLowestFloat, total_ = 0;
+  float weight_, bias_ = 0;  // of this step's product, and what the sums hold too much
   uint32_t steps_ = 0;
 };
 

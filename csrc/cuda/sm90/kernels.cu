@@ -11,6 +11,7 @@ struct Attention<HopperLoop, Recipe> : HopperAttention<kDim, Recipe> {};
 
 SAGEATTN_HOPPER_VARIANTS(SAGEATTN_QUANTIZED_ATTENTION)
 SAGEATTN_EXACT_VARIANTS(SAGEATTN_ATTENTION, HopperLoop)
+SAGEATTN_QUANTIZER(queries_fast, Queries<kDim, Fast>)  // whose norms have a limit
 
 #if SAGEATTN_HEAD_DIM == 128
 static_assert(HopperLoop::kHasFewKeysKernel<kDim, Fast>);

@@ -36,11 +36,11 @@ struct Steps {
   // Leaves the cursor at the item's last stage.
   static DEVICE void run(const Params& params, Ring& ring, typename Ring::Cursor& cursor,
                          const HopperQueries<kDim, Recipe>& queries,
-                         const typename Ring::Item& item, Sums& sums) {
+                         const typename Ring::Item& item, int warp, Sums& sums) {
     NegScores neg_scores;
     typename Ring::StageInfo info;
     ScoreMap map;
-    Steps steps = {params, ring, cursor, queries, item, sums, neg_scores, info, map};
+    Steps steps = {params, ring, cursor, queries, item, warp, sums, neg_scores, info, map};
     if constexpr (Sums::kIsPipelined) {
       steps.run_pipelined();
     } else {
@@ -53,11 +53,8 @@ struct Steps {
     NO_UNROLL for (;;) {
       sums.rescale_if_needed();
       if (tile_has(kHidesRuns)) {
-        const uint32_t runs = visible_runs();
-        if (!any_lane(runs != 0 || info.block.has(Ring::kIsLast))) {
-          skip_tile();
-          continue;
-        }
+        const uint32_t runs = visible_runs(cursor.next());
+        if (!tile_has(Ring::kIsLast) && take_part_of_tile(runs)) continue;
         hide_runs(runs);
       }
       if (tile_has(kNeedsFullMask)) {
@@ -68,9 +65,7 @@ struct Steps {
       bool is_plain;
       NO_UNROLL do {
         sums.exponentiate(neg_scores, map);
-        ring.await_filled(cursor.next());  // first, or ptxas hoists the wait for the product
-        await_products<0>();               // PV(j-1), which reads the registers of P
-        ring.release(cursor);
+        leave_stage();
         sums.pack_p();
         if (tile_has(Ring::kIsLast)) {
           sums.add_product();
@@ -88,19 +83,45 @@ struct Steps {
     }
   }
 
-  // The pipelined step of a tile that only the other consumer sees.
+  // The pipelined step of a tile of which this consumer sees nothing, or one plain half. Returns
+  // false for any other.
+  DEVICE bool take_part_of_tile(uint32_t runs) {
+    if (any_lane(runs == 0)) return skip_tile(), true;
+    if (tile_has(kIsTail | kNeedsFullMask)) return false;
+    if (any_lane(runs == kFirstHalfRuns)) return take_keys<0, kTileKeys / 2>(), true;
+    if (any_lane(runs == kSecondHalfRuns)) return take_keys<kTileKeys / 2, kTileKeys>(), true;
+    return false;
+  }
+
   DEVICE void skip_tile() {
-    ring.await_filled(cursor.next());
-    await_products<0>(), ring.release(cursor);
+    leave_stage();
     start_scores();
     sums.add_product(), sums.forget_product();
     await_scores<0>();
   }
 
+  // PV(j) ends before QK(j+1) starts here: no registers are left to keep a second P in flight.
+  template <int kFirst, int kEnd>
+  DEVICE void take_keys() {
+    sums.template exponentiate<kFirst, kEnd>(neg_scores, map);
+    leave_stage();
+    sums.add_product();
+    sums.template pack_p<kFirst, kEnd>();
+    sums.template start_values<kFirst, kEnd>(values());
+    await_products<0>();
+    start_scores(), await_scores<0>();
+  }
+
+  DEVICE void leave_stage() {
+    ring.await_filled(cursor.next());  // first, or ptxas hoists the wait for the product
+    await_products<0>();               // PV(j-1), which reads the registers of P
+    ring.release(cursor);
+  }
+
   DEVICE void run_serial() {
     start_scores(), await_scores<0>(), ring.release(cursor);
     NO_UNROLL for (;;) {
-      if (tile_has(kHidesRuns)) hide_runs(visible_runs());
+      if (tile_has(kHidesRuns)) hide_runs(visible_runs(cursor));
       if (tile_has(kNeedsFullMask)) mask_scores();
       ring.await_filled(cursor);
       bool is_plain;
@@ -137,7 +158,9 @@ struct Steps {
   DEVICE void await_scores() {
     await_products<kLaterProducts>(), pin(neg_scores);
   }
-  DEVICE uint32_t visible_runs() const { return item.masker.visible_runs(params, info.block); }
+  DEVICE uint32_t visible_runs(typename Ring::Cursor of_values) const {
+    return ring.visible_runs(of_values)[warp];
+  }
   DEVICE void hide_runs(uint32_t runs) {
     item.masker.hide_runs(neg_scores, map, info.block, runs, 0);
   }
@@ -150,6 +173,7 @@ struct Steps {
   typename Ring::Cursor& cursor;
   const HopperQueries<kDim, Recipe>& queries;
   const typename Ring::Item& item;
+  int warp;
   Sums& sums;
   // Of the current tile. They are run()'s locals: as members they change ptxas's schedule.
   NegScores& neg_scores;
@@ -221,7 +245,7 @@ class HopperAttention : StartsEarly {
       }
 
       Sums sums;
-      Steps<kDim, Recipe, Shared>::run(params, ring, cursor, queries, item, sums);
+      Steps<kDim, Recipe, Shared>::run(params, ring, cursor, queries, item, warp, sums);
       if constexpr (kIsExact<Recipe>) {
         ring.release(cursor);
         find_exact_results(params, item.work_of(warp), sums, Sums::kLog2Gain, rows);

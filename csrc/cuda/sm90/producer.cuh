@@ -60,18 +60,29 @@ class Producer {
     cursor = cursor.next();
   }
 
+  // The consumers would otherwise wait for this load in each such step.
+  static DEVICE void post_runs(const Params& params, Ring& ring, Cursor cursor,
+                               const typename Ring::Item& item, KeyBlock block) {
+    if (const int warp = lane_index(); warp < Ring::kQueries / kWarpRows) {
+      ring.visible_runs(cursor.next())[warp] = item.masker.visible_runs(params, block, warp);
+    }
+    sync_warp();
+  }
+
   static DEVICE void stream_tiles(const Params& params, const Work& work, Ring& ring,
-                                  Cursor& cursor, const volatile typename Ring::Item& item) {
+                                  Cursor& cursor, const typename Ring::Item& item) {
     if (lane_index() == 0) ring.blocks = {params, work, Ring::kQueries};
     sync_warp();
     const Feed feed(params, work, ring);
 
+    // This warp shares a scheduler with consumers: each 30 instructions here cost a call 1%.
     KeyBlockWalk walk;
     KeyBlock last = KeyBlock::none(), block = walk.first(params, ring.blocks);
     NO_UNROLL while (any_lane(last.exists() || block.exists())) {
       const float k_scale = feed.k_scale(params, block);
       const KeyBlock next =
           any_lane(item.has_tripped) ? KeyBlock::none() : walk.next(params, ring.blocks);
+      if (block.has(kHidesRuns)) post_runs(params, ring, cursor, item, block);
       ring.await_emptied(cursor);
       if (is_elected()) {
         ring.infos[cursor.stage] = {k_scale, next.exists() ? block : block.with(Ring::kIsLast)};

@@ -34,7 +34,7 @@ struct Values {
     const Operand<kRowBytes> operand(rows + pass * 128 * kRowBytes);
     UNROLL for (int slice = kFirst; slice < kFirst + kCount; ++slice) {
       const uint32_t* a = p + 4 * slice;
-      const bool adds = accumulate || slice > 0;
+      const bool adds = accumulate || slice > kFirst;
       if constexpr (kIsExact<Recipe>) {
         wgmma<kType, kDim, true>(sums, a, Strips{Operand<128>(rows)}.of_keys(slice), adds);
       } else {

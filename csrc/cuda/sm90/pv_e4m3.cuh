@@ -36,21 +36,24 @@ class HopperPv<kDim, Recipe, kConsumers, 1> : public WeightedSums<kDim> {
     start_values(values);
   }
 
+  // These three take the tile's keys from kFirst to kEnd.
+  //
   // Two scores share each instruction, and none needs an exp:
   // - Scores lie within +-2^18, so without their low byte they pair up as 11-bit integers.
   // - A depth below the row max is then under 2048. Read as a float16 it is that many times 2^-24,
   //   where arithmetic rounds to whole multiples, and saturation stops it at 0.
   // - An E4M3 byte is nearly 8 * log2(value) + constant. Depth 0 gets byte 126, which is 448, and
   //   whose distance from that line equals the mean distance of all bytes.
+  template <int kFirst = 0, int kEnd = kTileKeys>
   DEVICE void exponentiate(const int (&neg_scores)[kLaneRows * kLaneScores], const ScoreMap& map) {
     const auto& scale = map.scale;
     UNROLL for (int row = 0; row < kLaneRows; ++row) {
-      UNROLL for (int i = 0; i < kPairs; ++i) {
+      UNROLL for (int i = pair_of(kFirst); i < pair_of(kEnd); ++i) {
         const int first = element(row, 2 * i);
         pairs_[row][i] = pack_without_low_bytes(neg_scores[first], neg_scores[first + 1]);
       }
     }
-    const uint32_t lowest = lowest_of_rows();
+    const uint32_t lowest = lowest_of_rows<pair_of(kFirst), pair_of(kEnd)>();
     // A slope of zero would let hidden keys through: 0x8001 is the negative float16 nearest to it.
     const __half2 slopes = __hmin2(as_half2(pack_float16(-8 * 256 * scale[0], -8 * 256 * scale[1])),
                                    as_half2(0x80018001));
@@ -58,7 +61,7 @@ class HopperPv<kDim, Recipe, kConsumers, 1> : public WeightedSums<kDim> {
     UNROLL for (int row = 0; row < kLaneRows; ++row) {
       const uint32_t minus_lowest = repeat_half(row, __vneg2(lowest));
       const __half2 slope = row == 0 ? __low2half2(slopes) : __high2half2(slopes);
-      UNROLL for (int i = 0; i < kPairs; ++i) {
+      UNROLL for (int i = pair_of(kFirst); i < pair_of(kEnd); ++i) {
         // The maximum changes nothing, but moves the addition off the pipe that multiplies. Above
         // head dim 64, add_pass() keeps that pipe busy, so the two pipes share the additions.
         const __half2 depth =
@@ -66,7 +69,7 @@ class HopperPv<kDim, Recipe, kConsumers, 1> : public WeightedSums<kDim> {
                                          : __viaddmax_s16x2(pairs_[row][i], minus_lowest, 0));
         pairs_[row][i] = bits_of(__hfma2_sat(depth, slope, as_half2(126 * 0x10001)));
       }
-      pin(pairs_[row]);
+      UNROLL for (int i = pair_of(kFirst); i < pair_of(kEnd); ++i) pin(pairs_[row][i]);
       const int score = (int(minus_lowest) >> 16) * 256 - 128;  // the middle of the lost byte
       row_max_[row] = score == -kHidden - 128 ? minus_infinity()
                                               : multiply_add(score, scale[row], map.base[row]);
@@ -74,20 +77,23 @@ class HopperPv<kDim, Recipe, kConsumers, 1> : public WeightedSums<kDim> {
     pin(row_max_);
   }
 
+  template <int kFirst = 0, int kEnd = kTileKeys>
   DEVICE void pack_p() {
     UNROLL for (int row = 0; row < kLaneRows; ++row) {
-      UNROLL for (int i = 0; i < kPairs / 2; ++i) {
+      UNROLL for (int i = pair_of(kFirst) / 2; i < pair_of(kEnd) / 2; ++i) {
         p_[2 * i + row] = interleave_low_bytes(pairs_[row][2 * i], pairs_[row][2 * i + 1]);
       }
     }
   }
 
+  template <int kFirst = 0, int kEnd = kTileKeys>
   DEVICE void start_values(TileValues values) {
     UNROLL for (int row = 0; row < kLaneRows; ++row) product_max_[row] = row_max_[row];
-    pin(p_);
+    UNROLL for (int i = pair_of(kFirst); i < pair_of(kEnd); ++i) pin(p_[i]);
     UNROLL for (int pass = 0; pass < kPasses; ++pass) {
       begin_products();
-      values.multiply(product_, p_, pass, false);
+      values.template multiply<kFirst / kSliceBytes, (kEnd - kFirst) / kSliceBytes>(product_, p_,
+                                                                                    pass, false);
       commit_product();
       if (kAddsAtOnce) await_products<0>(), add_pass(pass), end_scheduling_window();
     }
@@ -109,6 +115,9 @@ class HopperPv<kDim, Recipe, kConsumers, 1> : public WeightedSums<kDim> {
   static constexpr int kProductElements =
       WeightedSums<kDim>::kElements - (kPasses - 1) * kPassElements;
 
+  // Among those of a lane's row.
+  static constexpr int pair_of(int key) { return key / kRowLanes / 2; }
+
   DEVICE void add_pass(int pass) {
     const int first = pass * kPassElements;
     const int count = pass + 1 < kPasses ? kPassElements : kProductElements;
@@ -128,10 +137,11 @@ class HopperPv<kDim, Recipe, kConsumers, 1> : public WeightedSums<kDim> {
   static DEVICE uint32_t bits_of(__half2 pair) { return reinterpret_cast<uint32_t&>(pair); }
 
   // Row 0's in the low half and row 1's in the high half, so that both share the shuffles.
+  template <int kFirst, int kEnd>
   DEVICE uint32_t lowest_of_rows() const {
     const auto lower = [](uint32_t a, uint32_t b) { return __vmins2(a, b); };
-    uint32_t first = pairs_[0][0], second = pairs_[1][0];
-    UNROLL for (int i = 1; i < kPairs; ++i) {
+    uint32_t first = pairs_[0][kFirst], second = pairs_[1][kFirst];
+    UNROLL for (int i = kFirst + 1; i < kEnd; ++i) {
       first = lower(first, pairs_[0][i]);
       second = lower(second, pairs_[1][i]);
     }

@@ -21,7 +21,7 @@ template <int kDim, class Recipe, int kConsumers>
 struct Ring {
   using Sums = HopperPv<kDim, Recipe, kConsumers>;
   using Layout = Tile<kDim, Recipe>;
-  using Masking = Masker<typename Sums::Encoding, kTileKeys, Sums::kIsPipelined ? 32 : 8, true>;
+  using Masking = Masker<typename Sums::Encoding, kTileKeys, Sums::kIsPipelined ? 32 : 8>;
 
   static constexpr int kQueries = kConsumers * kGroupRows;
   static constexpr int kThreads = (kConsumers + 1) * kGroupThreads;
@@ -32,8 +32,8 @@ struct Ring {
                                                       : 4;
   static constexpr int kOnesBytes = kHasOwnOnes ? 0 : 8 * Layout::kValueRowBytes;  // after each V
   static constexpr bool kExchangesInStage = !kIsExact<Recipe>;
-  static constexpr uint32_t kIsLast = 64;  // beside a block's own flags
-  static constexpr int kNoWork = -1;       // in place of a batch
+  static constexpr uint32_t kIsLast = 128;  // beside a block's own flags
+  static constexpr int kNoWork = -1;        // in place of a batch
 
   struct Stage {
     // An exchange ends before the ones.
@@ -49,7 +49,7 @@ struct Ring {
     Masking masker;
     int16_t exchange;  // its stage
     // A consumer sets this if its queries fail the guard. The producer then cuts the item short.
-    bool has_tripped;
+    volatile bool has_tripped;
 
     DEVICE Work work_of(int warp) const {
       return {work.batch, work.head, work.kv_head, work.first_query + warp * kWarpRows};
@@ -71,11 +71,15 @@ struct Ring {
   float excess_noise[kConsumers][kGroupWarps];
   Barrier filled[kStages], emptied[kStages];
   StageInfo infos[kStages];
+  uint32_t runs[2][kStages][kConsumers * kGroupWarps];
   Item items[4];     // the last, this one and the next are in use
   KeyBlocks blocks;  // these two are the producer's, which has few registers
   CallersKeys source;
 
   DEVICE Item& item(uint32_t turn) { return items[turn % 4]; }
+  // What each consumer warp sees of the block whose V this stage holds. The producer writes them
+  // along with its K, a stage earlier, so they have two laps of room.
+  DEVICE uint32_t* visible_runs(Cursor cursor) { return runs[cursor.parity][cursor.stage]; }
   // A consumer warp's 16 rows of an exchange.
   DEVICE Chunk* rows_at(int stage, int warp) {
     void* exchange = kExchangesInStage ? static_cast<void*>(&stages[stage]) : queries;

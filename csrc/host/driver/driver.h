@@ -33,6 +33,8 @@ class Gpu {
   int multiprocessors() const { return multiprocessors_; }
   int most_shared_bytes() const { return shared_bytes_; }  // of one thread block
 
+  int driver_version() const { return version_; }
+
   // Finds a kernel in a file beside this library.
   virtual Kernel load(const std::string& file, const std::string& name, int shared_bytes) = 0;
 
@@ -45,7 +47,7 @@ class Gpu {
  protected:
   void* module(const std::string& file);  // loaded once
 
-  int multiprocessors_, shared_bytes_;
+  int multiprocessors_, shared_bytes_, version_;
 
  private:
   virtual void* load_module(const std::string& file, std::string image) = 0;

@@ -133,7 +133,7 @@ class NvidiaGpu : public Gpu {
     throw std::runtime_error(message);
   }
 
-  int index_, version_;
+  int index_;
   void* context_;
 };
 

@@ -25,6 +25,7 @@ struct Hip {
   template <class... Arguments>
   using Call = CheckedCall<Hip, Arguments...>;
   using Size = unsigned;
+  Call<int*> version{"hipDriverGetVersion"};
   Call<int*> get_device{"hipGetDevice"};
   Call<int> set_device{"hipSetDevice"};
   Call<int*, int, int> device_attribute{"hipDeviceGetAttribute"};
@@ -63,6 +64,7 @@ class DeviceScope {
 class AmdGpu : public Gpu {
  public:
   explicit AmdGpu(int index) : index_(index) {
+    hip().version(&version_);
     hip().device_attribute(&multiprocessors_, kMultiprocessors, index);
     hip().device_attribute(&shared_bytes_, kMostSharedBytes, index);
   }

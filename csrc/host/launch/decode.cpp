@@ -18,9 +18,9 @@ int64_t count_rows(int batch, const DecodeParams& params) {
 }
 
 // Contiguous: all outputs, and then all log-sum-exps.
-States states_in(float* scratch, int batch, const DecodeParams& params) {
+States states_in(float* scratch, int batch, const ByteDecodeParams& params) {
   const int64_t head = params.q.rows, sample = params.query_heads * head, part = batch * sample;
-  const int64_t dim = params.q.channels;
+  const int64_t dim = decoded_columns(params);
   return {scratch,
           scratch + params.splits * part * dim,
           {part * dim, sample * dim, head * dim, dim, 1},
@@ -36,11 +36,15 @@ States after_first(States states) {
 
 }  // namespace
 
-int64_t decode_floats(int batch, const DecodeParams& params) {
-  return params.splits * count_rows(batch, params) * (params.q.channels + 1);
+int decoded_columns(const ByteDecodeParams& params) {
+  return params.cache.keys ? params.cache.width + kTallies : params.q.channels;
 }
 
-void launch_decode(int gpu_index, int target, int batch, double scale, DecodeParams params,
+int64_t decode_floats(int batch, const ByteDecodeParams& params) {
+  return params.splits * count_rows(batch, params) * (decoded_columns(params) + 1);
+}
+
+void launch_decode(int gpu_index, int target, int batch, double scale, ByteDecodeParams params,
                    float* scratch) {
   params.row_blocks = ceil_div(params.query_heads / params.kv_heads * params.q.rows, kDecodeRows);
   const int64_t blocks = int64_t(batch) * params.kv_heads * params.row_blocks * params.splits;
@@ -53,13 +57,14 @@ void launch_decode(int gpu_index, int target, int batch, double scale, DecodePar
   Gpu& gpu = Gpu::at(vendor_of(target), gpu_index);
   // With nearly all multiprocessors loading, more bytes in flight only slow the memory down.
   params.prefetches = 4 * blocks <= 3 * gpu.multiprocessors();
-  const int dim = params.q.channels;
+  const int dim = params.cache.keys ? params.cache.width : params.q.channels;
+  const int kind = params.cache.keys ? 2 : params.q.is_bfloat16;
   const int size = dim <= 64 ? 0 : dim <= kSliceChannels ? 1 : 2;
-  gpu.launch(decode_kernels_for(gpu, target).decode[params.q.is_bfloat16][size], blocks, &params);
+  gpu.launch(decode_kernels_for(gpu, target).decode[kind][size], blocks, &params);
   if (params.splits == 1) return;
   launch_merge(gpu_index, target,
                {params.results, after_first(params.results), merged, params.splits, batch,
-                params.query_heads, params.q.rows, dim});
+                params.query_heads, params.q.rows, decoded_columns(params)});
 }
 
 void launch_merge(int gpu_index, int target, const MergeParams& params) {

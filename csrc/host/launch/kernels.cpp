@@ -47,8 +47,9 @@ Kernels load_kernels(Gpu& gpu, int target, const Format& format) {
   }
   if (!format.is_exact) {
     kernels.pack = load("pack_" + recipe);
-    kernels.statistics = load("statistics"), kernels.queries = load("queries_" + recipe);
+    kernels.statistics = load("statistics");
     const std::string keys = format.key_type == Number::kInt8 ? "int8" : "e4m3";
+    kernels.queries = load("queries_" + (format.value_type == Number::kE4m3 ? recipe : keys));
     kernels.project = load("project"), kernels.sketch = load("sketch");
     kernels.split = load("split"), kernels.pool = load("pool");
     kernels.score = load("score_" + keys), kernels.scout = load("scout_" + keys);
@@ -62,10 +63,12 @@ DecodeKernels load_decode_kernels(Gpu& gpu, int target) {
   const auto load = [&](const std::string& name, int shared_bytes = 0) {
     return load_kernel(gpu, target, "decode", name, shared_bytes);
   };
-  DecodeKernels kernels = {{}, load("merge"), load("merge_splits"), load("mend_rows")};
-  for (const int is_bfloat16 : {0, 1}) {
-    const std::string name = is_bfloat16 ? "decode_bfloat16_d" : "decode_float16_d";
-    Kernel* next = kernels.decode[is_bfloat16];
+  DecodeKernels kernels = {{},           load("merge"),  load("merge_splits"), load("mend_rows"),
+                           load("edit"), load("narrow"), load("widen"),        load("survey"),
+                           load("vouch")};
+  int kind = 0;
+  for (const std::string name : {"decode_float16_d", "decode_bfloat16_d", "decode_bytes_d"}) {
+    Kernel* next = kernels.decode[kind++];
     for (const int dim : {64, 128, 512}) {
       const bool is_static = vendor_of(target) == Vendor::kAmd;
       *next++ = load(name + std::to_string(dim), is_static ? 0 : decode_shared_bytes(dim));

@@ -17,8 +17,9 @@ struct Kernels {
 const Kernels& kernels_for(Gpu& gpu, Variant variant, const Format& format);
 
 struct DecodeKernels {
-  Kernel decode[2][3];  // [is bfloat16][head dim up to 64, 128 or 512]
+  Kernel decode[3][3];  // [float16, bfloat16 or bytes][head dim up to 64, 128 or 512]
   Kernel merge, merge_splits, mend_rows;
+  Kernel edit, narrow, widen, survey, vouch;
 };
 
 const DecodeKernels& decode_kernels_for(Gpu& gpu, int target);

@@ -35,8 +35,9 @@ struct Family {
   std::vector<Row> rows;
 };
 
-// The host lists E4M3 for every target. Loading its kernels fails where they were not built.
+// The host lists every row of a family. Loading its kernels fails where they were not built.
 #define SAGEATTN_IF_E4M3(...) __VA_ARGS__
+#define SAGEATTN_IF_GEFORCE(...) __VA_ARGS__
 #define ROW(number, name, Recipe, Loop)                                                          \
   {number,                                                                                       \
    {make_format<64, Recipe, Loop, kIsAmd>(#name), make_format<128, Recipe, Loop, kIsAmd>(#name), \
@@ -80,7 +81,7 @@ const Format& format_of(Variant variant, int head_dim) {
 std::string code_object_of(int target, const std::string& unit) {
   const std::string number = std::to_string(target);
   if (vendor_of(target) == Vendor::kAmd) return "gfx" + number + "_" + unit + ".co";
-  if (target == Variant::kPtx) return "ptx_" + unit + ".ptx";
+  if (target == Variant::kPtx) return "ptx_" + unit + ".fatbin";
   return "sm" + number + "_" + unit + ".cubin";
 }
 

@@ -90,6 +90,11 @@ class Call {
         tensors_.flat<uint8_t>(*heads, ScalarType::Bool, sizes_.samples() * sizes_.heads);
   }
 
+  void read_stored_variance(const MaybeTensor& of_heads) {
+    require(!of_heads || !sizes_.offsets, "a packed batch has no stored keys");
+    params_.stored_variance = by_head<float>(of_heads, ScalarType::Float, sizes_.heads, 1);
+  }
+
   void read_orders(const MaybeTensor& of_queries, const MaybeTensor& of_keys) {
     params_.query_order =
         by_head<int32_t>(of_queries, ScalarType::Int, sizes_.heads, sizes_.queries);

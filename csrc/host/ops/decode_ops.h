@@ -5,6 +5,22 @@
 
 namespace sageattn {
 
+// `params` has q, the heads and a cache of either kind.
+inline void decode_in_splits(const Tensors& tensors, int64_t batch, ByteDecodeParams params,
+                             const TorchTensor& out, const MaybeTensor& lse,
+                             const MaybeTensor& scratch, int64_t target, int64_t splits,
+                             int64_t left, int64_t right, double scale) {
+  require(0 < splits && splits <= kMaxSplits && scratch.has_value() == (splits > 1), "bad splits");
+  check_options(left, right, scale);
+  params.splits = splits, params.window_left = left, params.window_right = right;
+  params.results =
+      tensors.states(out, lse, {batch, params.query_heads, params.q.rows}, decoded_columns(params));
+  float* floats =
+      scratch ? tensors.flat<float>(*scratch, ScalarType::Float, decode_floats(batch, params))
+              : nullptr;
+  launch_decode(tensors.gpu(), checked_target(target), batch, scale, params, floats);
+}
+
 inline void decode(TorchTensor q, TorchTensor k, TorchTensor v, MaybeTensor table,
                    TorchTensor lengths, TorchTensor out, MaybeTensor lse, MaybeTensor scratch,
                    int64_t target, int64_t splits, int64_t left, int64_t right, double scale) {
@@ -14,11 +30,9 @@ inline void decode(TorchTensor q, TorchTensor k, TorchTensor v, MaybeTensor tabl
           "too many heads or rows, or none");
   require(0 < dim && dim <= kMaxDecodeDim, "unsupported head dim");
   require(kv_heads > 0 && heads % kv_heads == 0, "q's heads must be a multiple of k's");
-  require(0 < splits && splits <= kMaxSplits && scratch.has_value() == (splits > 1), "bad splits");
-  check_options(left, right, scale);
 
   const Tensors tensors(q);
-  DecodeParams params = {};
+  ByteDecodeParams params = {};
   params.pages = tensors.pages(k, table, batch);
   params.q = tensors.rows(q, batch, heads, queries, dim);
   params.k = tensors.rows(k, params.pages.count, kv_heads, params.pages.keys, dim);
@@ -28,13 +42,8 @@ inline void decode(TorchTensor q, TorchTensor k, TorchTensor v, MaybeTensor tabl
             "q, k and v must have one dtype, and rows of whole, aligned 16 bytes");
   }
   params.lengths = tensors.flat<int32_t>(lengths, ScalarType::Int, batch);
-  params.results = tensors.states(out, lse, {batch, heads, queries}, dim);
-  params.query_heads = heads, params.kv_heads = kv_heads, params.splits = splits;
-  params.window_left = left, params.window_right = right;
-  float* floats =
-      scratch ? tensors.flat<float>(*scratch, ScalarType::Float, decode_floats(batch, params))
-              : nullptr;
-  launch_decode(tensors.gpu(), checked_target(target), batch, scale, params, floats);
+  params.query_heads = heads, params.kv_heads = kv_heads;
+  decode_in_splits(tensors, batch, params, out, lse, scratch, target, splits, left, right, scale);
 }
 
 inline void attend_pages(TorchTensor q, TorchTensor k, TorchTensor v, MaybeTensor table,

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstdio>
 
+#include "host/ops/byte_cache_ops.h"
 #include "host/ops/call.h"
 #include "host/ops/decode_ops.h"
 
@@ -24,13 +25,15 @@ int64_t scratch_bytes(int64_t batch, int64_t heads, int64_t queries, int64_t hea
 void attend(TorchTensor q, TorchTensor k, TorchTensor v, MaybeTensor mask,
             MaybeTensor query_offsets, MaybeTensor key_offsets, TorchTensor out, MaybeTensor lse,
             TorchTensor scratch, int64_t target, int64_t recipe, bool is_causal, int64_t left,
-            int64_t right, double scale, MaybeTensor tripped, bool has_few_keys) {
+            int64_t right, double scale, MaybeTensor tripped, bool has_few_keys,
+            MaybeTensor stored_variance) {
   require(query_offsets.has_value() == key_offsets.has_value(), "offsets come in pairs");
   Call call(q, k, mask, checked_variant(target, recipe),
             query_offsets ? query_offsets->numel() : 0);
   call.read_queries(q);
   call.read_keys(k, v);
   if (query_offsets) call.read_offsets(*query_offsets, *key_offsets);
+  call.read_stored_variance(stored_variance);
   call.write_results(out, lse);
   call.report_trips_in(tripped);
   call.launch(kPrepareKeys | (has_few_keys ? kAttendFewKeys : kAttend), scratch, is_causal, left,
@@ -63,6 +66,11 @@ int64_t block_queries(int64_t target, int64_t recipe, int64_t head_dim) {
   return format_of(checked_variant(target, recipe), head_dim).block_queries;
 }
 
+int64_t driver_version(int64_t target, int64_t gpu) {
+  require(0 <= gpu && gpu <= INT8_MAX, "no such GPU");
+  return Gpu::at(vendor_of(checked_target(target)), gpu).driver_version();
+}
+
 int64_t regroup_bytes(TorchTensor q, TorchTensor k) {
   return Call(q, k, {}, {Variant::kPtx, 0}).regroup_bytes();  // any variant gives the same
 }
@@ -88,10 +96,11 @@ void attend_selected(TorchTensor q, TorchTensor k, TorchTensor v, MaybeTensor ma
                      MaybeTensor pinned_keys, MaybeTensor diffuse_heads, TorchTensor out,
                      MaybeTensor lse, TorchTensor chosen, TorchTensor scratch, int64_t target,
                      int64_t recipe, bool is_causal, int64_t left, int64_t right, double scale,
-                     MaybeTensor tripped) {
+                     MaybeTensor tripped, MaybeTensor stored_variance) {
   Call call(q, k, mask, checked_variant(target, recipe));
   call.read_queries(q);
   call.read_keys(k, v);
+  call.read_stored_variance(stored_variance);
   call.read_orders(query_order, key_order);
   call.read_pins(pinned_queries, pinned_keys);
   call.use_diffuse_heads(diffuse_heads);
@@ -143,6 +152,7 @@ void guarded(StableIValue* stack, uint64_t inputs, uint64_t outputs) {
 
 #define OPTIONS "int target, int recipe, bool is_causal, int left, int right, float scale"
 #define GUARDED OPTIONS ", Tensor(t!)? tripped=None"
+#define CACHE "Tensor rows, Tensor scales, Tensor occupancy, int sinks, int target, "
 STABLE_TORCH_LIBRARY(sageattn, library) {
   library.def(
       "_scratch_bytes(int batch, int heads, int queries, int head_dim, int kv_heads, int keys, "
@@ -151,7 +161,7 @@ STABLE_TORCH_LIBRARY(sageattn, library) {
   library.def(
       "_attend(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? query_offsets, "
       "Tensor? key_offsets, Tensor(a!) out, Tensor(b!)? lse, Tensor(c!) scratch, " GUARDED
-      ", bool has_few_keys=False) -> ()");
+      ", bool has_few_keys=False, Tensor? stored_variance=None) -> ()");
   library.def(
       "_quantize(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor(a!) packed, "
       "bool keeps_queries, " GUARDED ") -> ()");
@@ -160,6 +170,7 @@ STABLE_TORCH_LIBRARY(sageattn, library) {
       "Tensor(a!) out, Tensor(b!)? lse, Tensor(c!) counter, " GUARDED
       ", bool has_few_keys=False) -> ()");
   library.def("_block_queries(int target, int recipe, int head_dim) -> int");
+  library.def("_driver_version(int target, int gpu) -> int");
   library.def("_regroup_bytes(Tensor q, Tensor k) -> int");
   library.def(
       "_regroup(Tensor q, Tensor(a!) query_order, Tensor query_spans, Tensor k, "
@@ -173,7 +184,8 @@ STABLE_TORCH_LIBRARY(sageattn, library) {
       "Tensor(e!) tiers, Tensor(f!) head_plans, Tensor? query_order, Tensor? "
       "key_order, "
       "Tensor? pinned_queries, Tensor? pinned_keys, Tensor? diffuse_heads, Tensor(a!) out, "
-      "Tensor(b!)? lse, Tensor(c!) chosen, Tensor(d!) scratch, " GUARDED ") -> ()");
+      "Tensor(b!)? lse, Tensor(c!) chosen, Tensor(d!) scratch, " GUARDED
+      ", Tensor? stored_variance=None) -> ()");
   library.def(
       "_attend_blocks(Tensor q, Tensor k, Tensor v, Tensor blocks, int block_keys, "
       "Tensor(a!) out, Tensor(b!)? lse, Tensor(c!) scratch, " GUARDED ") -> ()");
@@ -188,14 +200,26 @@ STABLE_TORCH_LIBRARY(sageattn, library) {
       "_merge(Tensor? first_out, Tensor? first_lse, Tensor? outs, Tensor lses, "
       "Tensor(a!)? merged_out, Tensor(b!) merged_lse, int target) -> ()");
   library.def(
-      "_mend_rows(Tensor bias, Tensor q, Tensor k, Tensor v, Tensor(a!) mended_out, Tensor(b!)? "
-      "mended_lse, int "
-      "target) -> ()");
+      "_mend_rows(Tensor bias, Tensor q, Tensor k, Tensor v, Tensor(a!) mended_out, "
+      "Tensor(b!)? mended_lse, int target) -> ()");
+  library.def(
+      "_edit_cache(Tensor(a!) rows, Tensor(b!) scales, Tensor(c!) occupancy, int sinks, "
+      "int target, int edit, Tensor? k, Tensor? v, int count, Tensor? counts) -> ()");
+  library.def("_widen_cache(" CACHE "Tensor(a!) k, Tensor(b!) v) -> ()");
+  library.def("_survey_cache(" CACHE "Tensor q, Tensor v, Tensor(a!) survey, float scale) -> ()");
+  library.def("_decode_bytes(" CACHE
+              "Tensor q, Tensor? mask, Tensor(a!) decoded, Tensor(b!) lse, Tensor(c!)? scratch, "
+              "int splits, int left, int right, float scale) -> ()");
+  library.def("_vouch(" CACHE
+              "Tensor q, Tensor? decoded, Tensor? survey, Tensor? counts, Tensor(a!) vouched_out, "
+              "Tensor(b!)? vouched_lse, Tensor(c!)? unserved, int least_length, int most_length, "
+              "int left, int right, float scale) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(sageattn, CompositeExplicitAutograd, library) {
   library.impl("_scratch_bytes", guarded<TORCH_BOX(&scratch_bytes)>);
   library.impl("_block_queries", guarded<TORCH_BOX(&block_queries)>);
+  library.impl("_driver_version", guarded<TORCH_BOX(&driver_version)>);
   library.impl("_regroup_bytes", guarded<TORCH_BOX(&regroup_bytes)>);
   library.impl("_selection_bytes", guarded<TORCH_BOX(&selection_bytes)>);
 }
@@ -211,6 +235,11 @@ STABLE_TORCH_LIBRARY_IMPL(sageattn, CUDA, library) {
   library.impl("_decode", guarded<TORCH_BOX(&decode)>);
   library.impl("_merge", guarded<TORCH_BOX(&merge)>);
   library.impl("_mend_rows", guarded<TORCH_BOX(&mend_rows)>);
+  library.impl("_edit_cache", guarded<TORCH_BOX(&edit_cache)>);
+  library.impl("_widen_cache", guarded<TORCH_BOX(&widen_cache)>);
+  library.impl("_survey_cache", guarded<TORCH_BOX(&survey_cache)>);
+  library.impl("_decode_bytes", guarded<TORCH_BOX(&decode_bytes)>);
+  library.impl("_vouch", guarded<TORCH_BOX(&vouch)>);
 }
 
 }  // namespace sageattn

@@ -108,12 +108,12 @@ class Tensors {
     return static_cast<T*>(data);
   }
 
- private:
   void* address(const TorchTensor& tensor) const {
     require(tensor.is_cuda() && tensor.get_device_index() == gpu_, "tensors must be on one GPU");
     return tensor.data_ptr();
   }
 
+ private:
   // The four strides, with 0 for a dimension of size 1.
   static std::array<int64_t, 4> strides_of(const TorchTensor& tensor) {
     const auto sizes = tensor.sizes(), strides = tensor.strides();

@@ -45,7 +45,8 @@ def launch(
         scratch = scratch_for(variant, q, k, mask, count)
         tripped = None if plan.recipe is EXACT else watch.new_entry(q, count)
         numbers = *variant, *scalars(q, options), tripped, plan.has_few_keys
-        ops._attend.default(q, k, v, mask, *offsets, out, lse, scratch, *numbers)
+        written = out, lse, scratch
+        ops._attend.default(q, k, v, mask, *offsets, *written, *numbers, options.stored_variance)
     return out, lse
 
 

@@ -1,12 +1,14 @@
 """Loading the native library, and finding which of its code objects serve a GPU."""
 
+import functools
 import sys
 from pathlib import Path
 
 import torch
 
-from ..._core import settings, targets
+from ..._core import settings, targets, torch_private
 from ..._core.types import Hardware
+from ..._core.version import VERSION
 
 NATIVE = Path(__file__).parents[2] / "_native"
 _LIBRARY = NATIVE / ("sageattn.dll" if sys.platform == "win32" else "libsageattn.so")
@@ -48,10 +50,21 @@ def hardware_of(device: torch.device) -> Hardware:
         target = targets.TARGETS.get(name)
     else:
         name, target = f"sm{gpu.major}{gpu.minor}", targets.of_capability(gpu.major, gpu.minor)
-        if (
-            target and "fp8" in target.family.recipes
-        ):  # as the PTX needs; the rest run sm80's anyway
-            target = settings.imitated_target() or target
+        # The PTX needs fp8 instructions, and older GPUs run the warp-level loop anyway.
+        if target and "fp8" in target.family.recipes and (imitated := settings.imitated_target()):
+            target = imitated._replace(needs_self_check=target.needs_self_check)
     if target is None or target.name not in BUILT_TARGETS:
         return Hardware(name, None)
     return Hardware(name, target, gpu.multi_processor_count, target.family.recipes)
+
+
+@functools.cache
+def identity_of(device: torch.device) -> tuple[str, ...]:
+    """All that a measurement on a GPU with kernels depends on."""
+    gpu, target = torch.cuda.get_device_properties(device), hardware_of(device).target
+    assert target
+    with torch_private.without_dispatch_modes():
+        driver = ops._driver_version(target.number, device.index or 0)
+    card = f"{gpu.name} with {gpu.multi_processor_count} multiprocessors"
+    build = sum(path.stat().st_size for path in CODE_OBJECTS)  # tells a checkout's builds apart
+    return f"{VERSION}+{build:x}", str(torch.__version__), card, str(driver)

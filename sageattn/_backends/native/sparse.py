@@ -47,9 +47,8 @@ def launch_selected(
     blocks = -(-q.shape[2] // block_queries(plan, q)), max(1, -(-k.shape[2] // TILE))
     chosen = q.new_empty((*q.shape[:2], *blocks), dtype=torch.uint8)
     written = out, lse, chosen, scratch_for(variant, q, k, mask, more=to_select)
-    ops._attend_selected.default(
-        q, k, v, mask, *selection, *written, *variant, *scalars(q, options), watch.new_entry(q)
-    )
+    numbers = *variant, *scalars(q, options), watch.new_entry(q), options.stored_variance
+    ops._attend_selected.default(q, k, v, mask, *selection, *written, *numbers)
     return out, lse, chosen
 
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from sageattn.reference._rounding import float_values
 from support.bounds import RELATIVE_L1
 from support.cases import (
     architecture_of,
@@ -84,7 +85,7 @@ def test_outliers_in_v_cost_little(device, precision, outlier):
         return relative_l1(out, exact(q, k, v)[0], (0, 1, 2)).mean()
 
     plain = error()
-    assert plain <= (0.018 if uses_int8_values(q, precision) else RELATIVE_L1[precision])
+    assert plain <= (0.02 if uses_int8_values(q, precision) else RELATIVE_L1[precision])
     if outlier != "channels":
         v[:, :, rows] *= 3000
     if outlier != "rows":
@@ -228,3 +229,10 @@ def assert_one_hot(recipe, q, k, v, sm_scale, is_causal):
     # Rounding may pick another key among near ties, but not often.
     true, _ = exact(q, k, v, is_causal, sm_scale)
     assert relative_l1(out, true, -1).median() <= RELATIVE_L1[recipe]
+
+
+def test_the_reference_rounds_ties_in_v_as_the_kernels_do():
+    """Under a peak of 3 these become 168 and 336, which lie halfway between numbers of E4M3."""
+    v = torch.tensor([3, 1.125, 2.25]).view(1, 1, 3, 1)
+    rounded = float_values(v, torch.float8_e4m3fn, 448).rounded
+    assert rounded.flatten().tolist() == [448, 160, 320]

@@ -28,6 +28,7 @@ CALLS = [
     call
     for call in every_call.KERNELS
     if call.__name__ not in ("planned", "decode", "prefill", "merge")
+    and "bytes" not in call.__name__
 ]
 
 
@@ -124,9 +125,10 @@ def test_a_constant_channel_comes_back_beside_repeated_keys(device, precision, v
     assert (out[..., 7].float() / value - 1).abs().max() <= 0.01
 
 
-def test_equal_faint_weights_keep_their_share(device, precision):
-    """Each is under half of the smallest step of 8-bit integer P, and together they are a tenth."""
-    q, k, v = gaussian(device, 64, 64, 64, heads=1)
+@pytest.mark.parametrize("keys", [64, 128])
+def test_equal_faint_weights_keep_their_share(device, precision, keys):
+    """Each is under half of the smallest step of 8-bit integer P, and 64 of them are a tenth."""
+    q, k, v = gaussian(device, 64, keys, 64, heads=1)
     q, k = q.zero_(), k.zero_()
     q[..., 0], k[:, :, 0, 0] = 8, 6.35
     v = v.sign()

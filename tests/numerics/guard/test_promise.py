@@ -56,3 +56,12 @@ def test_mixed_kinds(device, first):
 @pytest.mark.parametrize("kind", ["ignored_keys", "rotary_offsets", "shared_query_direction"])
 def test_the_strongest_inputs_trip_every_recipe(device, quantized, kind, dtype):
     assert has_tripped(Case(device, 0, 200, 300, 128).add(kind, 1), quantized, dtype)
+
+
+@pytest.mark.parametrize(("channels", "keys"), [(4, 30), (5, 100)])
+@pytest.mark.emulated(count=0)
+def test_sharp_scores_on_values_with_few_channels(device, channels, keys):
+    """The large channels of two heavy keys cancel by chance, in about one row of a thousand."""
+    case = Case(device, channels - 3, 8192, keys, 128, 1)
+    case.v[..., :channels] *= 50
+    has_tripped(case.add("sharp_scores", 0.4), "fast")
