@@ -105,6 +105,12 @@ struct Guard {
   int32_t is_redoing;  // this launch is the exact one, and computes only the marked blocks
 };
 
+// The last work items of a Hopper call may have their keys cut into parts. See sm90/split.cuh.
+struct Split {
+  void* partials;  // [part, item, 16 queries]
+  int32_t items, parts;
+};
+
 struct Params {
   Tensor q, k, v, out;
   Mask mask;
@@ -150,19 +156,23 @@ struct Params {
 
   // [batch, head], or null: the variance that the scores have already, from keys stored in 8 bits.
   const float* stored_variance;
+
+  Split split;
 };
 
-// The argument of Hopper's exact kernels, whose tensor memory accelerator (TMA) reads k and v. A
-// map describes a tensor in boxes of `box_keys` rows by 64 channels.
+// The argument of the Hopper mainloop, whose tensor memory accelerator (TMA) reads the caller's
+// tensors. A map describes one in boxes of some rows by 64 channels.
 struct MappedParams : Params {
   struct alignas(64) Map {
     uint8_t bytes[128];
-  } k_map, v_map;
-  int32_t box_keys;  // 0 if the tensors' strides allow no maps
+  } k_map, v_map, bias_map;
+  // The rows of those boxes, or 0 with no such map. An exact recipe maps k and v, and one with
+  // E4M3 P maps a 16-bit mask, if the strides allow it.
+  int32_t box_keys, bias_rows;
 };
 
-static_assert(sizeof(Tensor) == 56 && sizeof(Mask) == 104 && sizeof(Params) == 824 &&
-                  sizeof(MappedParams) == 1152,
+static_assert(sizeof(Tensor) == 56 && sizeof(Mask) == 104 && sizeof(Params) == 840 &&
+                  sizeof(MappedParams) == 1344,
               "host and device must agree");
 
 }  // namespace sageattn

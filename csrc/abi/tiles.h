@@ -169,4 +169,11 @@ struct alignas(128) QuerySlab {
   QueryScales scales;
 };
 
+// The same queries' sums over one part of their keys.
+template <int kDim>
+struct PartialSlab {
+  float sums[kWarpRows * (kDim + 8)];
+  QueryScales scales;
+};
+
 }  // namespace sageattn

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from .._core import checks
 from .._core.types import NO_WINDOW, Plan
-from .._ops import attention
+from .._ops import attention, into
 from .keywords import for_dense
 
 
@@ -23,6 +23,7 @@ def sageattn(
     window_size: tuple[int, int] | None = NO_WINDOW,
     precision: str = "auto",
     qk_dtype: str = "int8",
+    out: Tensor | None = None,
     **keywords: Any,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Compute softmax(q @ k.mT * sm_scale + attn_mask) @ v, quantized where that is faster.
@@ -42,6 +43,7 @@ def sageattn(
         precision: "fast" is int8 QK with 8-bit PV, "accurate" is int8 QK with float16 PV, and
             "exact" is unquantized. "auto" is "fast" where that wins, and "exact" elsewhere.
         qk_dtype: "fp8" makes the QK of "accurate" E4M3.
+        out: the tensor that receives the output, at any strides. It may be q, which saves memory.
         **keywords: other libraries' names, such as scale, softmax_scale, causal and dropout_p.
             None that changes the result is ignored.
 
@@ -54,7 +56,10 @@ def sageattn(
     q, k, v, attn_mask = checks.inputs(q, k, v, attn_mask)
     if keywords:
         options = for_dense(q, k, v, tensor_layout, options, keywords)
-    out, lse = attention.run(q, k, v, attn_mask, tensor_layout, options)
+    if out is None:
+        out, lse = attention.run(q, k, v, attn_mask, tensor_layout, options)
+    else:
+        lse = into.run(out, q, k, v, attn_mask, tensor_layout, options)
     return out if lse is None else (out, lse)
 
 
@@ -71,6 +76,7 @@ def explain(
     window_size: tuple[int, int] | None = NO_WINDOW,
     precision: str = "auto",
     qk_dtype: str = "int8",
+    out: Tensor | None = None,
     **keywords: Any,
 ) -> Plan:
     """Say which path `sageattn` takes with these arguments, and why, without computing anything.
@@ -84,4 +90,6 @@ def explain(
     )
     q, k, v, attn_mask = checks.inputs(q, k, v, attn_mask)
     options = for_dense(q, k, v, tensor_layout, options, keywords)
+    if out is not None:
+        into.checked(out, q, k, v, attn_mask, tensor_layout)
     return attention.explain(q, k, v, attn_mask, tensor_layout, options)

@@ -79,6 +79,11 @@ def in_window(mask: Tensor, key: Tensor, diagonal: Tensor, window: tuple[int, in
     return mask
 
 
+def count_planes(shape: Shape, strides: Shape) -> int:
+    """Its samples and heads that are no repeats."""
+    return math.prod(n for n, stride in zip(shape[:-2], strides, strict=False) if stride)
+
+
 def has_rows(shape: Shape, strides: Shape) -> bool:
     """Whether such a mask can differ between queries."""
     return len(shape) > 1 and shape[-2] != 1 and strides[-2] != 0

@@ -86,6 +86,14 @@ class Problem(NamedTuple):
     may_be_sparse: bool = False  # SAGEATTN_SPARSE applies: it is one call on 4-D tensors
     sparse_call: SparseCall | None = None
     torch_fuses: bool = True  # torch would pick a fused kernel for these tensors
+    mask_planes: int = 1  # the samples and heads that have a mask of their own
+
+
+class KeySplit(NamedTuple):
+    """A call's last work items, each of which has its keys cut into parts."""
+
+    items: int
+    parts: int
 
 
 @dataclass(frozen=True)
@@ -99,6 +107,8 @@ class Plan:
     regroups: bool = False  # it first puts similar tokens in the same block
     topk: float | None = None  # if SAGEATTN_SPARSE made it sparse, and names one
     has_few_keys: bool = False  # it takes Hopper's kernel for those
+    key_split: KeySplit | None = None
+    round_heads: int | None = None  # the KV heads that it takes at a time, to need less scratch
 
     @property
     def precision(self) -> str:

@@ -1,6 +1,7 @@
 """One call on dense tensors, from checked arguments to its result, eager or traced."""
 
 import contextlib
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -96,7 +97,7 @@ def run_reference(
 def _run_by_heads(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, route: Route) -> Result:
     out, lse = memory_order.empty_results(q, route.options.with_lse)
     mask = None if mask is None else mask.expand(*q.shape[:-1], k.shape[-2])
-    group = q.shape[-3] // k.shape[-3]
+    group, plan = q.shape[-3] // k.shape[-3], replace(route.plan, key_split=None, round_heads=None)
     for head in range(k.shape[-3]):
         heads = head * group, group
         inputs = q.narrow(-3, *heads), k.narrow(-3, head, 1), v.narrow(-3, head, 1)
@@ -104,7 +105,7 @@ def _run_by_heads(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, route: R
         own = route.options
         if own.stored_variance is not None:
             own = own._replace(stored_variance=own.stored_variance.narrow(1, *heads).contiguous())
-        part, part_lse = _run_route(*inputs, own_mask, route._replace(options=own))
+        part, part_lse = _run_route(*inputs, own_mask, route._replace(plan=plan, options=own))
         out.narrow(-3, *heads).copy_(part)
         if lse is not None and part_lse is not None:
             lse.narrow(-2, *heads).copy_(part_lse)

@@ -48,14 +48,34 @@ def route(
         options = options._replace(stored_variance=None)
         found = route(tensors, tensor_layout, options, needs_gradients, sparse_call)
         return found and found._replace(options=found.options._replace(stored_variance=variance))
-    if self_check.postponed:  # a route that skipped its check must not be used again
-        self_check.postponed.clear()
-        _route.cache_clear()
-    switches = settings.snapshot(), torch_private.enabled_sdpa_kernels()
+    switches = _switches()
     chosen = _route(tensors, tensor_layout, options, needs_gradients, sparse_call, switches)
     if chosen and not chosen.sdpa_layout and is_checkpointed(options):
         return _route(tensors, tensor_layout, options, True, sparse_call, switches)
     return chosen
+
+
+def remembered_plan(options: Options, device: torch.device, problem: Problem) -> Plan:
+    """For calls that have no route."""
+    return _plan(options, device, problem, _switches())
+
+
+def _switches() -> object:
+    """Planning reads them. In a cache's key, they keep old plans from outliving a change."""
+    if self_check.postponed:  # a plan that skipped its check must not be used again
+        self_check.postponed.clear()
+        forget_plans()
+    return settings.snapshot(), torch_private.enabled_sdpa_kernels()
+
+
+def forget_plans() -> None:
+    _route.cache_clear()
+    _plan.cache_clear()
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan(options: Options, device: torch.device, problem: Problem, _switches: object) -> Plan:
+    return plan(options, device, problem)
 
 
 def regular_route(
@@ -86,7 +106,7 @@ def _route(
     options: Options,
     needs_gradients: bool,
     sparse_call: SparseCall | None,
-    _switches: object,  # planning reads them; here they keep old routes from outliving a change
+    _switches: object,
 ) -> Route | None:
     checks.check_signature(tensors, tensor_layout)
     sizes, strides, (dtype, *_), (device, *_) = checks.fields(tensors)
@@ -107,6 +127,7 @@ def _route(
         sparse_call=sparse_call,
         torch_fuses=hardware.target is None
         or bool(sdpa.fused_kernel((q, k, v), hnd_strides, dtype, device, mask, options.is_causal)),
+        mask_planes=1 if mask is None else masks.count_planes(mask.shape, mask.strides),
     )
     chosen = plan(options, device, problem)
     if chosen.backend != "sdpa":

@@ -78,7 +78,9 @@ def _plan_and_run(
         return _densely(q, cache, None, options)
     target = hardware.target.name
     if is_prefill:
-        return native.prefill(target, q, cache, options)
+        return native.prefill(
+            planner.prefill(hardware, problem, options, splits), q, cache, options
+        )
     splits = splits or planner.splits(hardware, problem, options.window[0])
     return native.decode(target, q, cache, options, splits)
 
@@ -91,7 +93,7 @@ def quantized_plan(q: Tensor, cache: Cache, length: int | None, options: Options
     problem = Problem(q.dtype, shapes.in_hnd(q.shape, "NHD"), k_shape, q.shape[3])
     if length is None:
         problem = problem._replace(mask_dtype=torch.bool, has_mask_rows=options.window != NO_WINDOW)
-    plan = dispatch.plan(options, q.device, problem)
+    plan = dispatch.remembered_plan(options, q.device, problem)
     return plan if plan.qk_dtype else None
 
 

@@ -42,7 +42,7 @@ def _kernel(
     problem = Problem(
         q.dtype, q_shape, k_shape, v.shape[2], None, False, needs_gradients, sequences
     )
-    plan = dispatch.plan(options, q.device, problem)
+    plan = dispatch.remembered_plan(options, q.device, problem)
     if plan.qk_dtype and options.precision == "auto" and settings.sparse() != settings.DENSE:
         dispatch.notice("sageattn keeps packed batches dense, whatever `sparse` is set to")
     if sequences == 0 or q.numel() == 0 or k.numel() == 0 or q.is_meta:

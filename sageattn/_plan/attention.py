@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 
 from .._core import settings, sparsity
-from .._core.recipes import EXACT, RECIPES, Recipe, padded_dim
+from .._core.recipes import EXACT, RECIPES, TILE, Recipe, padded_dim
 from .._core.types import MAX_COUNT, MAX_HEAD_DIM, NO_WINDOW, SDPA, Hardware, Options, Plan, Problem
-from . import cost
+from . import cost, schedule
 
 # With fewer, regrouping takes longer than the blocks that it saves.
 _REGROUPING_QUERIES, _REGROUPING_KEYS = 4096, 8192
@@ -53,16 +53,40 @@ def wants_trial(options: Options, hardware: Hardware, problem: Problem) -> bool:
 
 def with_kernel(plan: Plan, options: Options, hardware: Hardware, problem: Problem) -> Plan:
     """`attend` asks again, because the kernel depends on queries that `quantize` may not have."""
-    # The larger blocks of the kernel for few keys would span more of a selection, or of a mask with
-    # rows, and so skip fewer tiles. A bias under a band counts as having rows.
+    plan = replace(plan, has_few_keys=False, key_split=None, round_heads=None)
+    # A bias under a band counts as having rows.
     is_banded = options.is_causal or options.window != NO_WINDOW
-    has_rows = problem.has_mask_rows or (is_banded and problem.mask_dtype not in (None, torch.bool))
+    is_additive = problem.mask_dtype not in (None, torch.bool)
+    has_rows = problem.has_mask_rows or (is_banded and is_additive)
+    # Larger blocks would skip fewer of such a call's tiles, and each round would scan its mask.
+    if plan.backend in ("sdpa", "reference") or plan.is_sparse or has_rows:
+        return plan
+    if 0 in problem.q or 0 in problem.k:
+        return plan
+
+    is_hopper, dim = plan.backend == "sm90", padded_dim(problem.q[3])
     has_few_keys = (
-        (plan.backend, plan.recipe.name, padded_dim(problem.q[3])) == ("sm90", "fast", 128)
-        and not (plan.is_sparse or has_rows)
+        (is_hopper, plan.recipe.name, dim) == (True, "fast", 128)
+        and not is_additive
         and cost.suits_few_keys(problem.q, problem.k, problem.sequences, hardware.multiprocessors)
     )
-    return replace(plan, has_few_keys=has_few_keys)
+    work, block = _workload(options, problem), block_queries(plan, dim, has_few_keys)
+    grid, heads = work.grid(block, hardware.multiprocessors), None
+    if plan.qk_dtype:
+        grid = grid._replace(items=grid.items * (problem.sequences or 1))
+        head_bytes = 2 * dim * max(problem.k[2], TILE)
+        heads = schedule.round_heads(grid, *problem.k[:2], head_bytes)
+    can_split = is_hopper and (plan.qk_dtype or dim <= 128) and problem.sequences is None
+    split = None
+    if can_split and not (has_few_keys or heads):
+        split = work.key_split(block, hardware.multiprocessors)
+    return replace(plan, has_few_keys=has_few_keys, key_split=split, round_heads=heads)
+
+
+def block_queries(plan: Plan, dim: int, has_few_keys: bool = False) -> int:
+    """Of a work item, as HopperTiling has it. Nearly all other kernels' blocks are 128."""
+    widest = 128 if plan.precision == "accurate" else 64
+    return 192 if plan.backend == "sm90" and (dim <= widest or has_few_keys) else 128
 
 
 def notice(options: Options, hardware: Hardware, problem: Problem) -> str | None:
@@ -116,6 +140,8 @@ def _dense(options: Options, hardware: Hardware, problem: Problem) -> Plan:
         return Plan(
             _recipe(options, hardware, problem), target.name, cost.MODELS[target.cost_model].reason
         )
+    if target.cost_model and _splitting_pays(options, hardware, problem):
+        return Plan(EXACT, target.name, "so few queries need their keys split to fill the GPU")
     if target.cost_model and _pays(options, hardware, problem._replace(mask_dtype=None)):
         reason = _MASK_IS_SLOW
     else:
@@ -184,6 +210,11 @@ def _pays(options: Options, hardware: Hardware, problem: Problem) -> bool:
     return model.pays(_workload(options, problem), hardware.multiprocessors)
 
 
+def _splitting_pays(options: Options, hardware: Hardware, problem: Problem) -> bool:
+    work = _workload(options, problem)
+    return problem.sequences is None and cost.splitting_pays(work, hardware.multiprocessors)
+
+
 def _workload(options: Options, problem: Problem) -> cost.Workload:
     parts = problem.sequences or 1
     q, k = (
@@ -193,7 +224,7 @@ def _workload(options: Options, problem: Problem) -> cost.Workload:
     is_masked = problem.mask_dtype is not None
     is_biased = problem.mask_dtype == problem.dtype and _is_fused(options, problem)
     mask = is_masked, is_masked and problem.has_mask_rows, is_biased
-    return cost.Workload(q, k, options.is_causal, options.window, *mask)
+    return cost.Workload(q, k, options.is_causal, options.window, *mask, problem.mask_planes)
 
 
 def _obstacle(options: Options, problem: Problem) -> _Obstacle | None:

@@ -1,10 +1,13 @@
 """How long a call takes: by a model of Hopper, or by a trial. docs/performance.md checks both."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from .._core.recipes import RECIPES, TILE, in_whole_steps
-from .._core.types import NO_WINDOW, SDPA, Shape, Timing
+from .._core.recipes import RECIPES, TILE, in_whole_steps, padded_dim
+from .._core.types import NO_WINDOW, SDPA, KeySplit, Shape, Timing
+from . import schedule
+from .schedule import Grid, ceil_div
 
 _MARGIN = 1.04  # covers the model's usual error, and leaves a tie to the exact result
 _EXACT_TIE, _QUANTIZED_TIE = 1.03, 1.01  # by a trial, so much slower than the fastest still wins
@@ -27,6 +30,13 @@ class Workload(NamedTuple):
     # Its mask is additive, and SDPA would take it. Its entries are on the GPU, so Hopper's model
     # prices it as a real bias. A trial prices it as padding, unless it has rows.
     is_biased: bool = False
+    mask_planes: int = 1  # its samples times its heads
+
+    @property
+    def bias_bytes(self) -> int:
+        return (
+            2 * self.mask_planes * self.q[2] * self.k[2] * (self.is_biased and self.has_mask_rows)
+        )
 
     @property
     def mean_keys(self) -> int:
@@ -37,6 +47,17 @@ class Workload(NamedTuple):
         left, right = self.window[0], 0 if self.is_causal else self.window[1]
         return min(seen, left + right + 1) if min(left, right) >= 0 else seen
 
+    def grid(self, block_queries: int, multiprocessors: int) -> Grid:
+        items = self.q[1] // max(1, self.k[1]) * ceil_div(self.q[2], block_queries)
+        return Grid(items, ceil_div(self.mean_keys, TILE), multiprocessors)
+
+    def key_split(self, block_queries: int, multiprocessors: int) -> KeySplit | None:
+        """Hopper's. Where blocks differ in length, the short ones that come last fill the GPU."""
+        is_triangle = self.is_causal or (self.window[1] >= 0 and self.k[2] < 4 * self.q[2])
+        if is_triangle or self.has_mask_rows:
+            return None
+        return schedule.key_split(self.grid(block_queries, multiprocessors), self.k[0] * self.k[1])
+
 
 class _Kernel(NamedTuple):
     """Microseconds, but for the queries of a block."""
@@ -46,17 +67,22 @@ class _Kernel(NamedTuple):
     per_wave: float
     per_wave_and_tile: float
     per_packed_tile: float = 0
-    per_wave_and_biased_tile: float = 0  # more, under a bias for each key
+    per_wave_and_biased_tile: float = 0  # more, under a bias
 
 
 # The largest head dim of a row, then our kernels and cuDNN's.
 _KERNELS = (
-    (64, _Kernel(192, 18, 3.3, 0.79, 0.032, 2.3), _Kernel(128, 1, 1.0, 1.26)),
-    (128, _Kernel(128, 19, 4.6, 0.74, 0.066, 1.73), _Kernel(128, 11, 1.15, 1.67)),
-    (256, _Kernel(128, 47, 7.1, 1.4, 0.184, 2.4), _Kernel(128, 14, 2.9, 2.92)),
+    (64, _Kernel(192, 18, 3.3, 0.79, 0.032, 1.0), _Kernel(128, 1, 1.0, 1.26)),
+    (128, _Kernel(128, 19, 4.6, 0.74, 0.066, 0.5), _Kernel(128, 11, 1.15, 1.67)),
+    (256, _Kernel(128, 47, 7.1, 1.4, 0.184, 0.6), _Kernel(128, 14, 2.9, 2.92)),
 )
-_FEW_KEYS_KERNEL = _Kernel(192, 29, 4.8, 1.13, 0.059, 2.4)
+_FEW_KEYS_KERNEL = _Kernel(192, 29, 4.8, 1.13, 0.059)
 _FEW_KEYS = 1024
+_EXACT_KERNELS = {64: _Kernel(192, 8, 3.3, 1.5), 128: _Kernel(128, 8, 3.3, 1.5)}
+_EXACT_MARGIN = 1.25  # cuDNN runs faster than its model while it leaves multiprocessors idle
+_BYTES_PER_MICROSECOND = 2.6e6
+_FEWEST_QUERIES = 32  # for fewer, cuDNN has kernels that split the keys
+_ROW_BIASED_SDPA = 1.9  # as _BIASED_SDPA, under a bias for each score
 
 
 def is_long(work: Workload, multiprocessors: int) -> bool:
@@ -74,7 +100,7 @@ def is_worth_a_trial(work: Workload, multiprocessors: int) -> bool:
 
 def seconds(work: Workload, timing: Timing) -> float:
     (batch, heads, queries, _), (_, kv_heads, keys, _) = work.q, work.k
-    rows = batch * heads * _ceil_div(queries, TILE) * TILE
+    rows = batch * heads * ceil_div(queries, TILE) * TILE
     under_mask = timing.biased if work.is_biased else timing.masked if work.is_masked else 1
     of_row = timing.per_query + timing.per_score * in_whole_steps(work.mean_keys) * under_mask
     return timing.per_call + rows * of_row + batch * kv_heads * keys * timing.per_key
@@ -108,32 +134,59 @@ def verdict(work: Workload, timings: dict[str, Timing]) -> str:
 
 
 def pays_on_hopper(work: Workload, multiprocessors: int) -> bool:
-    """Models of both kernels, fitted on an H100. Each multiprocessor takes one block of queries at
-    a time, so time goes in waves."""
-    batch, heads, queries, head_dim = work.q
-    _, kv_heads, keys, _ = work.k
+    """Whether `fast` is the quickest, by models of the kernels that were fitted on an H100."""
+    (_, _, queries, head_dim), keys = work.q, work.k[2]
     if queries < 512:  # SDPA may split the keys of so few queries over idle multiprocessors
         return False
     if head_dim % 8 and min(queries, keys) < 8192:  # such rows are read one element at a time
         return False
-    if work.is_biased and work.has_mask_rows:  # our loop reads each score's bias from global memory
+    if work.is_biased and work.has_mask_rows and (head_dim <= 64 or keys % 8):  # and such biases
         return False
+    rival = min(_of_sdpa(work, multiprocessors), _of_split_exact(work, multiprocessors))
+    return _of_fast(work, multiprocessors) * _MARGIN < rival
 
-    def microseconds(kernel: _Kernel) -> float:
-        waves = _ceil_div(batch * heads * _ceil_div(queries, kernel.block_queries), multiprocessors)
-        per_tile = kernel.per_wave_and_tile + work.is_biased * kernel.per_wave_and_biased_tile
-        wave = kernel.per_wave + _ceil_div(work.mean_keys, TILE) * per_tile
-        packing = batch * kv_heads * _ceil_div(keys, TILE) * kernel.per_packed_tile
-        return kernel.per_call + packing + waves * wave
 
-    ours, sdpa = next(kernels for widest, *kernels in _KERNELS if head_dim <= widest)
-    if 64 < head_dim <= 128 and not work.has_mask_rows:
-        ours = _FEW_KEYS_KERNEL if suits_few_keys(work.q, work.k, None, multiprocessors) else ours
-    our_time, sdpa_time = microseconds(ours), microseconds(sdpa)
-    if work.is_masked:
-        our_time += _MASK_SCAN
-        sdpa_time *= _BIASED_SDPA if work.is_biased else _MASKED_SDPA
-    return max(our_time, _HOST) * _MARGIN < sdpa_time
+def splitting_pays(work: Workload, multiprocessors: int) -> bool:
+    """Whether Hopper's exact kernel beats SDPA, which does not split the keys of many queries."""
+    return _of_split_exact(work, multiprocessors) * _EXACT_MARGIN < _of_sdpa(work, multiprocessors)
+
+
+def _of_fast(work: Workload, multiprocessors: int) -> float:
+    kernel = next(ours for widest, ours, _ in _KERNELS if work.q[3] <= widest)
+    is_plain = padded_dim(work.q[3]) == 128 and not (work.has_mask_rows or work.is_biased)
+    if is_plain and suits_few_keys(work.q, work.k, None, multiprocessors):
+        kernel = _FEW_KEYS_KERNEL
+    split = work.key_split(kernel.block_queries, multiprocessors)
+    scan = work.is_masked * _MASK_SCAN + 2 * work.bias_bytes / _BYTES_PER_MICROSECOND
+    return max(_microseconds(kernel, work, multiprocessors, split) + scan, _HOST)
+
+
+def _of_split_exact(work: Workload, multiprocessors: int) -> float:
+    (batch, kv_heads, keys, head_dim), queries = work.k, work.q[2]
+    kernel = _EXACT_KERNELS.get(padded_dim(head_dim))
+    split = kernel and work.key_split(kernel.block_queries, multiprocessors)
+    if not (kernel and split) or work.is_masked or head_dim % 8 or queries < _FEWEST_QUERIES:
+        return math.inf
+    reading = 4 * batch * kv_heads * keys * head_dim / _BYTES_PER_MICROSECOND
+    return max(_microseconds(kernel, work, multiprocessors, split), reading, _HOST)
+
+
+def _of_sdpa(work: Workload, multiprocessors: int) -> float:
+    kernel = next(theirs for widest, _, theirs in _KERNELS if work.q[3] <= widest)
+    of_bias = _ROW_BIASED_SDPA if work.has_mask_rows else _BIASED_SDPA
+    of_mask = of_bias if work.is_biased else _MASKED_SDPA if work.is_masked else 1
+    return _microseconds(kernel, work, multiprocessors, None) * of_mask
+
+
+def _microseconds(
+    kernel: _Kernel, work: Workload, multiprocessors: int, split: KeySplit | None
+) -> float:
+    grid, heads = work.grid(kernel.block_queries, multiprocessors), work.k[0] * work.k[1]
+    per_tile = kernel.per_wave_and_tile + work.is_biased * kernel.per_wave_and_biased_tile
+    waves = ceil_div(heads * grid.items, multiprocessors)
+    saved = (grid.steps(heads) - grid.steps(heads, split)) * per_tile
+    packing = heads * ceil_div(work.k[2], TILE) * kernel.per_packed_tile
+    return kernel.per_call + packing + waves * (kernel.per_wave + grid.tiles * per_tile) - saved
 
 
 def suits_few_keys(q: Shape, k: Shape, sequences: int | None, multiprocessors: int) -> bool:
@@ -141,8 +194,8 @@ def suits_few_keys(q: Shape, k: Shape, sequences: int | None, multiprocessors: i
 
     def waves(rows: int) -> int:
         # A packed batch has a spare block for each sequence, and for the tokens at either end.
-        blocks = _ceil_div(q[2], rows) if sequences is None else q[2] // rows + sequences + 2
-        return _ceil_div(q[0] * q[1] * blocks, multiprocessors)
+        blocks = ceil_div(q[2], rows) if sequences is None else q[2] // rows + sequences + 2
+        return ceil_div(q[0] * q[1] * blocks, multiprocessors)
 
     is_short = k[2] // (sequences or 1) <= _FEW_KEYS
     return is_short and 4 * waves(_FEW_KEYS_KERNEL.block_queries) < 3 * waves(128)
@@ -157,7 +210,3 @@ MODELS = {  # by a target's `cost_model`
     "hopper": Model(pays_on_hopper, "expected to be faster than SDPA"),
     None: Model(is_long, "long, and a recipe was named for 'auto'"),  # or else a trial decides
 }
-
-
-def _ceil_div(count: int, size: int) -> int:
-    return -(-count // size)

@@ -1,10 +1,14 @@
 """Which kernels read a KV cache, and in how many splits: pure functions of shapes and hardware."""
 
+import functools
 from typing import NamedTuple
 
 import torch
 
-from .._core.types import MAX_HEAD_DIM, Hardware, Shape
+from .._core import types
+from .._core.recipes import EXACT
+from .._core.types import MAX_HEAD_DIM, Hardware, Options, Plan, Shape
+from . import attention
 
 _DECODE_QUERIES, _BYTE_DECODE_QUERIES = 8, 16
 _STEP_KEYS = _BLOCK_ROWS = 16  # kDecodeKeys and kDecodeRows
@@ -51,6 +55,16 @@ def widens(queries: int) -> bool:
 def is_prefill(problem: Problem) -> bool:
     """Whether the mainloop serves the call, rather than the split-KV kernel."""
     return has_many_queries(problem.q) and problem.q[3] <= MAX_HEAD_DIM
+
+
+@functools.lru_cache(maxsize=1024)
+def prefill(hardware: Hardware, problem: Problem, options: Options, splits: int) -> Plan:
+    """A caller who names the `splits` wants the same bits in any batch, and gets no split here."""
+    assert hardware.target is not None
+    plan, (batch, queries, heads, head_dim) = Plan(EXACT, hardware.target.name), problem.q
+    q, k = (batch, heads, queries, head_dim), (batch, problem.kv_heads, problem.capacity, head_dim)
+    dense = types.Problem(problem.dtype, q, k, head_dim)
+    return plan if splits else attention.with_kernel(plan, options, hardware, dense)
 
 
 def splits(hardware: Hardware, problem: Problem, window_left: int) -> int:

@@ -19,6 +19,7 @@ from ._rounding import in_groups
 
 HUGE = 2.0**100  # a row's score step saturates here; its softmax is one-hot long before
 _BIASED_STEP = 2.0**-14  # in log2 units, of the integers that a biased tile's scores become
+_BIASED_RUN = math.log2(math.e) / 128  # the same for E4M3 P
 _LARGEST_PLAIN_PEAK = 2.0**16  # a larger bias would round away part of the score that it joins
 _SCORES_AT_ONCE = 2**24
 
@@ -158,7 +159,8 @@ class Operands:
         scores, step = self.scores(q, self.keys)
         scores, base = scores.masked_fill(hidden, -math.inf), torch.zeros(())
         if mask is not None and mask.is_floating_point():
-            scores, step, base = _with_bias(scores, step, bias, peak[..., None])
+            dropped = self.rounding.dropped_steps
+            scores, step, base = _with_bias(scores, step, bias, peak[..., None], dropped)
         parts = [(self.keys, *self._weights(scores, step, base, hidden))]
         if left_out is not None:
             hidden = ~in_groups(left_out.repeat_interleave(TILE // POOL, -1))
@@ -228,16 +230,18 @@ def _live_keys(q: Tensor, k: Tensor, visibility: Visibility) -> Tensor:
 
 
 def _with_bias(
-    scores: Tensor, step: Tensor, bias: Tensor, peak: Tensor
+    scores: Tensor, step: Tensor, bias: Tensor, peak: Tensor, dropped_steps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """New scores, their step and their base, for the tiles whose bias is not the row's peak."""
     hidden = bias.isneginf()
     is_plain = (hidden | is_unbiased(bias, peak)).all(-1, keepdim=True)
     biased = (scores * (step * math.log(2)) + bias - peak).masked_fill(hidden, -math.inf)
     top = biased.amax(-1, keepdim=True)
-    rounded = ((biased - top) * (math.log2(math.e) / _BIASED_STEP)).round()
-    base = (top * math.log2(math.e)).masked_fill(is_plain, 0)
-    return scores.where(is_plain, rounded), step.where(is_plain, _BIASED_STEP), base
+    # A recipe that drops steps gets whole runs of them, and reads each run's middle.
+    run, run_size = (dropped_steps, _BIASED_RUN) if dropped_steps else (1, _BIASED_STEP)
+    rounded = ((biased - top) * (math.log2(math.e) / run_size)).round() * run
+    base = (top * math.log2(math.e) + bool(dropped_steps) * run_size / 2).masked_fill(is_plain, 0)
+    return scores.where(is_plain, rounded), step.where(is_plain, run_size / run), base
 
 
 def query_chunks(q: Tensor, k: Tensor) -> list[slice]:

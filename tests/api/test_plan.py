@@ -7,9 +7,11 @@ import torch
 
 from sageattn import explain, sageattn
 from sageattn._backends.native import library
+from sageattn._backends.native import sparse as native_sparse
 from sageattn._cli.shapes import NAMED, Shape
 from sageattn._core import targets
-from sageattn._core.types import Hardware, Options, Problem
+from sageattn._core.recipes import RECIPES
+from sageattn._core.types import Hardware, Options, Plan, Problem
 from sageattn._ops import dispatch
 from sageattn._plan import attention as planner
 from support import trials
@@ -171,9 +173,9 @@ def test_auto_prices_an_additive_mask_as_a_real_bias(capability):
     def plan(mask_dtype, has_rows):
         return choose(NAMED["wan1.3b"], "auto", capability, mask_dtype, has_rows)
 
-    assert (
-        plan(torch.bfloat16, True).backend == "sdpa" and "mask" in plan(torch.bfloat16, True).reason
-    )
+    narrow = choose(NAMED["cogvideox"], "auto", capability, torch.bfloat16, True)
+    assert narrow.backend == "sdpa" and "mask" in narrow.reason
+    assert plan(torch.bfloat16, True).backend == ("sm90" if capability == (9, 0) else "sdpa")
     assert plan(torch.bfloat16, False).precision == plan(torch.bool, True).precision == "fast"
     assert plan(torch.float32, True).precision == "fast"  # SDPA has no fused kernel for it
 
@@ -245,3 +247,36 @@ def test_the_kernels_that_run(precision, length, recipe):
         assert ran == [f"sageattn_{x}" for x in kernels]
     else:
         assert ran and not any("sageattn" in name for name in ran)
+
+
+@pytest.mark.parametrize("capability", [(9, 0), (8, 9)])
+@pytest.mark.parametrize(("name", "most_mib"), [("wan1.3b", 40), ("wan14b", 100)])
+def test_long_calls_take_a_few_heads_at_a_time(capability, name, most_mib):
+    plan = choose(NAMED[name], capability=capability)
+    assert plan.round_heads * NAMED[name].keys * 256 < most_mib * 2**20 and not plan.key_split
+    more = choose(NAMED[name]._replace(batch=4), capability=capability)
+    assert more.round_heads == plan.round_heads
+
+
+@pytest.mark.parametrize(
+    ("shape", "precision", "items"),
+    [
+        (Shape(1, 12, 390, 32760, 128), "exact", 48),
+        (Shape(1, 12, 4680, 32760, 128), "fast", 48),
+        (Shape(1, 11, 1536, 32760, 128), "fast", None),  # one full wave
+        (Shape(1, 12, 4680, 4680, 128, is_causal=True), "fast", None),
+    ],
+    ids=str,
+)
+def test_hopper_splits_the_keys_of_a_thin_last_wave(shape, precision, items):
+    plan = choose(shape, "auto" if items else precision)
+    assert (plan.precision, plan.backend) == (precision, "sm90")
+    assert (plan.key_split and plan.key_split.items) == items
+    assert not choose(shape, "fast", (8, 9)).key_split
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("name", ["fast", "accurate", "fp8", "exact"])
+def test_the_planner_knows_the_size_of_hoppers_blocks(name, dim):
+    plan, q = Plan(RECIPES[name], "sm90"), torch.empty(1, 1, 1, dim, dtype=torch.float16)
+    assert planner.block_queries(plan, dim) == native_sparse.block_queries(plan, q)

@@ -146,7 +146,7 @@ def test_the_variable_writes_a_report_at_exit_and_no_host_is_imported(tmp_path):
 
 def test_one_line_says_that_it_is_on(device, caplog):
     dispatch._announce.cache_clear()
-    dispatch._route.cache_clear()
+    dispatch.forget_plans()
     with caplog.at_level(logging.INFO, "sageattn"):
         for tokens in (8, 16):
             sageattn.sageattn(*gaussian(device, tokens, tokens))

@@ -52,8 +52,8 @@ def emulating(target: str, with_self_check: bool = True) -> Iterator[None]:
         for name in _LAUNCHING_OPS:
             op = getattr(torch.ops.sageattn, name).default
             stack.enter_context(torch_bridge.serving_cpu_tensors(op, target))
-        dispatch._route.cache_clear()
-        stack.callback(dispatch._route.cache_clear)
+        dispatch.forget_plans()
+        stack.callback(dispatch.forget_plans)
         kernels_run()  # forget earlier ones
         yield
 

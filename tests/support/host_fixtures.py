@@ -86,7 +86,7 @@ def make_auto_quantize(monkeypatch):
     monkeypatch.setattr(dispatch, "_mend_target", where_a_kernel_mends)
     monkeypatch.setitem(cost.MODELS, "always", cost.Model(lambda *_: True, "a test says so"))
     monkeypatch.setattr(library, "hardware_of", always_paying)
-    dispatch._route.cache_clear()
+    dispatch.forget_plans()
 
 
 @pytest.fixture
@@ -94,7 +94,7 @@ def auto_quantizes():
     with pytest.MonkeyPatch.context() as monkeypatch:  # its own, to end before an emulation does
         make_auto_quantize(monkeypatch)
         yield
-    dispatch._route.cache_clear()
+    dispatch.forget_plans()
 
 
 @contextlib.contextmanager
@@ -122,6 +122,6 @@ def pretend_to_be_hopper(monkeypatch, least_keys, **ops):
     monkeypatch.setattr(native, "_scratch_bytes", lambda *_: 16)
     for variable in ("SAGEATTN_PRECISION", "SAGEATTN_SPARSE"):
         monkeypatch.delenv(variable, raising=False)
-    dispatch._route.cache_clear()
+    dispatch.forget_plans()
     yield noted
-    dispatch._route.cache_clear()
+    dispatch.forget_plans()

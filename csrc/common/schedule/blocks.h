@@ -87,7 +87,18 @@ class KeyBlocks {
     stripes_ = minimum(maximum(stripes_, 1), queries / kMaskRows);
   }
 
+  // Of a call that is not sparse.
+  DEVICE void keep_part(int part, int parts) {
+    const int tiles = maximum(end_ - first_, 0), share = ceil_div(tiles, parts);
+    end_steps_ = end_ = first_ + minimum((part + 1) * share, tiles);
+    first_ += minimum(part * share, tiles);
+  }
+
   DEVICE int first_step() const { return first_; }
+  // The steps before this one are whole tiles, and none of them is the last.
+  DEVICE int end_of_plain_steps() const {
+    return stripes_ || estimated_ || first_ < first_whole_ ? first_ : minimum(end_whole_, end_ - 1);
+  }
   DEVICE int end_step() const { return end_steps_; }
 
   // A step is a tile, or after the last one a tail tile. None if there is nothing to compute.
@@ -131,7 +142,10 @@ class KeyBlocks {
 class KeyBlockWalk {
  public:
   DEVICE KeyBlock first(const Params& params, const KeyBlocks& blocks) {
-    next_step_ = from_first_lane(blocks.first_step());
+    return first_from(params, blocks, blocks.first_step());
+  }
+  DEVICE KeyBlock first_from(const Params& params, const KeyBlocks& blocks, int step) {
+    next_step_ = from_first_lane(step);
     const KeyBlock block = next(params, blocks);
     return block.exists() ? block : blocks.hidden_block(params).of_lane(0);
   }

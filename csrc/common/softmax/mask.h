@@ -49,14 +49,55 @@ class Masker {
   // are in natural units, as SDPA's are, so a huge bias rounds them alike and cannot overflow.
   DEVICE void apply(NegScores& neg_scores, ScoreMap& map, const Mask& mask, KeyBlock block,
                     uint32_t first_key) const {
-    // Flags lie in scratch memory, which is not trusted to say that there are biases to read.
-    const bool is_biased = any_lane(block.has(kBiased) && mask.peaks);
-    if (is_biased) add_bias(neg_scores, map, mask, first_key);
-    if (any_lane(block.has(kHides | kEdge))) {
-      const auto hidden = is_biased ? same_bits<NegScore>(minus_infinity()) : Encoding::hidden();
-      hide(neg_scores, hidden, mask, block, first_key);
+    const bool has_bias = is_biased(mask, block);
+    if (has_bias) add_bias(neg_scores, map, mask, first_key);
+    hide_keys(neg_scores, has_bias, mask, block, first_key);
+    if (has_bias) encode_again(neg_scores, map, mask);
+  }
+
+  // The parts of apply(), for a PV policy that takes the float scores as they are.
+  //
+  // Flags lie in scratch memory, which is not trusted to say that there are biases to read.
+  static DEVICE bool is_biased(const Mask& mask, KeyBlock block) {
+    return any_lane(block.has(kBiased) && mask.peaks);
+  }
+
+  DEVICE void add_bias(NegScores& neg_scores, const ScoreMap& map, const Mask& mask,
+                       int first_key) const {
+    prefetch_bias(mask, first_key + kTileKeys);
+    UNROLL for (int first = 0; first < kColumns; first += kHeld) {
+      float bias[kHeld];
+      UNROLL for (int row = 0; row < kLaneRows; ++row) {
+        // A mask with one row, however it is expanded, gives all of a lane's rows the same biases.
+        if (row == 0 || mask.row_stride != 0) load_bias(bias, mask, row, first_key, first);
+        UNROLL for (int i = 0; i < kHeld; ++i) {
+          NegScore& x = neg_scores[element(row, first + i)];
+          x = same_bits<NegScore>(
+              multiply_add(Encoding::value(x), map.scale[row] * -kLn2, bias[i]));
+          pin(x);
+        }
+      }
     }
-    if (is_biased) encode_again(neg_scores, map, mask);
+  }
+
+  DEVICE void hide_keys(NegScores& neg_scores, bool has_bias, const Mask& mask, KeyBlock block,
+                        uint32_t first_key) const {
+    if (!any_lane(block.has(kHides | kEdge))) return;
+    const auto hidden = has_bias ? same_bits<NegScore>(minus_infinity()) : Encoding::hidden();
+    hide(neg_scores, hidden, mask, block, first_key);
+  }
+
+  // Returns a row's largest float score, or the lowest float. `base` is the same in log2 units, and
+  // leaves out the row's peak bias.
+  DEVICE float find_row_max(const NegScores& scores, const Mask& mask, int row, float& base) const {
+    const float peak = maximum_or_nan(peaks_[row_in_mask(mask, row)], kLowestFloat);
+    float row_max = minus_infinity();
+    UNROLL for (int n = 0; n < kColumns; ++n) {
+      row_max = maximum_or_nan(row_max, same_bits<float>(scores[element(row, n)]));
+    }
+    row_max = across_row(row_max, [](float a, float b) { return maximum_or_nan(a, b); });
+    base = (row_max - peak) * kLog2E;
+    return maximum(row_max, kLowestFloat);
   }
 
  private:
@@ -116,36 +157,14 @@ class Masker {
     });
   }
 
-  DEVICE void add_bias(NegScores& neg_scores, const ScoreMap& map, const Mask& mask,
-                       int first_key) const {
-    prefetch_bias(mask, first_key + kTileKeys);
-    UNROLL for (int first = 0; first < kColumns; first += kHeld) {
-      float bias[kHeld];
-      UNROLL for (int row = 0; row < kLaneRows; ++row) {
-        // A mask with one row, however it is expanded, gives all of a lane's rows the same biases.
-        if (row == 0 || mask.row_stride != 0) load_bias(bias, mask, row, first_key, first);
-        UNROLL for (int i = 0; i < kHeld; ++i) {
-          NegScore& x = neg_scores[element(row, first + i)];
-          x = same_bits<NegScore>(
-              multiply_add(Encoding::value(x), map.scale[row] * -kLn2, bias[i]));
-          pin(x);
-        }
-      }
-    }
-  }
-
-  // Encodes each score as its depth below the row max. The base leaves out the row's peak bias.
+  // Encodes each score as its depth below the row max.
   DEVICE void encode_again(NegScores& neg_scores, ScoreMap& map, const Mask& mask) const {
     UNROLL for (int row = 0; row < kLaneRows; ++row) {
-      const auto score = [&](int n) { return same_bits<float>(neg_scores[element(row, n)]); };
-      const float peak = maximum_or_nan(peaks_[row_in_mask(mask, row)], kLowestFloat);
-      float row_max = minus_infinity();
-      UNROLL for (int n = 0; n < kColumns; ++n) row_max = maximum_or_nan(row_max, score(n));
-      row_max = across_row(row_max, [](float a, float b) { return maximum_or_nan(a, b); });
-      map.scale[row] = Encoding::kDepthScale, map.base[row] = (row_max - peak) * kLog2E;
-      row_max = maximum(row_max, kLowestFloat);
+      const float row_max = find_row_max(neg_scores, mask, row, map.base[row]);
+      map.scale[row] = Encoding::kDepthScale;
       UNROLL for (int n = 0; n < kColumns; ++n) {
-        neg_scores[element(row, n)] = Encoding::at_depth(row_max - score(n));
+        const float score = same_bits<float>(neg_scores[element(row, n)]);
+        neg_scores[element(row, n)] = Encoding::at_depth(row_max - score);
         pin_if_eager(neg_scores[element(row, n)]);
       }
     }

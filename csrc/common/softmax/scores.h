@@ -31,12 +31,13 @@ DEVICE NegScore lane_minimum(const NegScore (&neg_scores)[kCount], int row) {
   return lowest;
 }
 
-// Products start from kZeroBits. At a depth of kMaxDepth, in log2 units, P rounds to 0.
-template <int kZeroBits, int kHiddenBits, int kMaxDepth = 255>
+// Products start from kZeroBits.
+template <int kZeroBits, int kHiddenBits>
 struct IntegerEncoding {
   using Type = int;
   static constexpr int kZero = kZeroBits;
   static constexpr float kDepthScale = 0x1p-14f;
+  static constexpr int kMaxDepth = 255;  // in log2 units. P rounds to 0 there.
 
   static DEVICE int hidden() { return kHiddenBits; }
   static DEVICE float value(int neg_score) { return neg_score - kZero; }

@@ -55,9 +55,8 @@ class HopperRowFeed {
 
   DEVICE float k_scale(const Params& params, KeyBlock) const { return params.score_scale; }
 
-  DEVICE void fill(const Params& argument, Ring& ring, int stage, KeyBlock block,
+  DEVICE void fill(const MappedParams& params, Ring& ring, int stage, KeyBlock block,
                    KeyBlock last) const {
-    const auto& params = static_cast<const MappedParams&>(argument);
     const bool maps_keys = block.exists() && params.box_keys;
     const bool maps_values = last.exists() && params.box_keys && is_whole(params, ring, last);
     const bool gathers_keys = block.exists() && !maps_keys;

@@ -23,6 +23,7 @@
 #include "cuda/sm90/porter.cuh"
 #include "cuda/sm90/producer.cuh"
 #include "cuda/sm90/queries.cuh"
+#include "cuda/sm90/split.cuh"
 
 namespace sageattn {
 
@@ -34,7 +35,7 @@ struct Steps {
   using NegScores = typename Ring::Masking::NegScores;
 
   // Leaves the cursor at the item's last stage.
-  static DEVICE void run(const Params& params, Ring& ring, typename Ring::Cursor& cursor,
+  static DEVICE void run(const MappedParams& params, Ring& ring, typename Ring::Cursor& cursor,
                          const HopperQueries<kDim, Recipe>& queries,
                          const typename Ring::Item& item, int warp, Sums& sums) {
     NegScores neg_scores;
@@ -52,6 +53,14 @@ struct Steps {
     start_scores(), await_scores<0>();
     NO_UNROLL for (;;) {
       sums.rescale_if_needed();
+      if (is_biased()) {
+        leave_stage(), sums.add_product();
+        start_biased_tile();
+        if (tile_has(Ring::kIsLast)) return sums.rescale_if_needed(), finish();
+        await_products<0>();
+        start_scores(), await_scores<0>();
+        continue;
+      }
       if (tile_has(kHidesRuns)) {
         const uint32_t runs = visible_runs(cursor.next());
         if (!tile_has(Ring::kIsLast) && take_part_of_tile(runs)) continue;
@@ -70,8 +79,7 @@ struct Steps {
         if (tile_has(Ring::kIsLast)) {
           sums.add_product();
           sums.start_values(values());
-          sums.rescale_if_needed();
-          return await_products<0>(), sums.add_product();
+          return sums.rescale_if_needed(), finish();
         }
         start_scores();               // QK(j+1)
         sums.add_product();           // add(j-1)
@@ -112,6 +120,26 @@ struct Steps {
     start_scores(), await_scores<0>();
   }
 
+  // The softmax and PV of a biased tile, for E4M3 P. Its float scores need the registers of PV(j-1).
+  DEVICE void start_biased_tile() {
+    if (StagedBias::comes_with(params, info.block)) {
+      ring.await_filled(cursor);
+      StagedBias::add(neg_scores, map, params, item.work, warp, ring.stages[cursor.stage].keys);
+      ring.release(cursor);
+    } else {
+      item.masker.add_bias(neg_scores, map, params.mask, first_key());
+    }
+    item.masker.hide_keys(neg_scores, true, params.mask, info.block, first_key());
+    UNROLL for (int row = 0; row < kLaneRows; ++row) {
+      float base;
+      const float row_max = item.masker.find_row_max(neg_scores, params.mask, row, base);
+      sums.exponentiate_floats(neg_scores, row, row_max, base);
+    }
+    sums.pack_p();
+    ring.await_filled(cursor);
+    sums.start_values(values());
+  }
+
   DEVICE void leave_stage() {
     ring.await_filled(cursor.next());  // first, or ptxas hoists the wait for the product
     await_products<0>();               // PV(j-1), which reads the registers of P
@@ -121,13 +149,23 @@ struct Steps {
   DEVICE void run_serial() {
     start_scores(), await_scores<0>(), ring.release(cursor);
     NO_UNROLL for (;;) {
+      if constexpr (Ring::kStagesBiases) {
+        if (is_biased()) {
+          start_biased_tile();
+          if (tile_has(Ring::kIsLast)) return finish();
+          await_products<0>();
+          start_scores(), sums.add_product();
+          await_scores<0>(), ring.release(cursor);
+          continue;
+        }
+      }
       if (tile_has(kHidesRuns)) hide_runs(visible_runs(cursor));
       if (tile_has(kNeedsFullMask)) mask_scores();
       ring.await_filled(cursor);
       bool is_plain;
       NO_UNROLL do {
         sums.start_tile(neg_scores, map, values());  // softmax(j), and PV(j)
-        if (tile_has(Ring::kIsLast)) return await_products<0>(), sums.add_product();
+        if (tile_has(Ring::kIsLast)) return finish();
         if (!Sums::kQueuesScores) await_products<0>();
         start_scores();                                // QK(j+1)
         if (!Sums::kQueuesScores) sums.add_product();  // add(j)
@@ -140,7 +178,11 @@ struct Steps {
     }
   }
 
+  DEVICE void finish() { await_products<0>(), sums.add_product(); }
+
   DEVICE bool tile_has(uint32_t flags) const { return any_lane(info.block.has(flags)); }
+  DEVICE bool is_biased() const { return item.masker.is_biased(params.mask, info.block); }
+  DEVICE int first_key() const { return info.block.tile() * kTileKeys; }
   DEVICE Values<kDim, Recipe> values() const {
     return {ring.stages[cursor.stage].values, ring.ones};
   }
@@ -165,10 +207,14 @@ struct Steps {
     item.masker.hide_runs(neg_scores, map, info.block, runs, 0);
   }
   DEVICE void mask_scores() {
-    item.masker.apply(neg_scores, map, params.mask, info.block, info.block.tile() * kTileKeys);
+    if constexpr (Recipe::kValueType == Number::kE4m3) {
+      item.masker.hide_keys(neg_scores, false, params.mask, info.block, first_key());
+    } else {
+      item.masker.apply(neg_scores, map, params.mask, info.block, first_key());
+    }
   }
 
-  const Params& params;
+  const MappedParams& params;
   Ring& ring;
   typename Ring::Cursor& cursor;
   const HopperQueries<kDim, Recipe>& queries;
@@ -187,10 +233,10 @@ class HopperAttention : StartsEarly {
   using Shared = Ring<kDim, Recipe, kConsumers>;
 
  public:
-  using Argument = std::conditional_t<kIsExact<Recipe>, MappedParams, Params>;
+  using Argument = MappedParams;
   static constexpr int kThreads = Shared::kThreads, kResidentBlocks = 1;
 
-  static DEVICE void run(const Params& params) {
+  static DEVICE void run(const MappedParams& params) {
     Shared& ring = *reinterpret_cast<Shared*>(dynamic_shared_memory());
     ring.initialize();
     // Q is final once an earlier kernel of this call has started, so its first fetch need not wait.
@@ -218,7 +264,7 @@ class HopperAttention : StartsEarly {
 
   // All lanes take the same branches. The votes prove that to the compiler, which then keeps the
   // cursor and the descriptors in uniform registers.
-  static DEVICE void consume(const Params& params, Shared& ring, int warp) {
+  static DEVICE void consume(const MappedParams& params, Shared& ring, int warp) {
     const int group = warp / kGroupWarps;
     QueryScales& scales = ring.query_scales[kIsExact<Recipe> ? 0 : warp];
     typename RowSlices<kDim>::Raw rows;  // results on their way out, and then queries
@@ -246,7 +292,11 @@ class HopperAttention : StartsEarly {
 
       Sums sums;
       Steps<kDim, Recipe, Shared>::run(params, ring, cursor, queries, item, warp, sums);
-      if constexpr (kIsExact<Recipe>) {
+      if (any_lane(item.partial >= 0)) {
+        ring.release(cursor);
+        store_partial(params, item, warp, sums, scales);
+        fill(rows, Chunk{});
+      } else if constexpr (kIsExact<Recipe>) {
         ring.release(cursor);
         find_exact_results(params, item.work_of(warp), sums, Sums::kLog2Gain, rows);
       } else {
@@ -255,6 +305,17 @@ class HopperAttention : StartsEarly {
                              rows);
         ring.release(cursor);
       }
+    }
+  }
+
+  // A part with no key to see was given the first tile, which belongs to another part.
+  static DEVICE void store_partial(const Params& params, const typename Shared::Item& item,
+                                   int warp, const WeightedSums<kDim>& sums,
+                                   const QueryScales& scales) {
+    const Partial<kDim, kQueries> partial(params, item.partial, warp);
+    any_lane(item.sees_no_key) ? partial.store({}) : partial.store(sums);
+    if (!kIsExact<Recipe> && params.lse && lane_index() < kWarpRows) {
+      partial.scales().lse_shift[lane_index()] = scales.lse_shift[lane_index()];
     }
   }
 };

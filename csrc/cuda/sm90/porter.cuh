@@ -25,7 +25,7 @@ class Porter {
       Ring::queries_fetched(group).arrive();
       Ring::results_left(group).wait();
       publish_to_async_units();  // before the stores, which it would wait for
-      if (turn > 0) {
+      if (turn > 0 && any_lane(ring.item(turn - 1).partial < 0)) {
         deliver_results(params, ring.item(turn - 1).work_of(warp), ring.rows_at(stage, warp));
       }
       if (is_over) return;

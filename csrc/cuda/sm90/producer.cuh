@@ -3,6 +3,7 @@
 #pragma once
 #include "abi/tiling.h"
 #include "common/quantize/guard.h"
+#include "cuda/sm90/bias.cuh"
 #include "cuda/sm90/feeds.cuh"
 
 namespace sageattn {
@@ -10,19 +11,22 @@ namespace sageattn {
 template <int kDim, class Recipe, class Ring>
 class Producer {
  public:
-  static DEVICE void run(const Params& params, Ring& ring) {
+  static DEVICE void run(const MappedParams& params, Ring& ring) {
     Cursor cursor;
     uint32_t turn = 0;
-    for (int index = block_index();
-         any_lane(uint32_t(index) < uint32_t(count_work(params, Ring::kQueries)));
-         index = claim(params)) {
-      const Work work = work_at<Ring::kQueries>(params, index);
+    for (int index = block_index();; index = claim(params)) {
+      const Split& split = params.split;
+      const int whole_items = count_work(params, Ring::kQueries) - split.items;
+      if (any_lane(uint32_t(index) >= uint32_t(whole_items + split.items * split.parts))) break;
+      const int16_t partial = maximum(index - whole_items, -1);
+      const Work work = work_at<Ring::kQueries>(
+          params, partial < 0 ? index : whole_items + uint32_t(partial) % split.items);
       const bool has_queries =
           !any_lane(is_idle(params, work)) &&
           !(kIsExact<Recipe> && has_nothing_to_redo<Ring::kQueries>(params, work));
       if (has_queries) {
         if (params.k.rows <= kFewKeys && !params.slabs) prefetch_queries(params, work);
-        post({work, {params, work, Ring::kQueries}}, ring, cursor, turn++);
+        post({work, {params, work, Ring::kQueries}, partial}, ring, cursor, turn++);
       }
       await_earlier_kernels();  // for the tiles, and for the counter that claim() uses
       if (has_queries) stream_tiles(params, work, ring, cursor, ring.item(turn - 1));
@@ -69,26 +73,55 @@ class Producer {
     sync_warp();
   }
 
-  static DEVICE void stream_tiles(const Params& params, const Work& work, Ring& ring,
-                                  Cursor& cursor, const typename Ring::Item& item) {
-    if (lane_index() == 0) ring.blocks = {params, work, Ring::kQueries};
+  static DEVICE void stream_tiles(const MappedParams& params, const Work& work, Ring& ring,
+                                  Cursor& cursor, typename Ring::Item& item) {
+    if (lane_index() == 0) {
+      ring.blocks = {params, work, Ring::kQueries};
+      if (item.partial >= 0) {
+        ring.blocks.keep_part(uint32_t(item.partial) / params.split.items, params.split.parts);
+      }
+    }
     sync_warp();
     const Feed feed(params, work, ring);
+    KeyBlock last = KeyBlock::none();
+    const auto send = [&](KeyBlock block, float k_scale, bool is_last) {
+      ring.await_emptied(cursor);
+      if (is_elected()) {
+        ring.infos[cursor.stage] = {k_scale, is_last ? block.with(Ring::kIsLast) : block};
+      }
+      feed.fill(params, ring, cursor.stage, block, last);
+      last = block, cursor = cursor.next();
+    };
 
-    // This warp shares a scheduler with consumers: each 30 instructions here cost a call 1%.
+    // This warp shares a scheduler with consumers: each 30 instructions of a step cost a call 1%.
+    // So the plain steps have a loop of their own.
+    int step = from_first_lane(ring.blocks.first_step());
+    if constexpr (!kIsExact<Recipe>) {
+      const int end = from_first_lane(ring.blocks.end_of_plain_steps());
+      NO_UNROLL for (; any_lane(step < end && !item.has_tripped); ++step) {
+        const KeyBlock block(step, kSeen);
+        send(block, feed.k_scale(params, block), false);
+      }
+    }
+
     KeyBlockWalk walk;
-    KeyBlock last = KeyBlock::none(), block = walk.first(params, ring.blocks);
+    KeyBlock block = walk.first_from(params, ring.blocks, step);
+    if (is_elected()) item.sees_no_key = !block.has(kSeen);
     NO_UNROLL while (any_lane(last.exists() || block.exists())) {
       const float k_scale = feed.k_scale(params, block);
       const KeyBlock next =
           any_lane(item.has_tripped) ? KeyBlock::none() : walk.next(params, ring.blocks);
       if (block.has(kHidesRuns)) post_runs(params, ring, cursor, item, block);
-      ring.await_emptied(cursor);
-      if (is_elected()) {
-        ring.infos[cursor.stage] = {k_scale, next.exists() ? block : block.with(Ring::kIsLast)};
+      send(block, k_scale, !next.exists());
+      if (Ring::kStagesBiases && StagedBias::comes_with(params, block)) {
+        ring.await_emptied(cursor);
+        if (is_elected()) {
+          StagedBias::start_copy(params, item.work, block, ring.stages[cursor.stage].keys,
+                                 ring.filled[cursor.stage]);
+        }
+        cursor = cursor.next();
       }
-      feed.fill(params, ring, cursor.stage, block, last);
-      last = block, block = next, cursor = cursor.next();
+      block = next;
     }
     sync_warp();
   }

@@ -15,7 +15,7 @@ class HopperPv<kDim, Recipe, kConsumers, 1> : public WeightedSums<kDim> {
   static constexpr int kHidden = 0x780000;  // its depth reads as a float16 of 2^14 or more
 
  public:
-  using Encoding = IntegerEncoding<0, kHidden, 31>;
+  using Encoding = IntegerEncoding<0, kHidden>;
   // At 256 the sums leave no room for two products at once.
   static constexpr bool kIsPipelined = kConsumers == 2 && kDim <= 128;
   static constexpr bool kQueuesScores = false;
@@ -64,10 +64,10 @@ class HopperPv<kDim, Recipe, kConsumers, 1> : public WeightedSums<kDim> {
       UNROLL for (int i = pair_of(kFirst); i < pair_of(kEnd); ++i) {
         // The maximum changes nothing, but moves the addition off the pipe that multiplies. Above
         // head dim 64, add_pass() keeps that pipe busy, so the two pipes share the additions.
-        const __half2 depth =
-            as_half2(kDim == 64 || i % 2 ? __vadd2(pairs_[row][i], minus_lowest)
-                                         : __viaddmax_s16x2(pairs_[row][i], minus_lowest, 0));
-        pairs_[row][i] = bits_of(__hfma2_sat(depth, slope, as_half2(126 * 0x10001)));
+        const uint32_t depths = kDim == 64 || i % 2
+                                    ? __vadd2(pairs_[row][i], minus_lowest)
+                                    : __viaddmax_s16x2(pairs_[row][i], minus_lowest, 0);
+        pairs_[row][i] = bytes_at(depths, slope);
       }
       UNROLL for (int i = pair_of(kFirst); i < pair_of(kEnd); ++i) pin(pairs_[row][i]);
       const int score = (int(minus_lowest) >> 16) * 256 - 128;  // the middle of the lost byte
@@ -75,6 +75,21 @@ class HopperPv<kDim, Recipe, kConsumers, 1> : public WeightedSums<kDim> {
                                               : multiply_add(score, scale[row], map.base[row]);
     }
     pin(row_max_);
+  }
+
+  // In place of that, for a row of biased float scores. A depth becomes a float16 that counts steps
+  // of 1/128 in natural units. The factor is a power of two, so a huge row max cancels exactly.
+  DEVICE void exponentiate_floats(const int (&scores)[kLaneRows * kLaneScores], int row,
+                                  float row_max, float base) {
+    constexpr float kSteps = 128, kFactor = kSteps * 0x1p-24f;
+    const __half2 slope = __float2half2_rn(-8 * kLog2E / kSteps);
+    const auto depth = [&](int n) {
+      return multiply_add(as_float(scores[element(row, n)]), -kFactor, row_max * kFactor);
+    };
+    UNROLL for (int i = 0; i < kPairs; ++i) {
+      pairs_[row][i] = bytes_at(pack_float16_in_range(depth(2 * i), depth(2 * i + 1)), slope);
+    }
+    row_max_[row] = base;
   }
 
   template <int kFirst = 0, int kEnd = kTileKeys>
@@ -135,6 +150,9 @@ class HopperPv<kDim, Recipe, kConsumers, 1> : public WeightedSums<kDim> {
 
   static DEVICE __half2 as_half2(uint32_t bits) { return reinterpret_cast<__half2&>(bits); }
   static DEVICE uint32_t bits_of(__half2 pair) { return reinterpret_cast<uint32_t&>(pair); }
+  static DEVICE uint32_t bytes_at(uint32_t depths, __half2 slope) {
+    return bits_of(__hfma2_sat(as_half2(depths), slope, as_half2(126 * 0x10001)));
+  }
 
   // Row 0's in the low half and row 1's in the high half, so that both share the shuffles.
   template <int kFirst, int kEnd>

@@ -3,13 +3,14 @@
 // A work item of n key blocks takes n + 2 stages of the ring. The first is an exchange, where
 // consumers find their queries and leave the last item's results. Then stage i holds K of block i
 // and V of block i - 1, the operands of two products that start together. In place of K, the last
-// has a packed V's ValueScales.
+// has a packed V's ValueScales. A block's biases may take one more stage, after that of its K.
 //
 // 16-bit queries stay in registers, so their exchange takes the room that quantized ones would. Its
 // stage then holds nothing, and is free again without waiting for the porters.
 #pragma once
 #include <algorithm>
 
+#include "abi/tiling.h"
 #include "common/schedule/callers_keys.h"
 #include "common/softmax/mask.h"
 #include "cuda/sm90/pv_e4m3.cuh"
@@ -32,6 +33,9 @@ struct Ring {
                                                       : 4;
   static constexpr int kOnesBytes = kHasOwnOnes ? 0 : 8 * Layout::kValueRowBytes;  // after each V
   static constexpr bool kExchangesInStage = !kIsExact<Recipe>;
+  // The kernel for few keys has no registers for a biased step, and is never given one.
+  static constexpr bool kStagesBiases =
+      Recipe::kValueType == Number::kE4m3 && kQueries == HopperTiling<kDim, Recipe>::kQueries;
   static constexpr uint32_t kIsLast = 128;  // beside a block's own flags
   static constexpr int kNoWork = -1;        // in place of a batch
 
@@ -47,7 +51,9 @@ struct Ring {
   struct Item {
     Work work;
     Masking masker;
+    int16_t partial;   // its index in Split::partials, or -1 if its keys are not split
     int16_t exchange;  // its stage
+    bool sees_no_key;
     // A consumer sets this if its queries fail the guard. The producer then cuts the item short.
     volatile bool has_tripped;
 

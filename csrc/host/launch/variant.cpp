@@ -19,6 +19,7 @@ constexpr Format make_format(const char* name) {
           kIsExact<Recipe> ? 0 : sizeof(HeadStatistics<kDim>),
           Tile<kDim, Recipe>::kBytes,
           sizeof(QuerySlab<kDim, Recipe>),
+          sizeof(PartialSlab<kDim>) * Tiling::kQueries / kWarpRows,
           Tiling::kQueries,
           Tiling::kDynamicSharedBytes,
           Loop::kIsPersistent,

@@ -31,6 +31,7 @@ struct Format {
   Number key_type, value_type;
   bool is_exact;
   int64_t statistics_bytes, tile_bytes, slab_bytes;
+  int64_t partial_bytes;  // of one part of a work item
   int block_queries;  // of a work item
   int shared_bytes;   // dynamic, or kAllSharedBytes
   bool is_persistent, has_few_keys_kernel;

@@ -83,6 +83,17 @@ class Call {
     params_.items_claimed = tensors_.flat<int32_t>(zero, ScalarType::Int, 1);
   }
 
+  // Bytes of [part, item, those of an item's sums]. Their shape says how to split the last items.
+  void split_keys_into(const MaybeTensor& partials) {
+    if (!partials) return;
+    require(format().is_persistent && partials->dim() == 3, "these items cannot be split");
+    const int64_t parts = partials->size(0), items = partials->size(1);
+    require(parts > 0 && items > 0 && is_countable({parts, items}) && parts * items <= INT16_MAX,
+            "too many parts, or none");
+    params_.split = {bytes(*partials, parts * items * format().partial_bytes), int32_t(items),
+                     int32_t(parts)};
+  }
+
   // Bools that start as false, for each head of each sample.
   void report_trips_in(const MaybeTensor& heads) {
     if (!heads) return;

@@ -49,12 +49,13 @@ inline void decode(TorchTensor q, TorchTensor k, TorchTensor v, MaybeTensor tabl
 inline void attend_pages(TorchTensor q, TorchTensor k, TorchTensor v, MaybeTensor table,
                          TorchTensor lengths, TorchTensor out, MaybeTensor lse, TorchTensor scratch,
                          int64_t target, int64_t recipe, bool is_causal, int64_t left,
-                         int64_t right, double scale) {
+                         int64_t right, double scale, MaybeTensor partials) {
   const Pages pages = Tensors(q).pages(k, table, size_of(q, 0));
   Call call(q, size_of(k, 1), pages.keys * pages.columns, {}, 0, false,
             checked_variant(target, recipe));
   call.read_queries(q);
   call.read_cache(k, v, table, lengths);
+  call.split_keys_into(partials);
   call.write_results(out, lse);
   call.launch(kPrepareKeys | kAttend, scratch, is_causal, left, right, scale);
 }

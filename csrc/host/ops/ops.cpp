@@ -26,7 +26,7 @@ void attend(TorchTensor q, TorchTensor k, TorchTensor v, MaybeTensor mask,
             MaybeTensor query_offsets, MaybeTensor key_offsets, TorchTensor out, MaybeTensor lse,
             TorchTensor scratch, int64_t target, int64_t recipe, bool is_causal, int64_t left,
             int64_t right, double scale, MaybeTensor tripped, bool has_few_keys,
-            MaybeTensor stored_variance) {
+            MaybeTensor stored_variance, MaybeTensor partials) {
   require(query_offsets.has_value() == key_offsets.has_value(), "offsets come in pairs");
   Call call(q, k, mask, checked_variant(target, recipe),
             query_offsets ? query_offsets->numel() : 0);
@@ -36,6 +36,7 @@ void attend(TorchTensor q, TorchTensor k, TorchTensor v, MaybeTensor mask,
   call.read_stored_variance(stored_variance);
   call.write_results(out, lse);
   call.report_trips_in(tripped);
+  call.split_keys_into(partials);
   call.launch(kPrepareKeys | (has_few_keys ? kAttendFewKeys : kAttend), scratch, is_causal, left,
               right, scale);
 }
@@ -53,17 +54,22 @@ void quantize(TorchTensor q, TorchTensor k, TorchTensor v, MaybeTensor mask, Tor
 void attend_quantized(MaybeTensor q, TorchTensor packed, int64_t kv_heads, int64_t keys,
                       MaybeTensor mask, TorchTensor out, MaybeTensor lse, TorchTensor counter,
                       int64_t target, int64_t recipe, bool is_causal, int64_t left, int64_t right,
-                      double scale, MaybeTensor tripped, bool has_few_keys) {
+                      double scale, MaybeTensor tripped, bool has_few_keys, MaybeTensor partials) {
   Call call(out, kv_heads, keys, mask, 0, !q, checked_variant(target, recipe));
   if (q) call.read_queries(*q);
   call.write_results(out, lse);
   call.count_work_in(counter);
   call.report_trips_in(tripped);
+  call.split_keys_into(partials);
   call.launch(has_few_keys ? kAttendFewKeys : kAttend, packed, is_causal, left, right, scale);
 }
 
 int64_t block_queries(int64_t target, int64_t recipe, int64_t head_dim) {
   return format_of(checked_variant(target, recipe), head_dim).block_queries;
+}
+
+int64_t partial_bytes(int64_t target, int64_t recipe, int64_t head_dim) {
+  return format_of(checked_variant(target, recipe), head_dim).partial_bytes;
 }
 
 int64_t driver_version(int64_t target, int64_t gpu) {
@@ -152,6 +158,7 @@ void guarded(StableIValue* stack, uint64_t inputs, uint64_t outputs) {
 
 #define OPTIONS "int target, int recipe, bool is_causal, int left, int right, float scale"
 #define GUARDED OPTIONS ", Tensor(t!)? tripped=None"
+#define SPLIT ", Tensor(p!)? partials=None"
 #define CACHE "Tensor rows, Tensor scales, Tensor occupancy, int sinks, int target, "
 STABLE_TORCH_LIBRARY(sageattn, library) {
   library.def(
@@ -161,15 +168,16 @@ STABLE_TORCH_LIBRARY(sageattn, library) {
   library.def(
       "_attend(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? query_offsets, "
       "Tensor? key_offsets, Tensor(a!) out, Tensor(b!)? lse, Tensor(c!) scratch, " GUARDED
-      ", bool has_few_keys=False, Tensor? stored_variance=None) -> ()");
+      ", bool has_few_keys=False, Tensor? stored_variance=None" SPLIT ") -> ()");
   library.def(
       "_quantize(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor(a!) packed, "
       "bool keeps_queries, " GUARDED ") -> ()");
   library.def(
       "_attend_quantized(Tensor? q, Tensor packed, int kv_heads, int keys, Tensor? mask, "
       "Tensor(a!) out, Tensor(b!)? lse, Tensor(c!) counter, " GUARDED
-      ", bool has_few_keys=False) -> ()");
+      ", bool has_few_keys=False" SPLIT ") -> ()");
   library.def("_block_queries(int target, int recipe, int head_dim) -> int");
+  library.def("_partial_bytes(int target, int recipe, int head_dim) -> int");
   library.def("_driver_version(int target, int gpu) -> int");
   library.def("_regroup_bytes(Tensor q, Tensor k) -> int");
   library.def(
@@ -191,7 +199,7 @@ STABLE_TORCH_LIBRARY(sageattn, library) {
       "Tensor(a!) out, Tensor(b!)? lse, Tensor(c!) scratch, " GUARDED ") -> ()");
   library.def(
       "_attend_pages(Tensor q, Tensor k, Tensor v, Tensor? table, Tensor lengths, "
-      "Tensor(a!) out, Tensor(b!)? lse, Tensor(c!) scratch, " OPTIONS ") -> ()");
+      "Tensor(a!) out, Tensor(b!)? lse, Tensor(c!) scratch, " OPTIONS SPLIT ") -> ()");
   library.def(
       "_decode(Tensor q, Tensor k, Tensor v, Tensor? table, Tensor lengths, Tensor(a!) out, "
       "Tensor(b!)? lse, Tensor(c!)? scratch, int target, int splits, int left, int right, "
@@ -219,6 +227,7 @@ STABLE_TORCH_LIBRARY(sageattn, library) {
 STABLE_TORCH_LIBRARY_IMPL(sageattn, CompositeExplicitAutograd, library) {
   library.impl("_scratch_bytes", guarded<TORCH_BOX(&scratch_bytes)>);
   library.impl("_block_queries", guarded<TORCH_BOX(&block_queries)>);
+  library.impl("_partial_bytes", guarded<TORCH_BOX(&partial_bytes)>);
   library.impl("_driver_version", guarded<TORCH_BOX(&driver_version)>);
   library.impl("_regroup_bytes", guarded<TORCH_BOX(&regroup_bytes)>);
   library.impl("_selection_bytes", guarded<TORCH_BOX(&selection_bytes)>);

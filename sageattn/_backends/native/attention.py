@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..._core import masks, memory_order, watch
 from ..._core.recipes import EXACT
+from ..._core.rounds import Round, rounds
 from ..._core.types import MAX_COUNT, NO_WINDOW, Options, Plan, Result, Shape, scale_of
 from .library import TARGET_NUMBERS, ops
 
@@ -17,6 +18,31 @@ class Variant(NamedTuple):
 
     target: int
     recipe: int
+
+
+class _Heads(NamedTuple):
+    """The tensors of a call, or of one of its rounds."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    mask: Tensor | None
+    out: Tensor
+    lse: Tensor | None
+    tripped: Tensor | None
+    stored_variance: Tensor | None
+
+    def within(self, own: Round, is_packed: bool) -> "_Heads":
+        if is_packed:  # it has one sample, but a row of `tripped` for each sequence
+            own = own._replace(samples=slice(None))
+        mask, lse, tripped, variance = (
+            None if x is None else own.of_queries(x)
+            for x in (self.mask, self.lse, self.tripped, self.stored_variance)
+        )
+        q, out = own.of_queries(self.q), own.of_queries(self.out)
+        return _Heads(
+            q, own.of_keys(self.k), own.of_keys(self.v), mask, out, lse, tripped, variance
+        )
 
 
 def variant_of(plan: Plan, dtype: torch.dtype) -> Variant:
@@ -32,21 +58,38 @@ def launch(
     mask: Tensor | None,
     options: Options,
     offsets: tuple[Tensor | None, Tensor | None] = (None, None),
+    out: Tensor | None = None,
 ) -> Result:
-    """`mask` broadcasts to (batch, heads, queries, keys).
+    """`mask` broadcasts to (batch, heads, queries, keys). `out` may be q, and overlaps no other.
 
     The int32 `offsets` of a packed batch cut its one sample into sequences. Each counts as at least
     the one before it and at most the number of tokens. Queries outside every sequence see no key.
     """
-    out, lse = memory_order.empty_results(q, options.with_lse)
-    if q.numel() > 0:
-        variant, mask = variant_of(plan, q.dtype), compact(mask, q.shape[2], k.shape[2], options)
-        count = 0 if offsets[0] is None else offsets[0].numel()
-        scratch = scratch_for(variant, q, k, mask, count)
-        tripped = None if plan.recipe is EXACT else watch.new_entry(q, count)
-        numbers = *variant, *scalars(q, options), tripped, plan.has_few_keys
-        written = out, lse, scratch
-        ops._attend.default(q, k, v, mask, *offsets, *written, *numbers, options.stored_variance)
+    is_in_place = out is not None and out.data_ptr() == q.data_ptr()
+    out = torch.empty_like(q) if out is None else out
+    lse = memory_order.empty_lse(q) if options.with_lse else None
+    if q.numel() == 0:
+        return out, lse
+    variant, mask = variant_of(plan, q.dtype), compact(mask, q.shape[2], k.shape[2], options)
+    count = 0 if offsets[0] is None else offsets[0].numel()
+    tripped = None if plan.recipe is EXACT else watch.new_entry(q, count)
+    whole = _Heads(q, k, v, mask, out, lse, tripped, options.stored_variance)
+    calls = [whole]
+    if plan.round_heads:
+        calls = [whole.within(each, count > 0) for each in rounds(q, k, plan.round_heads)]
+
+    # All memory is taken before q is overwritten. The guard may read q again after a first attempt.
+    first, numbers = calls[0], (*variant, *scalars(q, options))
+    scratch, partials = scratch_for(variant, *first[:2], first.mask, count), partials_for(plan, q)
+    buffer = torch.empty_like(first.q) if is_in_place else None
+    for call in calls:
+        target = call.out if buffer is None else buffer[: len(call.q), : call.q.shape[1]]
+        marks = call.tripped if call.tripped is None else call.tripped.contiguous()
+        hints = marks, plan.has_few_keys, call.stored_variance, partials
+        ops._attend.default(*call[:4], *offsets, target, call.lse, scratch, *numbers, *hints)
+        for ours, theirs in ((target, call.out), (marks, call.tripped)):
+            if ours is not theirs and ours is not None and theirs is not None:
+                theirs.copy_(ours)
     return out, lse
 
 
@@ -89,7 +132,8 @@ def launch_quantized(
         mask = compact(mask, out.shape[2], k_shape[2], options)
         counter = out.new_zeros(1, dtype=torch.int32)  # its own, since streams may share `packed`
         numbers = *variant_of(plan, out.dtype), *scalars(out, options), tripped, plan.has_few_keys
-        ops._attend_quantized.default(q, packed, *k_shape[1:3], mask, out, lse, counter, *numbers)
+        inputs, partials = (q, packed, *k_shape[1:3], mask), partials_for(plan, out)
+        ops._attend_quantized.default(*inputs, out, lse, counter, *numbers, partials)
     return out, lse
 
 
@@ -131,6 +175,14 @@ def scratch_for(
     mask_shape = (0, 0, 0) if mask is None else mask.shape[:3]
     size = _scratch_bytes(variant, q.shape, k.shape, mask_shape, offsets, keeps_queries)
     return q.new_empty(size + more, dtype=torch.uint8)
+
+
+def partials_for(plan: Plan, q: Tensor) -> Tensor | None:
+    """Room for the sums of each part of each item that the plan splits."""
+    if plan.key_split is None:
+        return None
+    size = ops._partial_bytes.default(*variant_of(plan, q.dtype), q.shape[3])
+    return q.new_empty(plan.key_split.parts, plan.key_split.items, size, dtype=torch.uint8)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -4,9 +4,8 @@ import torch
 from torch import Tensor
 
 from ..._core import memory_order
-from ..._core.recipes import EXACT
 from ..._core.types import MAX_COUNT, Cache, Options, Parts, Plan, Result
-from .attention import scalars, scratch_for, variant_of
+from .attention import partials_for, scalars, scratch_for, variant_of
 from .library import TARGET_NUMBERS, ops
 
 _mend_rows = ops._mend_rows.default  # small calls feel each look-up
@@ -27,14 +26,15 @@ def decode(target: str, q: Tensor, cache: Cache, options: Options, splits: int) 
     return out, lse
 
 
-def prefill(target: str, q: Tensor, cache: Cache, options: Options) -> Result:
+def prefill(plan: Plan, q: Tensor, cache: Cache, options: Options) -> Result:
     """As `decode`, by the exact mainloop."""
     check_rows("prefill", q.shape[:3].numel())
     out, lse = empty_results(q, options.with_lse)
-    variant = variant_of(Plan(EXACT, target), q.dtype)
+    variant = variant_of(plan, q.dtype)
     q, k, v, results = (x.transpose(1, 2) for x in (q, cache.k, cache.v, out))
-    written, numbers = (results, lse, scratch_for(variant, q, k, None)), scalars(q, options)
-    ops._attend_pages.default(q, k, v, cache.table, cache.lengths, *written, *variant, *numbers)
+    written = results, lse, scratch_for(variant, q, k, None)
+    hints = *variant, *scalars(q, options), partials_for(plan, q)
+    ops._attend_pages.default(q, k, v, cache.table, cache.lengths, *written, *hints)
     return out, lse
 
 

@@ -23,9 +23,9 @@ def only_recipe(device, monkeypatch):
     if hardware.target and hardware.target.name != "ptx" and RECIPE not in hardware.recipes:
         pytest.skip("this GPU has no such kernel; SAGEATTN_ARCH gives it one")
     monkeypatch.setattr(library, "hardware_of", lambda _: hardware._replace(recipes=(RECIPE,)))
-    dispatch._route.cache_clear()
+    dispatch.forget_plans()
     yield
-    dispatch._route.cache_clear()
+    dispatch.forget_plans()
 
 
 @pytest.mark.parametrize("dim", [40, 64, 128, 256])

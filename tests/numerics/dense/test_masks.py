@@ -106,6 +106,20 @@ def test_tails_of_views_of_masks(device, precision, additive):
         assert_same_bits(attend(*tensors, precision, attn_mask=view), expected)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("shape", [(1, 1, 1), (2, 4, 1), (1, 1, 450), (2, 4, 450)], ids=str)
+@pytest.mark.emulated(count=0)
+def test_aligned_biases_have_the_bits_of_float32_ones(gpu, shape, dim, dtype):
+    """Hopper copies the first kind through its ring, and reads the second where it lies."""
+    tensors = gaussian(gpu, 450, 1000, dim, batch=2, heads=4, kv_heads=2)
+    mask = (uniform(gpu, *shape, 1000) * 6 - 50).to(dtype)
+    mask[..., 256:512], mask[..., 700:710] = -44, -torch.inf
+    expected = attend(*tensors, "fast", attn_mask=mask.float())
+    assert_same_bits(attend(*tensors, "fast", attn_mask=mask), expected)
+    check(*tensors, "fast", attn_mask=mask)
+
+
 @pytest.mark.parametrize("block", [64, 100, 128])
 @pytest.mark.parametrize("dim", [64, 128, 256])
 @pytest.mark.emulated(count=1)
