@@ -15,7 +15,7 @@ from rdna import machine
 from rdna.marks import needs_llvm
 from support import ROOT, every_call
 from support.cases import assert_same_bits
-from support.every_call import FEW_KEYS, Case
+from support.every_call import FEW_KEYS, SPLIT_KEYS, STAGED_BIAS, Case
 from support.fuzzing import Recorder, spoiled
 from support.witness import kernels_run
 
@@ -37,6 +37,7 @@ CASES = [
     Case(every_call.merge, "exact", 40, batch=3),
     Case(every_call.mended, "exact", 64, queries=20, keys=72, heads=1),
 ]
+HOPPER_CASES = [FEW_KEYS, SPLIT_KEYS, STAGED_BIAS]
 ROUNDS = {"cuda": 150, "cpu": 50}  # for each native call
 GUARD_BYTES, GUARD = 4096, 0xA5
 # A launch of no thread blocks is refused. Overlapping rows and repeats in an order give two stores
@@ -82,9 +83,9 @@ def described(x):
     return (x.dtype, tuple(x.shape), x.stride(), x.storage_offset()) if isinstance(x, Tensor) else x
 
 
-@pytest.mark.parametrize("case", [*CASES, FEW_KEYS], ids=lambda case: case.call.__name__)
+@pytest.mark.parametrize("case", CASES + HOPPER_CASES, ids=lambda case: case.call.__name__)
 def test_a_spoiled_call_raises_or_is_harmless(gpu, case, pytestconfig):
-    if case is FEW_KEYS and gpu == "cpu":
+    if case in HOPPER_CASES and gpu == "cpu":
         pytest.skip("too large to emulate")
     with kernels_run(gpu) as kernels:
         expected = case.run(gpu)

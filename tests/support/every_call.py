@@ -37,6 +37,14 @@ def additive_mask(q, k, v, recipe):
     return cases.attend(q, k, v, recipe, attn_mask=k[..., None, :, 0].float())
 
 
+def key_bias(q, k, v, recipe):
+    return cases.attend(q, k, v, recipe, attn_mask=k[..., None, :, 0].contiguous())
+
+
+def score_bias(q, k, v, recipe):
+    return cases.attend(q, k, v, recipe, attn_mask=q[..., :1] * k[..., None, :, 0])
+
+
 def packed(q, k, v, recipe):
     samples = torch.arange(len(q) + 1, dtype=torch.int32, device=q.device)
     offsets = samples * q.shape[2], samples * k.shape[2]
@@ -167,7 +175,7 @@ KERNELS = {
 
 def assert_ran(kernels, *calls):
     for call in calls:
-        own = "mend_rows" if call is mended else KERNELS[call]
+        own = (KERNELS | {mended: "mend_rows", score_bias: "find_mask_peaks"})[call]
         assert any(name.startswith(own) for name in kernels), (call.__name__, kernels)
 
 
@@ -192,6 +200,8 @@ class Case(NamedTuple):
 
 
 FEW_KEYS = Case(dense, "fast", 128, queries=130, keys=5, heads=140)  # takes Hopper's kernel for it
+STAGED_BIAS = Case(score_bias, "fast", 128, queries=200, keys=600, heads=1)
+SPLIT_KEYS = Case(dense, "fast", 128, keys=3500, heads=1)
 
 
 def small_cases():
@@ -218,6 +228,17 @@ def small_cases():
     # More work than Hopper has multiprocessors, so that its thread blocks take a second item.
     yield Case(dense, "fast", 128, queries=5, keys=5, heads=140)
     yield FEW_KEYS
+    if cases.gpu_architecture():
+        yield from _hopper_cases()
+
+
+def _hopper_cases():
+    """Biases that come in a stage of the ring, and so many keys that they are split."""
+    for dim in (64, 128, 256):
+        for call in (key_bias, score_bias):
+            yield STAGED_BIAS._replace(call=call, dim=dim)
+        for recipe in ("fast", "accurate", "exact"):
+            yield SPLIT_KEYS._replace(recipe=recipe, dim=dim)
 
 
 if __name__ == "__main__":

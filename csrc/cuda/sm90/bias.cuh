@@ -31,7 +31,8 @@ class StagedBias {
   static DEVICE void add(int (&neg_scores)[kLaneRows * kTileKeys / kRowLanes], const ScoreMap& map,
                          const MappedParams& params, const Work& work, int warp,
                          const uint8_t* stage) {
-    const int last_row = minimum(params.bias_rows, params.mask.rows - work.first_query) - 1;
+    const int rows_left = maximum(params.mask.rows - work.first_query, 1);
+    const int last_row = minimum(params.bias_rows, rows_left) - 1;
     const int lane = lane_index(), row = minimum(warp * kWarpRows + lane % 16, last_row);
     const uint32_t first = shared_address(stage) + operand_offset(kRowBytes, row, lane / 16 * 16);
     const auto add_as = [&](auto entry) {
