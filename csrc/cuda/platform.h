@@ -183,6 +183,17 @@ DEVICE uint32_t multiply_add_float16x2(uint32_t a, uint32_t b, uint32_t c) {
   return c;
 }
 
+// Byte `index` of each word, less 128 and times kByteUnit, as a pair of bfloat16. By itself a byte
+// reads as so many times the smallest bfloat16, which is 2^-133.
+constexpr float kByteUnit = 0x1p-6f;
+DEVICE uint32_t bytes_as_bfloat16(uint32_t low, uint32_t high, int index) {
+  constexpr uint32_t kTwoTo127 = 0x7f007f00, kMinusTwo = 0xc000c000;
+  const uint32_t halves = select_bytes(low, high, index < 2 ? 0x5410 : 0x7632);
+  uint32_t pair = select_bytes(halves, 0, index % 2 ? 0x4341 : 0x4240);
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(kTwoTo127), "r"(kMinusTwo));
+  return pair;
+}
+
 // Conversions round to nearest and keep NaN. They stop at the largest finite value, but for the
 // `in_range` ones: before sm90 that takes more instructions.
 #define SAGEATTN_PACK_PAIR(name, instruction)                           \

@@ -197,6 +197,13 @@ DEVICE uint32_t multiply_add_float16x2(uint32_t a, uint32_t b, uint32_t c) {
   return __builtin_bit_cast(uint32_t, __builtin_elementwise_fma(pair(a), pair(b), pair(c)));
 }
 
+// Byte `index` of each word, less 128 and times kByteUnit, as a pair of bfloat16.
+constexpr float kByteUnit = 1;
+DEVICE uint32_t bytes_as_bfloat16(uint32_t low, uint32_t high, int index) {
+  const auto of = [&](uint32_t word) { return as_bits(float(word >> 8 * index & 0xff) - 128); };
+  return select_bytes(of(low), of(high), 0x7632);
+}
+
 DEVICE float clamp_or_nan(float x, float limit) {
   return __builtin_isnan(x) ? x : __builtin_amdgcn_fmed3f(x, -limit, limit);
 }

@@ -56,11 +56,7 @@ def sageattn(
     q, k, v, attn_mask = checks.inputs(q, k, v, attn_mask)
     if keywords:
         options = for_dense(q, k, v, tensor_layout, options, keywords)
-    if out is None:
-        out, lse = attention.run(q, k, v, attn_mask, tensor_layout, options)
-    else:
-        lse = into.run(out, q, k, v, attn_mask, tensor_layout, options)
-    return out if lse is None else (out, lse)
+    return into.run(out, q, k, v, attn_mask, tensor_layout, options)
 
 
 def explain(

@@ -64,7 +64,6 @@ def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
             "q, k and v must be (tokens, heads, head_dim), and k and v must have the same heads, "
             f"at most q's; got q {tuple(q.shape)}, k {tuple(k.shape)} and v {tuple(v.shape)}"
         )
-    checks.check_signature(checks.signature(q, k, v), "NHD")
 
 
 def _check_offsets(cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, device: torch.device) -> None:

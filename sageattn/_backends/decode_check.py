@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from .. import reference
-from .._core.recipes import padded_dim
-from .._core.types import Cache, Hardware, Options
+from .._core.recipes import EXACT, padded_dim
+from .._core.types import Cache, Hardware, Options, Plan
 from . import self_check
 from .native import kvcache
 from .self_check import Trial
@@ -57,7 +57,7 @@ def _cache_trials(
 
     q, cache = q.to(device), Cache(*(x.to(device) for x in (k, v, lengths, table)))
     if is_prefill:
-        results = [kvcache.prefill(target, q, cache, options)]
+        results = [kvcache.prefill(Plan(EXACT, target), q, cache, options)]
     else:
         results = [kvcache.decode(target, q, cache, options, n) for n in _SPLITS]
     for out, lse in results:
@@ -69,11 +69,13 @@ def _merge_trials(target: str, device: torch.device) -> Iterator[Trial]:
     outs = torch.randn(max(_PARTS), 1, 2, 3, 130, generator=generator, dtype=torch.float32)
     lses = outs[..., 0] * 3
     lses[1, :, 0] = -torch.inf
-    for dtype, count in itertools.product((torch.float16, torch.bfloat16, torch.float32), _PARTS):
-        parts = outs[:count].to(device, dtype), lses[:count].to(device)
+    dtypes = torch.float16, torch.bfloat16, torch.float32
+    for dtype, count, channels in itertools.product(dtypes, _PARTS, (100, 130)):
+        own = outs[:count, ..., :channels].to(dtype)
+        parts = own.to(device), lses[:count].to(device)
         out, lse = (torch.empty_like(x[0]) for x in parts)
         kvcache.merge(target, *parts, out, lse)
-        expected_out, expected_lse = reference.merge(outs[:count].to(dtype), lses[:count])
+        expected_out, expected_lse = reference.merge(own, lses[:count])
         assert expected_out is not None
         if not (torch.equal(out.cpu(), expected_out) and torch.equal(lse.cpu(), expected_lse)):
             raise self_check.MismatchError("merging gave other bits")

@@ -11,7 +11,7 @@ from .._core import checks, settings
 from .._core.checks import check_dense, choice, finite_number, probability, regular
 from .._core.shapes import swapped
 from .._core.types import scale_of
-from .._ops import attention
+from .._ops import into
 
 __all__ = [
     "architecture_of",
@@ -41,6 +41,7 @@ def with_fp16_values(
     return_lse: bool,
     /,
     window_size: tuple[int, int] | None = None,
+    out: Tensor | None = None,
     **keywords: Any,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`auto` with "accurate" for its recipe. precision="accurate" would refuse to fall back."""
@@ -50,5 +51,4 @@ def with_fp16_values(
     )._replace(auto_precision=recipe)
     q, k, v, mask = checks.inputs(q, k, v, mask)
     options = for_dense(q, k, v, tensor_layout, options, keywords)
-    out, lse = attention.run(q, k, v, mask, tensor_layout, options)
-    return out if lse is None else (out, lse)
+    return into.run(out, q, k, v, mask, tensor_layout, options)

@@ -1,4 +1,4 @@
-"""A dense call whose output goes into the caller's tensor, which may be q."""
+"""A dense call whose output may go into the caller's tensor, which may be q."""
 
 import contextlib
 
@@ -12,6 +12,23 @@ from . import attention, dispatch, recording
 
 
 def run(
+    out: Tensor | None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    layout: str,
+    options: Options,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """As `sageattn` returns it. With no `out` it makes one."""
+    if out is None:
+        out, lse = attention.run(q, k, v, mask, layout, options)
+    else:
+        lse = _fill(out, q, k, v, mask, layout, options)
+    return out if lse is None else (out, lse)
+
+
+def _fill(
     out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, layout: str, options: Options
 ) -> Tensor | None:
     """Returns the log-sum-exp, if it was asked for."""

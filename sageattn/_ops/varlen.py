@@ -1,19 +1,28 @@
 """Running a checked packed batch, whose tensors are (tokens, heads, head_dim), eager or traced."""
 
+import functools
 import itertools
 import math
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._backends.native import attention as native
-from .._core import masks, memory_order, settings, shapes, tracing
-from .._core.types import NO_WINDOW, Options, Plan, Problem
+from .._core import checks, masks, memory_order, settings, shapes, tracing
+from .._core.types import NO_WINDOW, Options, Plan, Problem, Shape
 from . import attention, define, dispatch, recording
 
 _LARGEST_OFFSET = 2**31 - 1
+
+
+class _Layout(NamedTuple):
+    """What a call can work out from its checked signature, once."""
+
+    problem: Problem
+    out_strides: Shape
+    views: list[tuple[Shape, Shape]]  # the sizes and strides of q, k, v and out as one HND sample
 
 
 def run(
@@ -22,6 +31,7 @@ def run(
     """The output and, if asked, the log-sum-exp."""
     needs_gradients = tracing.needs_gradients(q, k, v, None, options.precision)
     if tracing.is_traced(q):
+        checks.check_signature(checks.signature(q, k, v), "NHD")
         return list(_op(q, k, v, q_offsets, k_offsets, None, options))
     return _kernel(q, k, v, q_offsets, k_offsets, None, options, needs_gradients)
 
@@ -38,11 +48,8 @@ def _kernel(
 ) -> list[Tensor]:
     sequences = q_offsets.numel() - 1
     needs_gradients = needs_gradients or dispatch.is_checkpointed(options)
-    q_shape, k_shape = ((1, *shapes.in_hnd(x.shape, "NHD")) for x in (q, k))
-    problem = Problem(
-        q.dtype, q_shape, k_shape, v.shape[2], None, False, needs_gradients, sequences
-    )
-    plan = dispatch.remembered_plan(options, q.device, problem)
+    layout = _layout(checks.signature(q, k, v), sequences, needs_gradients)
+    plan = dispatch.remembered_plan(options, q.device, layout.problem)
     if plan.qk_dtype and options.precision == "auto" and settings.sparse() != settings.DENSE:
         dispatch.notice("sageattn keeps packed batches dense, whatever `sparse` is set to")
     if sequences == 0 or q.numel() == 0 or k.numel() == 0 or q.is_meta:
@@ -50,7 +57,7 @@ def _kernel(
     if plan.backend not in ("sdpa", "reference"):
         try:
             with recording.Measurement(plan, q.device) if recording.logs else nullcontext():
-                return _by_kernels(plan, q, k, v, (q_offsets, k_offsets), options)
+                return _by_kernels(plan, layout, (q, k, v), (q_offsets, k_offsets), options)
         except torch.OutOfMemoryError:
             if options.precision != "auto":
                 raise
@@ -58,14 +65,28 @@ def _kernel(
     return _one_by_one(q, k, v, list(spans), options)
 
 
+@functools.lru_cache(maxsize=1024)  # short calls feel each microsecond
+def _layout(tensors: checks.Signature, sequences: int, needs_gradients: bool) -> _Layout:
+    checks.check_signature(tensors, "NHD")
+    (q, k, v), strides, (dtype, *_), _ = checks.fields(tensors)
+    out_strides = memory_order.output_strides(q, strides[0], q[2])
+    sizes = [(1, *shapes.in_hnd(x, "NHD")) for x in (q, k, v, q)]
+    steps = [(0, *shapes.in_hnd(x, "NHD")) for x in (*strides, out_strides)]
+    problem = Problem(dtype, sizes[0], sizes[1], v[2], None, False, needs_gradients, sequences)
+    return _Layout(problem, out_strides, list(zip(sizes, steps, strict=True)))
+
+
 def _by_kernels(
-    plan: Plan, q: Tensor, k: Tensor, v: Tensor, offsets: tuple[Tensor, Tensor], options: Options
+    plan: Plan,
+    layout: _Layout,
+    inputs: tuple[Tensor, Tensor, Tensor],
+    offsets: tuple[Tensor, Tensor],
+    options: Options,
 ) -> list[Tensor]:
-    inputs = q.transpose(0, 1)[None], k.transpose(0, 1)[None], v.transpose(0, 1)[None]
+    out = inputs[0].new_empty_strided(inputs[0].shape, layout.out_strides)
+    q, k, v, target = (x.as_strided(*y) for x, y in zip((*inputs, out), layout.views, strict=True))
     offsets = _for_kernels(offsets[0], q.device), _for_kernels(offsets[1], q.device)
-    out, lse = native.launch(plan, *inputs, None, options, offsets)
-    strides = memory_order.output_strides(q.shape, q.stride(), q.shape[2])
-    out = memory_order.with_strides(out[0].transpose(0, 1), strides)
+    lse = native.launch(plan, q, k, v, None, options, offsets, target)[1]
     return [out] if lse is None else [out, lse[0]]
 
 

@@ -10,7 +10,8 @@ from .._core.types import KeySplit
 _ITEM_STEPS = 6  # around an item's loop
 _ROUND_STEPS = 35  # from the last item of one round to the first of the next
 _MERGE_STEPS = 10  # and one more for each part
-_LEAST_GAIN, _MOST_LOSS = 0.02, 0.012  # of a call's time, by a split and by rounds
+_LEAST_GAIN = 0.02  # of a call's time, by a split
+_MOST_LOSS = 0.05  # by rounds, against a call whose multiprocessors are never idle
 _MOST_PARTS = 16
 _SMALL_SCRATCH = 32 * 2**20
 
@@ -34,9 +35,10 @@ class Grid(NamedTuple):
 
 
 def key_split(grid: Grid, heads: int) -> KeySplit | None:
-    """The parts of the last wave fill at most two waves, which bounds their memory."""
-    items = heads * grid.items % grid.multiprocessors
-    most_parts = min(_MOST_PARTS, 2 * grid.multiprocessors // items) if items else 0
+    """The parts take one wave, which bounds their memory, or two if the call has no full wave."""
+    full_waves, items = divmod(heads * grid.items, grid.multiprocessors)
+    room = grid.multiprocessors * (1 if full_waves else 2)
+    most_parts = min(_MOST_PARTS, room // items) if items else 0
     splits = (KeySplit(items, parts) for parts in range(2, most_parts + 1))
     best = min(splits, key=lambda split: grid.steps(heads, split), default=None)
     return best if grid.steps(heads, best) < (1 - _LEAST_GAIN) * grid.steps(heads) else None
@@ -55,12 +57,13 @@ def round_heads(grid: Grid, batch: int, kv_heads: int, head_bytes: int) -> int |
         last = count % size and grid.steps(count % size * heads) + _ROUND_STEPS
         return count // size * (grid.steps(size * heads) + _ROUND_STEPS) + last
 
-    limit = (1 + _MOST_LOSS) * steps(batch, batch, kv_heads)
+    ideal = batch * kv_heads * grid.items * (grid.tiles + _ITEM_STEPS) / grid.multiprocessors
+    limit = (1 + _MOST_LOSS) * ideal
     for heads in range(1, kv_heads):
         if batch * steps(kv_heads, heads, 1) <= limit:
             return heads
-    samples = next(n for n in range(1, batch + 1) if steps(batch, n, kv_heads) <= limit)
-    return samples * kv_heads if samples < batch else None
+    samples = (n for n in range(1, batch) if steps(batch, n, kv_heads) <= limit)
+    return next(samples, 0) * kv_heads or None
 
 
 def ceil_div(count: int, size: int) -> int:

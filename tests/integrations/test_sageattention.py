@@ -166,3 +166,12 @@ def test_gradients(sageattention, device, name):
     q.requires_grad_()
     outs = getattr(sageattention, name)(q, k, v), exact_output(q, k, v)
     assert relative_l1(*(torch.autograd.grad(out.square().sum(), q)[0] for out in outs)) < 0.02
+
+
+@pytest.mark.parametrize("name", DENSE_NAMES)
+def test_out(sageattention, device, name):
+    (q, k, v), call = gaussian(device, 70, 150, dtype=torch.float16), getattr(sageattention, name)
+    expected = call(q, k, v)
+    with pytest.raises(TypeError, match="share a dtype"):
+        call(q, k, v.bfloat16(), out=q)
+    assert call(q, k, v, out=q) is q and torch.equal(q, expected)

@@ -115,7 +115,7 @@ def test_the_fuzzed_cases_reach_every_op(gpu):
             case.run(gpu)
     recorded = {call.op.overloadpacket.__name__ for call in recorder.calls}
     ops = set(re.findall(r'library\.impl\(\s*"(\w+)"', source))
-    assert recorded == ops - {"_driver_version"}  # which has no tensor, and which no call runs
+    assert recorded == ops - {"_driver_version", "_partial_bytes"}  # which take no tensor
 
 
 @needs_llvm

@@ -54,12 +54,12 @@ def test_the_self_check_runs_every_kernel_and_passes_easily(target, stricter_sel
         assert "attend_exact_float16" in machine.kernels_run()
 
 
-def test_each_self_check_runs_both_merge_kernels(target):
+def test_each_self_check_runs_the_merge_kernels_that_it_may_need(target):
     """A process may make only one of the two calls."""
     with machine.emulating(target):
         hardware = machine.hardware_of(target)
         assert decode_check.of_merge(hardware, CPU) is None
-        assert machine.kernels_run() == {"merge", "merge_splits"}
+        assert machine.kernels_run() == {"merge", "merge_splits", "merge_wide_splits"}
         assert decode_check.of_cache(hardware, torch.empty(1, 1, 1, 64).half(), False) is None
         assert machine.kernels_run() >= {"merge", "merge_splits"}
 

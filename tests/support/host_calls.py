@@ -55,7 +55,7 @@ def check_dense(call, tensors, layout, recipe="fast", **meaning):
     from_clean = call(*(x.clone() for x in clean))
     with recipes_run(tensors[0].device.type) as recipes:
         out = call(*tensors)
-    assert recipes == ([recipe] if recipe else [])
+    assert set(recipes) == ({recipe} if recipe else set())  # once for each round of heads
     assert all(map(torch.equal, tensors, clean)), "an input was written"
     assert out.dtype == tensors[0].dtype
     if recipe:  # torch may pick another kernel for other strides

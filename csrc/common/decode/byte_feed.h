@@ -75,7 +75,7 @@ class ByteFeed {
     }
     multiply_rows<Number::kFloat16, Mma>(neg_scores, queries_, keys);
     UNROLL for (int n = 0; n < Lane::kKeys; ++n) {
-      scales_[n] = next_scales_[n];
+      scales_[n] = from_lane(next_scales_, lane.key_of(n));
       UNROLL for (int row = 0; row < kLaneRows; ++row) {
         float& score = neg_scores[element(row, n)];  // an infinite one would count as hidden
         score = nan_if_infinite(score * bfloat16_to_float(scales_[n]));
@@ -83,57 +83,57 @@ class ByteFeed {
     }
   }
 
+  // A lane finds the slot and the scales of one key, and the others ask it.
   DEVICE void load_keys(int first_key, int) {
+    slot_ = slot_near(first_key + lane_index() % kDecodeKeys);
     UNROLL for (int group = 0; group < Lane::kKeyGroups; ++group) {
-      const int key = first_key + group * kProductColumns + lane.b_row;
+      const uint32_t slot = from_lane(slot_, group * kProductColumns + lane.b_row);
       UNROLL for (int i = 0; i < kShares; ++i) {
-        read(keys_[group][i], 0, key, key_channel_, i * kRowLanes * kShareChannels);
+        read(keys_[group][i], 0, slot, key_channel_, i * kRowLanes * kShareChannels);
       }
     }
-    UNROLL for (int n = 0; n < Lane::kKeys; ++n) {
-      const int key = first_key + lane.key_of(n);
-      next_scales_[n] = key < item_.end_key ? slots_.scales(slots_.of(key)) : 0;
-    }
+    next_scales_ = slots_.scales(slot_);
   }
 
   DEVICE void add_values(NegScores& neg_scores, int first_key, Sums& sums) const {
     if (params_.mask.data) hide_masked(neg_scores, first_key);
     const Exponentials<FloatEncoding, Lane::kKeys> p(neg_scores, map_, kLog2Gain, sums);
     constexpr int kPairs = kLaneRows * Lane::kKeys / 2;
-    uint32_t weights[kPairs], scaled_weights[kPairs];
+    uint32_t weights[kPairs], scaled_weights[kPairs] = {};
     p.template pack<Number::kBfloat16>(weights);
-    UNROLL for (int i = 0; i < kPairs; ++i) {
-      const int row = i % kLaneRows, n = i / kLaneRows * 2;
-      const auto scaled = [&](int half) {
-        const bool is_seen = neg_scores[element(row, n + half)] != FloatEncoding::hidden();
-        return tallied(bfloat16_to_float(weights[i] >> 16 * half), is_seen ? scales_[n + half] : 0,
-                       row, sums);
-      };
-      const float low = scaled(0), high = scaled(1);
-      scaled_weights[i] = pack_pair<Number::kBfloat16>(low, high);
+    UNROLL for (int row = 0; row < kLaneRows; ++row) {
+      if (row > 0 && item_.rows <= row * kWarpRows / kLaneRows) break;  // as with one token
+      UNROLL for (int n = 0; n < Lane::kKeys; n += 2) {
+        const int i = n / 2 * kLaneRows + row;
+        const auto scaled = [&](int half) {
+          const bool is_seen = neg_scores[element(row, n + half)] != FloatEncoding::hidden();
+          const float weight = bfloat16_to_float(weights[i] >> 16 * half);
+          return tallied(weight, is_seen ? scales_[n + half] : 0, row, sums) / kByteUnit;
+        };
+        const float low = scaled(0), high = scaled(1);
+        scaled_weights[i] = pack_pair<Number::kBfloat16>(low, high);
+      }
     }
     Mma::template add_to_row_totals<Number::kBfloat16>(sums.sum + sums.denominator(0), weights);
     Lane::template add_values<Number::kBfloat16, kProducts>(
         sums.sum, scaled_weights, [&](int product, int n) {
-          const auto of_key = [&](int i) {
-            return as_bits(stored_integer(values_[i].pair[product / 4], product % 4));
-          };
-          return pack_halves(1, of_key(n), of_key(n + 1));
+          return bytes_as_bfloat16(values_[n].pair[product / 4], values_[n + 1].pair[product / 4],
+                                   product % 4);
         });
   }
 
-  DEVICE void load_values(int first_key) {
+  // Of the keys that load_keys() took last.
+  DEVICE void load_values(int) {
     UNROLL for (int n = 0; n < Lane::kKeys; ++n) {
-      read(values_[n], 1, first_key + lane.key_of(n), value_channel_);
+      read(values_[n], 1, from_lane(slot_, lane.key_of(n)), value_channel_);
     }
   }
 
   // Two lanes take a key, and each one a line of 128 bytes.
   DEVICE void prefetch(int first_key) const {
-    const int own = lane_index(), key = first_key + own / 2;
-    if (key >= item_.end_key) return;
-    const uint32_t slot = slots_.of(key);
-    prefetch_to_l2(slots_.bytes(own % 2, slot, first_channel_));
+    const int own = lane_index();
+    const uint32_t slot = slot_near(first_key + own / 2);
+    prefetch_to_l2(slots_.bytes(own % 2, slot, minimum(first_channel_, channels(params_) - 1)));
     if (own % kDecodeKeys == 0) prefetch_to_l2(&slots_.scales(slot));
   }
 
@@ -150,11 +150,16 @@ class ByteFeed {
 
   DEVICE int channel_of_share(int i) const { return key_channel_ + i * kRowLanes * kShareChannels; }
 
-  // What it leaves out meets a weight of 0, or a query's channel of 0.
+  // The split's last key stands in for those after it, which are hidden.
+  DEVICE uint32_t slot_near(int key) const {
+    return slots_.of(maximum(minimum(key, item_.end_key - 1), 0));
+  }
+
+  // What it leaves out meets a query's channel of 0, or is not stored.
   template <class Bytes>
-  DEVICE void read(Bytes& bytes, int side, int key, int channel, int offset = 0) const {
-    load_once_if(key < item_.end_key && channel + offset < channels(params_), bytes,
-                 slots_.bytes(side, slots_.of(key), channel) + offset);
+  DEVICE void read(Bytes& bytes, int side, uint32_t slot, int channel, int offset = 0) const {
+    load_once_if(channel + offset < channels(params_), bytes,
+                 slots_.bytes(side, slot, channel) + offset);
   }
 
   DEVICE void rotate_queries(Shared& shared) const {
@@ -220,7 +225,7 @@ class ByteFeed {
   int first_channel_, key_channel_, value_channel_;
   ScoreMap map_;
   float score_errors_[kLaneRows];
-  uint32_t scales_[Lane::kKeys], next_scales_[Lane::kKeys];
+  uint32_t scales_[Lane::kKeys], slot_, next_scales_;
   Chunk queries_[kLaneRows][2 * kShares], keys_[Lane::kKeyGroups][kShares] = {};
   Run values_[Lane::kKeys] = {};
 };

@@ -22,9 +22,11 @@ namespace sageattn {
 SAGEATTN_DECODERS(64)
 SAGEATTN_DECODERS(128)
 SAGEATTN_DECODERS(512)
-// The first is for bandwidth. The second is for the latency of a few rows in many parts.
+// The first is for bandwidth. The others are for the latency of a few rows in many parts.
 SAGEATTN_ENTRY(merge, MergeParams, kMergeWarps* kWarpLanes, 6, Merger<1, 2>)
 SAGEATTN_ENTRY(merge_splits, MergeParams, kMergeWarps* kWarpLanes, 4, Merger<kMergeWarps, 32>)
+SAGEATTN_ENTRY(merge_wide_splits, MergeParams, kMergeWarps* kWarpLanes, 4,
+               Merger<kMergeWarps, 16, 2 * kSliceChannels>)
 SAGEATTN_ENTRY(mend_rows, MendParams, kMendWarps* kWarpLanes, 6, RowMender)
 
 SAGEATTN_ENTRY(edit, CacheParams, kCacheThreads, 1, Editor)

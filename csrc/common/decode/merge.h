@@ -7,8 +7,9 @@
 
 namespace sageattn {
 
-// kRowWarps warps share a row, and the loads of kBatch parts are in flight together.
-template <int kRowWarps, int kBatch>
+// kRowWarps warps share a row, and the loads of kBatch parts are in flight together. A pass takes
+// kPassChannels of the row.
+template <int kRowWarps, int kBatch, int kPassChannels = kSliceChannels>
 class Merger {
  public:
   static DEVICE void run(const MergeParams& params) {
@@ -25,7 +26,7 @@ class Merger {
 
  private:
   static constexpr int kRowThreads = kRowWarps * kWarpLanes;
-  static constexpr int kLaneChannels = kSliceChannels / kRowThreads;
+  static constexpr int kLaneChannels = kPassChannels / kRowThreads;
   static_assert(kBatch <= kWarpLanes && (kRowWarps == 1 || kRowWarps == kMergeWarps));
   using Channels = int[kLaneChannels];
   using Sums = float[kLaneChannels];
@@ -38,7 +39,7 @@ class Merger {
   DEVICE void store(const StateRow& merged, int count) {
     const int thread = thread_index() % kRowThreads;
     if (count == 0) weigh();
-    NO_UNROLL for (int first = 0; first < count; first += kSliceChannels) {
+    NO_UNROLL for (int first = 0; first < count; first += kPassChannels) {
       const auto channel = [&](int i) { return first + i * kRowThreads + thread; };
       Channels to_load;
       UNROLL for (int i = 0; i < kLaneChannels; ++i) to_load[i] = minimum(channel(i), count - 1);

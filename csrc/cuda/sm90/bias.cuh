@@ -3,8 +3,8 @@
 #pragma once
 #include "common/schedule/blocks.h"
 #include "common/softmax/scores.h"
-#include "mma.cuh"
 #include "cuda/sm90/wgmma.cuh"
+#include "mma.cuh"
 
 namespace sageattn {
 

@@ -54,11 +54,18 @@ struct Steps {
     NO_UNROLL for (;;) {
       sums.rescale_if_needed();
       if (is_biased()) {
+        // Float scores need the registers of PV(j-1), so only the other consumer can keep the
+        // tensor cores busy. The barrier keeps the two out of step.
         leave_stage(), sums.add_product();
-        start_biased_tile();
+        prepare_biased_tile();
+        if (any_lane(warp >= kGroupWarps && !info.block.has(Ring::kIsLast))) {
+          Ring::first_has_multiplied().wait();
+        }
+        sums.start_values(values());
         if (tile_has(Ring::kIsLast)) return sums.rescale_if_needed(), finish();
         await_products<0>();
         start_scores(), await_scores<0>();
+        if (any_lane(warp < kGroupWarps)) Ring::first_has_multiplied().wait();
         continue;
       }
       if (tile_has(kHidesRuns)) {
@@ -120,8 +127,8 @@ struct Steps {
     start_scores(), await_scores<0>();
   }
 
-  // The softmax and PV of a biased tile, for E4M3 P. Its float scores need the registers of PV(j-1).
-  DEVICE void start_biased_tile() {
+  // Makes E4M3 P of a biased tile, and waits for its V.
+  DEVICE void prepare_biased_tile() {
     if (StagedBias::comes_with(params, info.block)) {
       ring.await_filled(cursor);
       StagedBias::add(neg_scores, map, params, item.work, warp, ring.stages[cursor.stage].keys);
@@ -137,7 +144,6 @@ struct Steps {
     }
     sums.pack_p();
     ring.await_filled(cursor);
-    sums.start_values(values());
   }
 
   DEVICE void leave_stage() {
@@ -151,7 +157,7 @@ struct Steps {
     NO_UNROLL for (;;) {
       if constexpr (Ring::kStagesBiases) {
         if (is_biased()) {
-          start_biased_tile();
+          prepare_biased_tile(), sums.start_values(values());
           if (tile_has(Ring::kIsLast)) return finish();
           await_products<0>();
           start_scores(), sums.add_product();

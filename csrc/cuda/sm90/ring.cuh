@@ -99,6 +99,7 @@ struct Ring {
   static DEVICE NamedBarrier<kGroupWarps + 1> results_left(int group) { return {3 + 3 * group}; }
 
   static DEVICE NamedBarrier<kGroupWarps> within(int group) { return {4 + 3 * group}; }
+  static DEVICE NamedBarrier<2 * kGroupWarps> first_has_multiplied() { return {15}; }
   static DEVICE NamedBarrier<kThreads / kWarpLanes> all_done() { return {0}; }
 
   DEVICE void await_filled(const Cursor& cursor) { filled[cursor.stage].wait(cursor.parity); }

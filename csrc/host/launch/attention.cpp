@@ -47,7 +47,8 @@ void derive_scalars(const Format& format, const Sizes& sizes, double scale, Para
   const int64_t heads_in_cache = kRoundBytes / (params.key_tiles * format.tile_bytes);
   const bool shares_biases = params.mask.peaks && params.mask.row_stride && sizes.mask_heads == 1;
   params.heads_per_round =
-      std::clamp<int64_t>(params.is_causal || shares_biases ? heads_in_cache : 1, 1, sizes.batch * sizes.kv_heads) *
+      std::clamp<int64_t>(params.is_causal || shares_biases ? heads_in_cache : 1, 1,
+                          sizes.batch * sizes.kv_heads) *
       (sizes.heads / sizes.kv_heads);
 
   const double score_scale = std::abs(scale) / std::log(2.0);

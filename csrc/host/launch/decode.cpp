@@ -55,8 +55,9 @@ void launch_decode(int gpu_index, int target, int batch, double scale, ByteDecod
   if (params.splits > 1) params.results = states_in(scratch, batch, params);
 
   Gpu& gpu = Gpu::at(vendor_of(target), gpu_index);
-  // With nearly all multiprocessors loading, more bytes in flight only slow the memory down.
-  params.prefetches = 4 * blocks <= 3 * gpu.multiprocessors();
+  // With nearly all multiprocessors loading, more bytes in flight only slow the memory down. But a
+  // step of the 8-bit cache has half as many.
+  params.prefetches = params.cache.keys || 4 * blocks <= 3 * gpu.multiprocessors();
   const int dim = params.cache.keys ? params.cache.width : params.q.channels;
   const int kind = params.cache.keys ? 2 : params.q.is_bfloat16;
   const int size = dim <= 64 ? 0 : dim <= kSliceChannels ? 1 : 2;
@@ -72,7 +73,8 @@ void launch_merge(int gpu_index, int target, const MergeParams& params) {
   const DecodeKernels& kernels = decode_kernels_for(gpu, target);
   const int rows = params.batch * params.heads * params.rows;
   if (params.parts > kFewParts && rows <= kFewRows) {
-    gpu.launch(kernels.merge_splits, rows, &params);
+    const bool is_wide = params.channels > kSliceChannels;
+    gpu.launch(is_wide ? kernels.merge_wide_splits : kernels.merge_splits, rows, &params);
   } else {
     gpu.launch(kernels.merge, std::min(ceil_div(rows, kMergeWarps), kMostMergeBlocks), &params);
   }

@@ -64,8 +64,15 @@ DecodeKernels load_decode_kernels(Gpu& gpu, int target) {
   const auto load = [&](const std::string& name, int shared_bytes = 0) {
     return load_kernel(gpu, target, "decode", name, shared_bytes);
   };
-  DecodeKernels kernels = {{},           load("merge"),  load("merge_splits"), load("mend_rows"),
-                           load("edit"), load("narrow"), load("widen"),        load("survey"),
+  DecodeKernels kernels = {{},
+                           load("merge"),
+                           load("merge_splits"),
+                           load("merge_wide_splits"),
+                           load("mend_rows"),
+                           load("edit"),
+                           load("narrow"),
+                           load("widen"),
+                           load("survey"),
                            load("vouch")};
   int kind = 0;
   for (const std::string name : {"decode_float16_d", "decode_bfloat16_d", "decode_bytes_d"}) {

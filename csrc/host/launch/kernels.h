@@ -18,7 +18,7 @@ const Kernels& kernels_for(Gpu& gpu, Variant variant, const Format& format);
 
 struct DecodeKernels {
   Kernel decode[3][3];  // [float16, bfloat16 or bytes][head dim up to 64, 128 or 512]
-  Kernel merge, merge_splits, mend_rows;
+  Kernel merge, merge_splits, merge_wide_splits, mend_rows;
   Kernel edit, narrow, widen, survey, vouch;
 };
 

@@ -32,8 +32,8 @@ struct Format {
   bool is_exact;
   int64_t statistics_bytes, tile_bytes, slab_bytes;
   int64_t partial_bytes;  // of one part of a work item
-  int block_queries;  // of a work item
-  int shared_bytes;   // dynamic, or kAllSharedBytes
+  int block_queries;      // of a work item
+  int shared_bytes;       // dynamic, or kAllSharedBytes
   bool is_persistent, has_few_keys_kernel;
 };
 

@@ -120,4 +120,4 @@ def test_scratch_does_not_grow_with_the_heads():
         q, k, v = torch.randn(3, 1, heads, 32760, 128, dtype=torch.bfloat16, device="cuda")
         return measure.extra_bytes(lambda: sageattn(q, k, v, precision="fast"))
 
-    assert extra_bytes(24) == extra_bytes(48) < 24 * 32760 * 256 / 2
+    assert extra_bytes(24) == extra_bytes(48) < 40 * 2**20

@@ -22,9 +22,8 @@ def merged(outs, lses, *arguments, **options):
     """Also proves that the kernel ran, where there is one."""
     with kernels_run(lses[0].device) as names:
         result = merge_attention_states(outs, lses, *arguments, **options)
-    assert set(names) in (
-        [{"merge"}, {"merge_splits"}] if cases.architecture_of(lses[0]) else [set()]
-    )
+    kernels = [{"merge"}, {"merge_splits"}, {"merge_wide_splits"}]
+    assert set(names) in (kernels if cases.architecture_of(lses[0]) else [set()])
     return result
 
 

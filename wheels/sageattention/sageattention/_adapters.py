@@ -24,6 +24,8 @@ def in_one_dtype(
         dtype = torch.bfloat16  # float16 could overflow, and float32 would not be quantized
     else:
         dtype = functools.reduce(torch.promote_types, (q.dtype, k.dtype, v.dtype))
+    if kwargs.get("out") is not None:
+        raise TypeError(f"with out, q, k and v must share a dtype; got {q.dtype, k.dtype, v.dtype}")
     result = attend(q.to(dtype), k.to(dtype), v.to(dtype), *args, **kwargs)
     return result.to(q.dtype) if isinstance(result, Tensor) else (result[0].to(q.dtype), result[1])
 
