@@ -13,7 +13,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 OURS = {"fast": "#0072b2", "accurate": "#e69f00"}
-COLOURS = OURS | {"fa3": "#999999"}
+COLOURS = OURS | {"fa3": "#999999", "comfy-kitchen": "#009e73"}
 GROUP_HEIGHT = 0.8
 # Text stays text, and the same JSON gives the same bytes.
 STYLE = {"svg.fonttype": "none", "svg.hashsalt": "sageattn"}

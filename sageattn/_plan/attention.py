@@ -75,7 +75,7 @@ def with_kernel(plan: Plan, options: Options, hardware: Hardware, problem: Probl
     if plan.qk_dtype:
         grid = grid._replace(items=grid.items * (problem.sequences or 1))
         head_bytes = 2 * dim * max(problem.k[2], TILE)
-        heads = schedule.round_heads(grid, *problem.k[:2], head_bytes)
+        heads = schedule.round_heads(grid, problem.k[0], problem.k[1], head_bytes)
     can_split = is_hopper and (plan.qk_dtype or dim <= 128) and problem.sequences is None
     split = None
     if can_split and not (has_few_keys or heads):
@@ -222,9 +222,10 @@ def _workload(options: Options, problem: Problem) -> cost.Workload:
         for batch, heads, length, head_dim in (problem.q, problem.k)
     )
     is_masked = problem.mask_dtype is not None
-    is_biased = problem.mask_dtype == problem.dtype and _is_fused(options, problem)
-    mask = is_masked, is_masked and problem.has_mask_rows, is_biased
-    return cost.Workload(q, k, options.is_causal, options.window, *mask, problem.mask_planes)
+    has_sdpa = _is_fused(options, problem)
+    is_biased = problem.mask_dtype == problem.dtype and has_sdpa
+    mask = is_masked, is_masked and problem.has_mask_rows, is_biased, problem.mask_planes
+    return cost.Workload(q, k, options.is_causal, options.window, *mask, has_sdpa)
 
 
 def _obstacle(options: Options, problem: Problem) -> _Obstacle | None:

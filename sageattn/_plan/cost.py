@@ -11,8 +11,8 @@ from .schedule import Grid, ceil_div
 
 _MARGIN = 1.04  # covers the model's usual error, and leaves a tie to the exact result
 _EXACT_TIE, _QUANTIZED_TIE = 1.03, 1.01  # by a trial, so much slower than the fastest still wins
-_MASKED_SDPA, _BIASED_SDPA = 1.4, 1.6  # times as long, under the cheapest mask of each kind
-_MASK_SCAN = 10  # microseconds
+_MASKED_SDPA, _BIASED_SDPA = 1.4, 1.45  # times as long, under the cheapest mask of each kind
+_MASK_SCAN, _ROW_SCAN = 10, 25  # microseconds, and more if the mask has rows
 _ROW_BIAS = 3  # times as long in our kernels, which read each score's bias from global memory
 NOT_TIMED = "this GPU has not been timed; `python -m sageattn tune` does that"
 _HOST = 40  # microseconds: about the host time of our call, which bounds it from below
@@ -31,12 +31,12 @@ class Workload(NamedTuple):
     # prices it as a real bias. A trial prices it as padding, unless it has rows.
     is_biased: bool = False
     mask_planes: int = 1  # its samples times its heads
+    has_sdpa: bool = True  # or else the call that is not quantized runs our exact kernels
 
     @property
     def bias_bytes(self) -> int:
-        return (
-            2 * self.mask_planes * self.q[2] * self.k[2] * (self.is_biased and self.has_mask_rows)
-        )
+        rows = self.q[2] * (self.is_biased and self.has_mask_rows)
+        return 2 * self.mask_planes * rows * self.k[2]
 
     @property
     def mean_keys(self) -> int:
@@ -73,16 +73,22 @@ class _Kernel(NamedTuple):
 # The largest head dim of a row, then our kernels and cuDNN's.
 _KERNELS = (
     (64, _Kernel(192, 18, 3.3, 0.79, 0.032, 1.0), _Kernel(128, 1, 1.0, 1.26)),
-    (128, _Kernel(128, 19, 4.6, 0.74, 0.066, 0.5), _Kernel(128, 11, 1.15, 1.67)),
-    (256, _Kernel(128, 47, 7.1, 1.4, 0.184, 0.6), _Kernel(128, 14, 2.9, 2.92)),
+    (128, _Kernel(128, 19, 4.6, 0.74, 0.066, 0.8), _Kernel(128, 11, 1.15, 1.67)),
+    (256, _Kernel(128, 47, 7.1, 1.4, 0.184, 0.8), _Kernel(128, 14, 2.9, 2.92)),
 )
 _FEW_KEYS_KERNEL = _Kernel(192, 29, 4.8, 1.13, 0.059)
 _FEW_KEYS = 1024
-_EXACT_KERNELS = {64: _Kernel(192, 8, 3.3, 1.5), 128: _Kernel(128, 8, 3.3, 1.5)}
+_EXACT_KERNELS = {
+    64: _Kernel(192, 8, 3.3, 1.5),
+    128: _Kernel(128, 8, 3.3, 1.5),
+    256: _Kernel(128, 8, 8, 10.5),  # the warp-level loop, which does not split keys
+}
+_RAGGED_TILE = 8  # more for each wave of those, whose lanes copy a sequence's last tile of V
+_SHORT_CALL = 200  # under this, beating those is no reason to quantize
 _EXACT_MARGIN = 1.25  # cuDNN runs faster than its model while it leaves multiprocessors idle
-_BYTES_PER_MICROSECOND = 2.6e6
+_BYTES_PER_MICROSECOND, _BIAS_BYTES_PER_MICROSECOND = 2.6e6, 0.5e6  # read, and scanned
 _FEWEST_QUERIES = 32  # for fewer, cuDNN has kernels that split the keys
-_ROW_BIASED_SDPA = 1.9  # as _BIASED_SDPA, under a bias for each score
+_ROW_BIASED_SDPA = 1.7  # as _BIASED_SDPA, under a bias for each score
 
 
 def is_long(work: Workload, multiprocessors: int) -> bool:
@@ -136,14 +142,21 @@ def verdict(work: Workload, timings: dict[str, Timing]) -> str:
 def pays_on_hopper(work: Workload, multiprocessors: int) -> bool:
     """Whether `fast` is the quickest, by models of the kernels that were fitted on an H100."""
     (_, _, queries, head_dim), keys = work.q, work.k[2]
-    if queries < 512:  # SDPA may split the keys of so few queries over idle multiprocessors
-        return False
     if head_dim % 8 and min(queries, keys) < 8192:  # such rows are read one element at a time
         return False
-    if work.is_biased and work.has_mask_rows and (head_dim <= 64 or keys % 8):  # and such biases
+    ours = _of_fast(work, multiprocessors) * _MARGIN
+    if not work.has_sdpa and max(ours, _SHORT_CALL) < _of_exact(work, multiprocessors):
+        return True
+    if queries < 512:  # SDPA may split the keys of so few queries over idle multiprocessors
         return False
-    rival = min(_of_sdpa(work, multiprocessors), _of_split_exact(work, multiprocessors))
-    return _of_fast(work, multiprocessors) * _MARGIN < rival
+    # The TMA cannot bring these biases. With an odd number of keys, SDPA is slower still.
+    if work.has_mask_rows:
+        is_unstaged = head_dim <= 64 or keys % 8 != 0
+    else:
+        is_unstaged = work.mask_planes > 1 and keys % 8 in (2, 4, 6)
+    if work.is_biased and is_unstaged:
+        return False
+    return ours < min(_of_sdpa(work, multiprocessors), _of_split_exact(work, multiprocessors))
 
 
 def splitting_pays(work: Workload, multiprocessors: int) -> bool:
@@ -157,15 +170,26 @@ def _of_fast(work: Workload, multiprocessors: int) -> float:
     if is_plain and suits_few_keys(work.q, work.k, None, multiprocessors):
         kernel = _FEW_KEYS_KERNEL
     split = work.key_split(kernel.block_queries, multiprocessors)
-    scan = work.is_masked * _MASK_SCAN + 2 * work.bias_bytes / _BYTES_PER_MICROSECOND
-    return max(_microseconds(kernel, work, multiprocessors, split) + scan, _HOST)
+    return max(_microseconds(kernel, work, multiprocessors, split) + _of_scan(work), _HOST)
+
+
+def _of_exact(work: Workload, multiprocessors: int) -> float:
+    kernel = _EXACT_KERNELS[padded_dim(work.q[3])]
+    if work.mean_keys == work.k[2] and work.k[2] % TILE:
+        kernel = kernel._replace(per_wave=kernel.per_wave + _RAGGED_TILE)
+    return _microseconds(kernel, work, multiprocessors, None) + _of_scan(work)
+
+
+def _of_scan(work: Workload) -> float:
+    launches = work.is_masked * _MASK_SCAN + work.has_mask_rows * _ROW_SCAN
+    return launches + work.bias_bytes / _BIAS_BYTES_PER_MICROSECOND
 
 
 def _of_split_exact(work: Workload, multiprocessors: int) -> float:
     (batch, kv_heads, keys, head_dim), queries = work.k, work.q[2]
-    kernel = _EXACT_KERNELS.get(padded_dim(head_dim))
-    split = kernel and work.key_split(kernel.block_queries, multiprocessors)
-    if not (kernel and split) or work.is_masked or head_dim % 8 or queries < _FEWEST_QUERIES:
+    kernel = _EXACT_KERNELS[padded_dim(head_dim)]
+    split = work.key_split(kernel.block_queries, multiprocessors) if head_dim <= 128 else None
+    if not split or work.is_masked or head_dim % 8 or queries < _FEWEST_QUERIES:
         return math.inf
     reading = 4 * batch * kv_heads * keys * head_dim / _BYTES_PER_MICROSECOND
     return max(_microseconds(kernel, work, multiprocessors, split), reading, _HOST)
@@ -175,7 +199,8 @@ def _of_sdpa(work: Workload, multiprocessors: int) -> float:
     kernel = next(theirs for widest, _, theirs in _KERNELS if work.q[3] <= widest)
     of_bias = _ROW_BIASED_SDPA if work.has_mask_rows else _BIASED_SDPA
     of_mask = of_bias if work.is_biased else _MASKED_SDPA if work.is_masked else 1
-    return _microseconds(kernel, work, multiprocessors, None) * of_mask
+    of_dim = 0.8 if 128 < work.q[3] <= 192 else 1  # cuDNN has a kernel for 192
+    return _microseconds(kernel, work, multiprocessors, None) * of_mask * of_dim
 
 
 def _microseconds(

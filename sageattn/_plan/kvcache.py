@@ -1,6 +1,5 @@
 """Which kernels read a KV cache, and in how many splits: pure functions of shapes and hardware."""
 
-import functools
 from typing import NamedTuple
 
 import torch
@@ -57,7 +56,6 @@ def is_prefill(problem: Problem) -> bool:
     return has_many_queries(problem.q) and problem.q[3] <= MAX_HEAD_DIM
 
 
-@functools.lru_cache(maxsize=1024)
 def prefill(hardware: Hardware, problem: Problem, options: Options, splits: int) -> Plan:
     """A caller who names the `splits` wants the same bits in any batch, and gets no split here."""
     assert hardware.target is not None

@@ -3,6 +3,7 @@
 Time is counted in steps. One is a tile of keys against a block of queries, on one multiprocessor.
 """
 
+import functools
 from typing import NamedTuple
 
 from .._core.types import KeySplit
@@ -34,6 +35,7 @@ class Grid(NamedTuple):
         return ceil_div(items, self.multiprocessors)
 
 
+@functools.lru_cache(maxsize=1024)  # a prefill asks on each call
 def key_split(grid: Grid, heads: int) -> KeySplit | None:
     """The parts take one wave, which bounds their memory, or two if the call has no full wave."""
     full_waves, items = divmod(heads * grid.items, grid.multiprocessors)
