@@ -74,7 +74,8 @@ def calls_of(case: Case) -> dict[str, Callable[[], Any]]:
     if case.kind == "packed":
         arguments: list[Any] = [x.transpose(1, 2).flatten(0, 1) for x in (q, k, v)]
         arguments += [(torch.arange(batch + 1, device="cuda") * n).int() for n in (queries, keys)]
-        packed = partial(sageattn_varlen, *arguments, queries, keys, **ours)
+        arguments += [queries, keys]
+        packed = partial(sageattn_varlen, *arguments, **ours)
         return {"ours": packed, "sdpa": partial(sdpa, q, k, v, **theirs)}
     if case.kind == "window":
         ours["window_size"] = left, right = keys // 4, keys // 8
