@@ -107,6 +107,7 @@ def test_signature_is_sageattention_s():
         "window_size": (-1, -1),
         "precision": "auto",
         "qk_dtype": "int8",
+        "out": None,
         "keywords": inspect.Parameter.empty,
     }
     assert list(parameters)[:4] == ["q", "k", "v", "tensor_layout"]
