@@ -1,6 +1,5 @@
 """Every kind of call in a long-lived server: short of memory, on many threads, and many times."""
 
-import contextlib
 import ctypes
 import gc
 import itertools
@@ -14,6 +13,7 @@ import torch
 import sageattn
 from support import every_call
 from support.cases import assert_same_bits, gaussian
+from support.memory import room_for
 from support.witness import kernels_run
 
 pytestmark = pytest.mark.gpu
@@ -29,21 +29,6 @@ def assert_all_run_kernels(tensors, recipe):
     with kernels_run("cuda") as kernels:
         all_results(tensors, recipe)
     every_call.assert_ran(kernels, *CALLS)
-
-
-@contextlib.contextmanager
-def room_for(more_bytes):
-    """Limits this process alone. A stream of its own keeps it from blocks that torch has cached."""
-    torch.cuda.synchronize()
-    torch.cuda.empty_cache()
-    limit = torch.cuda.memory_reserved() + more_bytes
-    torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1])
-    try:
-        with torch.cuda.stream(torch.cuda.Stream()):
-            yield
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
-        torch.cuda.synchronize()
 
 
 @pytest.mark.filterwarnings("ignore:sageattn leaves")

@@ -14,6 +14,7 @@ from sageattn._core.recipes import RECIPES
 from sageattn._core.types import SDPA, Plan
 from support.bounds import RELATIVE_L1
 from support.cases import assert_same_bits, gaussian, relative_l1
+from support.memory import room_for
 from support.oracle import exact
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:.*sageattn")]
@@ -79,13 +80,9 @@ def test_a_capture_runs_no_trial_and_the_next_call_does(untimed):
 def test_a_full_card_postpones_the_trial(untimed):
     tensors = long_call()
     expected = sageattn(*tensors, precision="exact")
-    torch.cuda.empty_cache()
-    allowed = torch.cuda.memory_reserved() + 24 * 2**20
-    torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
-    try:
-        assert torch.equal(sageattn(*tensors), expected) and not trial._outcomes
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
+    with room_for(24 * 2**20):
+        out = sageattn(*tensors)
+    assert torch.equal(out, expected) and not trial._outcomes
     trial._next_try.clear()
     assert "by the trial" in explain(*tensors).reason
 
