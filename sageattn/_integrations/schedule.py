@@ -143,7 +143,8 @@ class Schedule:
             if fallback and call.plan.backend == "sdpa":
                 with call.measured():
                     return fallback(*call.inputs)
-            if consume and is_long and call.plan.qk_dtype:
+            # Rounds of heads have a lower peak than quantizing all of q, k and v beside them.
+            if consume and is_long and call.plan.qk_dtype and not call.plan.round_heads:
                 inputs.clear()
                 return _in_two_calls(call)
             return _in_one_call(call)

@@ -2,6 +2,7 @@
 
 import warnings
 import weakref
+from dataclasses import replace
 
 import pytest
 import torch
@@ -150,6 +151,13 @@ def test_a_sparse_call_keeps_its_mask_scale_and_lse(device, kind):
     for step in range(2):
         schedule.begin(step, 2)
         assert_same_bits(schedule.attention(inputs, 0, **options), expected)
+
+
+def test_a_call_in_rounds_of_heads_is_not_made_in_two(monkeypatch):
+    explain, inputs = module.attention.explain, list(inputs_on("cpu"))
+    monkeypatch.setattr(module.attention, "explain", lambda *x: replace(explain(*x), round_heads=1))
+    out = schedule_of(sparse=False).attention(inputs, 0, consume=True)
+    assert_same_bits([out], [sageattn.sageattn(*inputs, precision="fast")])
 
 
 def test_consumed_inputs_are_gone_before_the_output_is_made(device, monkeypatch):
