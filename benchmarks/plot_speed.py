@@ -35,7 +35,7 @@ def chart(benchmark: dict[str, Any]) -> Figure:
         shift = (turn + 0.5) * height - GROUP_HEIGHT / 2
         places = [shapes.index(row["shape"]) + shift for row in rows]
         speedups = [row["speedup"] for row in rows]
-        name = call if call in OURS else rows[0]["path"]
+        name = rows[0]["path"] if call == "fa3" else call
         bars = axes.barh(places, speedups, height, color=COLOURS[call], label=name)
         labels = [f"{row['speedup']:.2f}x, error {row['relative_l1']:.1%}" for row in rows]
         axes.bar_label(bars, labels, padding=4, fontsize=9, bbox={"color": "white", "pad": 0})
