@@ -43,7 +43,7 @@ def sageattn(
         precision: "fast" is int8 QK with 8-bit PV, "accurate" is int8 QK with float16 PV, and
             "exact" is unquantized. "auto" is "fast" where that wins, and "exact" elsewhere.
         qk_dtype: "fp8" makes the QK of "accurate" E4M3.
-        out: the tensor that receives the output, at any strides. It may be q, which saves memory.
+        out: the tensor that receives the output, at any strides. It may be q, to save memory.
         **keywords: other libraries' names, such as scale, softmax_scale, causal and dropout_p.
             None that changes the result is ignored.
 

@@ -14,7 +14,7 @@ from .._api.sparse import SparsePlan, sparse_sageattn
 from .._api.two_calls import attend, quantize
 from .._core import checks, masks
 from .._core.types import NO_WINDOW, Options, Plan
-from .._ops import attention, recording
+from .._ops import attention, into, recording
 from .._ops.recording import Measurement, Place
 from .model_settings import ModelSettings
 from .prompt_tokens import PromptTokens
@@ -232,8 +232,7 @@ class Schedule:
 
 def _in_one_call(call: _Call) -> Any:
     q, k, v = call.inputs
-    out, lse = attention.run(q, k, v, call.mask, "HND", call.options)
-    return out if lse is None else (out, lse)
+    return into.run(None, q, k, v, call.mask, "HND", call.options)
 
 
 def _in_two_calls(call: _Call) -> Any:

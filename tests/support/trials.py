@@ -27,7 +27,8 @@ def made_up_timings(target):
 def forget_the_process():
     for memory in (self_check._verdicts, self_check.postponed, trial._outcomes, trial._next_try):
         memory.clear()
-    for cached in (dispatch.notice, dispatch._route, dispatch._plan, trial._torchs_kernels):
+    dispatch.forget_plans()
+    for cached in (dispatch.notice, trial._torchs_kernels):
         cached.cache_clear()
 
 
