@@ -12,6 +12,7 @@ import torch
 from torch.nn import functional
 
 import sageattn
+from sageattn._core.rounds import rounds
 from support.cases import gaussian
 from support.host_calls import (
     DENSE_NAMES,
@@ -119,7 +120,9 @@ def test_comfyui_can_rerun_a_refused_call(sageattention, device):
 def test_comfyui_mochi_vae(sageattention, device):
     """A batch of pixels, on a GPU more than one dimension of a grid holds."""
     tensors = gaussian(device, 5, 5, 32, batch=70_000 if device == "cuda" else 100)
-    check_dense(comfyui(sageattention, "HND"), tensors, "HND")
+    size = sageattn.explain(*tensors).round_heads
+    count = len(list(rounds(*tensors[:2], size))) if size else 1
+    check_dense(comfyui(sageattention, "HND"), tensors, "HND", rounds=count)
 
 
 @pytest.mark.parametrize("name", DENSE_NAMES)

@@ -46,8 +46,8 @@ def assert_like_sdpa(out, expected, recipe):
     assert relative_l1(out, expected, -1).max() <= 6 * TOLERANCE[recipe]
 
 
-def check_dense(call, tensors, layout, recipe="fast", **meaning):
-    """Check that `call` runs `recipe`, or SDPA if that is None, and return its output.
+def check_dense(call, tensors, layout, recipe="fast", rounds=1, **meaning):
+    """Check that `call` runs `recipe` in so many rounds, or SDPA if it is None. Return its output.
 
     `meaning` is the mask, is_causal and scale that the host intends.
     """
@@ -55,7 +55,7 @@ def check_dense(call, tensors, layout, recipe="fast", **meaning):
     from_clean = call(*(x.clone() for x in clean))
     with recipes_run(tensors[0].device.type) as recipes:
         out = call(*tensors)
-    assert set(recipes) == ({recipe} if recipe else set())  # once for each round of heads
+    assert recipes == ([recipe] * rounds if recipe else [])
     assert all(map(torch.equal, tensors, clean)), "an input was written"
     assert out.dtype == tensors[0].dtype
     if recipe:  # torch may pick another kernel for other strides
