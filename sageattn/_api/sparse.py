@@ -65,7 +65,8 @@ def sparse_sageattn(
     """`sageattn` on the blocks of keys that matter most, with an estimate of the others.
 
     Args:
-        q, k, v: 4-D, and otherwise as for `sageattn`, like every argument not listed here.
+        q, k, v: 4-D, and otherwise as for `sageattn`, like every argument not listed here. There
+            is no `out`.
         max_error: the relative L1 error that sparsity may add: a number, or one for each head of q.
             Each head computes as few blocks as sampled queries allow. With no `topk` or `cdf` it
             is 0.01 by default, and then nothing is left out unless the tokens are regrouped.
@@ -119,14 +120,16 @@ def sparse_sageattn(
     if return_order and order is None and precision == "exact":
         raise ValueError('precision="exact" does not regroup, so it has no order to return')
     regroups = regroup._regroup if isinstance(regroup, TokenOrder) else regroup
+    if obstacle:  # the planner sees none in a window that hides nothing, but a plan keeps no order
+        regroups = False
 
     makes_plan = return_plan and plan is None
     pattern = sparse.Sparsity(
         regroup=regroups,
         query_order=None if order is None else order._queries,
         key_order=None if order is None else order._keys,
-        exact_queries=_checked_ends("exact_queries", exact_queries, q.shape[2]),
-        exact_keys=_checked_ends("exact_keys", exact_keys, k.shape[2]),
+        exact_queries=checked_ends("exact_queries", exact_queries, q.shape[2]),
+        exact_keys=checked_ends("exact_keys", exact_keys, k.shape[2]),
         with_density=return_density,
         with_order=order is None and (return_order or (makes_plan and not obstacle)),
         with_ranking=makes_plan,
@@ -223,7 +226,7 @@ def _checked_order(regroup: Any, q: Tensor, k: Tensor) -> TokenOrder | None:
     return regroup
 
 
-def _checked_ends(name: str, ranges: Any, length: int) -> list[int]:
+def checked_ends(name: str, ranges: Any, length: int) -> list[int]:
     if ranges is None:
         return []
     if not isinstance(ranges, (tuple, list)) or not all(_is_range(each) for each in ranges):

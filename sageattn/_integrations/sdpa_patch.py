@@ -4,6 +4,7 @@ import functools
 import inspect
 import math
 import threading
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -208,6 +209,8 @@ def patch_sdpa(*, precision: str | None = None, sparse: bool | float | None = No
     """
     if precision is not None:
         checks.choice("precision", precision, PRECISIONS)
+    if precision == "exact" and sparse:
+        warnings.warn("sageattn's `sparse` has no effect with precision='exact'", stacklevel=2)
     if "torch.distributed" in str(getattr(F.scaled_dot_product_attention, "__module__", "")):
         raise RuntimeError(
             "the patch would replace torch's context parallel attention, and each rank would "

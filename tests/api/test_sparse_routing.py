@@ -211,3 +211,15 @@ def test_a_bad_patch_changes_nothing(sparse, error):
     with pytest.raises(error, match="sparse must be"):
         patch_sdpa(sparse=sparse)
     assert F.scaled_dot_product_attention is before
+
+
+def test_a_plan_under_a_window_that_hides_nothing_has_the_order_of_its_call(calls):
+    x, window = half(8192), {"window_size": (8192, 8192)}
+    plan = sparse_sageattn(x, x, x, topk=0.25, return_plan=True, **window)[1]
+    sparse_sageattn(x, x, x, plan=plan, **window)
+    assert ran(calls) == ["selected"] * 2 and calls[0].key_order is calls[1].key_order is None
+
+
+def test_the_patch_warns_that_exact_calls_cannot_be_sparse():
+    with pytest.warns(UserWarning, match="`sparse` has no effect"):
+        patch_sdpa(precision="exact", sparse=True).restore()
