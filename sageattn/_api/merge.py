@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core import checks, shapes, tracing
+from .._core import aliasing, checks, shapes, tracing
 from .._core.types import Parts
 from .._ops import merge
 
@@ -43,9 +43,11 @@ def merge_attention_states(
     if outputs is not None:
         _check_outputs(outputs, lses, tensor_layout)
     out, lse = None if outputs is None else outputs[0], lses[0]
-    if inplace and (_is_expanded(lse) or (out is not None and _is_expanded(out))):
-        raise ValueError("inplace=True cannot write to an expanded tensor; clone it first")
     if not tracing.is_traced(lse):  # the op checks when it runs, which spares a graph the guard
+        if inplace and any(x is not None and aliasing.overlaps_itself(x) for x in (out, lse)):
+            raise ValueError(
+                "inplace=True cannot write to an expanded or overlapping tensor; clone it first"
+            )
         merge.check_rows(lse.numel() // (2 if second_half else 1), lse.device)
 
     if second_half:
@@ -101,7 +103,3 @@ def _check_like(name: str, x: Tensor, shape: tuple[int, ...], lse: Tensor) -> No
             f"beside a log-sum-exp of {tuple(lse.shape)}, {name} must be {shape} on {lse.device}; "
             f"got {tuple(x.shape)} on {x.device}"
         )
-
-
-def _is_expanded(x: Tensor) -> bool:
-    return any(size > 1 and stride == 0 for size, stride in zip(x.shape, x.stride(), strict=True))

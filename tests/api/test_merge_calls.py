@@ -28,6 +28,13 @@ OUT, LSE = torch.zeros(2, 3, 4, 8), torch.zeros(2, 3, 4)
         (None, [LSE, LSE], {"second_half": True}, ValueError, r"must be \(2, 3, 2\)"),
         (None, [LSE[..., :3], LSE[..., :1]], {"second_half": True}, ValueError, "even"),
         (None, [LSE[:1].expand_as(LSE), LSE], {"inplace": True}, ValueError, "expanded"),
+        (
+            None,
+            [LSE.as_strided(LSE.shape, (12, 2, 1)), LSE],
+            {"inplace": True},
+            ValueError,
+            "overl",
+        ),
         (None, [LSE], {"inplace": 1}, TypeError, "True or False"),
         ([OUT.clone().requires_grad_()], [LSE], {}, NotImplementedError, "forward only"),
     ],
