@@ -222,10 +222,7 @@ class QuantizedKVCache:
 
 def _check_sizes(**sizes: int) -> None:
     for name, size in sizes.items():
-        if not checks.is_integer(size):
-            raise TypeError(f"{name} must be an integer; got a {type(size).__name__}")
-        if size < (least := int(name != "sinks")):
-            raise ValueError(f"{name} must be at least {least}; got {size}")
+        checks.at_least(int(name != "sinks"), name, size)
     if sizes["sinks"] >= sizes["capacity"]:
         raise ValueError(f"sinks must be fewer than the capacity; got {sizes}")
     if sizes["head_dim"] > MAX_HEAD_DIM:

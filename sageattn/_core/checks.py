@@ -243,3 +243,11 @@ def _broken_rule(q: Shape, k: Shape, v: Shape) -> str | None:
         if each != heads and each != 1 and not divides:
             return "q's heads must be a multiple of k's and of v's"
     return None
+
+
+def at_least(least: int, name: str, value: Any) -> int:
+    if not is_integer(value):
+        raise TypeError(f"{name} must be an integer; got {value!r}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}; got {value}")
+    return int(value)

@@ -1,1 +1,1 @@
-"""Serving other programs: the patch of torch's SDPA, and the compatibility packages."""
+"""Serving other programs: `enable`, its schedule and report, the patch, and the small wheels."""

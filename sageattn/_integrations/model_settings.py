@@ -56,8 +56,8 @@ class ModelSettings(NamedTuple):
             _checked_steps(sparse_steps),
             _checked_layers("dense_layers", dense_layers),
             _checked_layers("exact_layers", exact_layers),
-            _at_least(1, "plan_steps", plan_steps),
-            _at_least(1, "min_tokens", min_tokens),
+            checks.at_least(1, "plan_steps", plan_steps),
+            checks.at_least(1, "min_tokens", min_tokens),
         )
 
     @property
@@ -108,12 +108,4 @@ def _checked_steps(steps: Any) -> tuple[float, float]:
 def _checked_layers(name: str, layers: object) -> frozenset[int]:
     if not isinstance(layers, Iterable) or isinstance(layers, str):
         raise TypeError(f"{name} must be a list of layers' numbers; got {layers!r}")
-    return frozenset(_at_least(0, f"each of {name}", each) for each in layers)
-
-
-def _at_least(least: int, name: str, value: Any) -> int:
-    if not checks.is_integer(value):
-        raise TypeError(f"{name} must be an integer; got {value!r}")
-    if value < least:
-        raise ValueError(f"{name} must be at least {least}; got {value}")
-    return int(value)
+    return frozenset(checks.at_least(0, f"each of {name}", each) for each in layers)

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._api.sparse import SparsePlan, sparse_sageattn
+from .._api.sparse import SparsePlan, checked_ends, sparse_sageattn
 from .._api.two_calls import attend, quantize
 from .._core import checks, masks
-from .._core.types import NO_WINDOW, Options, Plan
-from .._ops import attention, into, recording
+from .._core.types import MAX_COUNT, NO_WINDOW, Options, Plan, SparseCall
+from .._ops import attention, dispatch, into, recording
 from .._ops.recording import Measurement, Place
 from .model_settings import ModelSettings
 from .prompt_tokens import PromptTokens
@@ -32,6 +32,11 @@ class _Call:
     def measured(self) -> Measurement:
         q, k, v = self.inputs
         return Measurement.of(self.plan, q, k, v, self.mask, self.options)
+
+    def sparse_plan(self) -> Plan:
+        """A recipe that loses to SDPA when dense may win with the blocks that it leaves out."""
+        q, k, v = self.inputs
+        return dispatch.regular_route(q, k, v, self.mask, self.options, SparseCall()).plan
 
     def keywords(self) -> dict[str, Any]:
         return {
@@ -89,6 +94,7 @@ class Schedule:
         """
         if not (checks.is_integer(step) and checks.is_integer(steps) and 0 <= step < steps):
             raise ValueError(f"begin needs integers with 0 <= step < steps; got {step}, {steps}")
+        shards = checks.at_least(1, "shards", shards)
         if steps != self._steps or step < (self._step or 0):
             self.reset()
             self._steps = steps
@@ -132,14 +138,15 @@ class Schedule:
         is_long = self._is_long(*call.inputs[:2])
         why_dense = self._why_dense(layer, is_long)
         wants_sparse = self.settings.sparse and not why_dense and not why_exact
-        if wants_sparse and not call.plan.qk_dtype:
-            warn_of(f"only quantized calls can be sparse, and {call.plan.reason}")
+        sparse_plan = call.sparse_plan() if wants_sparse else None
+        if sparse_plan and not sparse_plan.qk_dtype:
+            warn_of(f"only quantized calls can be sparse, and {sparse_plan.reason}")
 
         reason = why_dense if call.plan.qk_dtype else why_exact
         with recording.at(Place(self._step, layer, reason)):
-            if wants_sparse and call.plan.qk_dtype:
+            if sparse_plan and sparse_plan.qk_dtype:
                 with contextlib.suppress(torch.OutOfMemoryError):  # a dense call needs less
-                    return self._sparsely(replace(call), layer, exact_tokens)
+                    return self._sparsely(replace(call, plan=sparse_plan), layer, exact_tokens)
             if fallback and call.plan.backend == "sdpa":
                 with call.measured():
                     return fallback(*call.inputs)
@@ -189,6 +196,7 @@ class Schedule:
 
     def _sparsely(self, call: _Call, layer: int | None, known: Sequence[tuple[int, int]]) -> Any:
         (q, k, v), mask = call.inputs, call.mask
+        checked_ends("exact_tokens", known, MAX_COUNT)  # a pass may have calls of several lengths
         exact_queries, exact_keys = (self._prompts.ranges(x.shape[2], known) for x in (q, k))
         has_rows = mask is not None and masks.has_rows(mask.shape, mask.stride())
         # All that a plan depends on, but for the values of q, k and v.

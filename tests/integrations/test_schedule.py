@@ -9,12 +9,16 @@ import torch
 
 import sageattn
 from sageattn import Report, Schedule
+from sageattn._backends import trial
+from sageattn._backends.native import library
+from sageattn._core.types import SDPA
 from sageattn._integrations import schedule as module
 from support.bounds import RELATIVE_L1
 from support.cases import assert_same_bits, gaussian, random_mask, relative_l1
 from support.oracle import exact_output
 from support.schedules import kind_of, self_attention, sparse_calls
 from support.sparse_cases import clustered
+from support.trials import timing
 
 TOKENS = 512
 pytestmark = pytest.mark.usefixtures("auto_quantizes")
@@ -206,6 +210,26 @@ def test_the_variables_are_the_defaults(device, monkeypatch):
 def test_sparsity_without_effect_warns(settings, steps, message):
     with pytest.warns(UserWarning, match=message):
         denoise(schedule_of(**settings), "cpu", steps)
+
+
+def test_sparse_calls_run_where_only_skipping_beats_sdpa(monkeypatch):
+    real = library.hardware_of(torch.device("cpu"))
+    untimed = real._replace(target=real.target._replace(cost_model=None), multiprocessors=1)
+    monkeypatch.setattr(library, "hardware_of", lambda _: untimed)
+    monkeypatch.setattr(trial, "timings", lambda *_: {SDPA: timing(1), "accurate": timing(1.2)})
+    schedule = schedule_of(precision=None, dense_layers=[0])
+    with Report() as report:
+        for layer in range(2):
+            schedule.attention(inputs_on("cpu", 4096), layer)
+    assert [x.path for x in report.calls] == ["SDPA", "sparse accurate on reference"]
+
+
+@pytest.mark.parametrize("tokens", [[(50, 10)], [(-20, -1)]])
+def test_bad_exact_tokens_and_shards(tokens):
+    with pytest.raises(ValueError, match="exact_tokens needs 0 <= start <= stop"):
+        schedule_of().attention(inputs_on("cpu"), 0, exact_tokens=tokens)
+    with pytest.raises(ValueError, match="shards must be at least 1"):
+        schedule_of().begin(0, 1, shards=0)
 
 
 def test_sparsity_in_float32_warns_and_otherwise_nothing_does():
