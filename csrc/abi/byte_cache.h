@@ -6,11 +6,13 @@ namespace sageattn {
 
 constexpr int kCacheThreads = 256, kMaxStoredDim = 256;
 constexpr int kShareChannels = 16;  // of a row, that one lane holds
+constexpr int kWideningTurns = 8;   // the rows that one lane widens
 
 // The cache's own limits. Those on a row's and a head's noise are the guard's.
 constexpr float kMostKeyNoise = 1;  // of any one score, in decoding
 // Of an output row, from the rounding of K and from that of V.
 constexpr float kMostKeyError = 0.08f, kMostValueError = 0.03f;
+constexpr float kNormOfZeros = 0x1p-90f;  // more than a row of zeros seems to have, by its scale
 
 // A Gaussian row's integers have about this root mean square. Those of V never have a larger mean
 // magnitude, so that a value's scale tells its norm.
@@ -61,8 +63,8 @@ struct CacheMask {
   int32_t columns;
 };
 
-// Decoding leaves a rotated row, and after it these means under the row's weights. The last is of a
-// value's scale, times the sum of its score and that scale in log2 units.
+// Decoding leaves a rotated row, and after it these means under the row's weights. The last is that
+// of s * (score + log2 s), where s is a value's scale and the score is in log2 units.
 enum Tally { kScoreVariance, kValueScale, kValueLog, kTallies };
 
 struct ByteDecodeParams : DecodeParams {

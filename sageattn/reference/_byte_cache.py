@@ -4,6 +4,7 @@ Tensors are 4-D and HND. Wherever keys are laid side by side, the last is each s
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +22,7 @@ from ._operands import query_chunks
 
 # As in csrc/abi/byte_cache.h.
 _MOST_KEY_NOISE, _MOST_KEY_ERROR, _MOST_VALUE_ERROR = 1, 0.08, 0.03
+_NORM_OF_ZEROS = 2**-90
 
 
 def edit(
@@ -88,9 +90,11 @@ def vouch(
     mean_variance, _, value_scale, narrow = findings[..., None]
     variance = _variances(cache, q, findings[1], options)
     is_noisy = (variance > MOST_ROW_NOISE**2) | (mean_variance > MOST_NOISE**2)
-    if_flat = value_scale / _seen(cache, q, options, counts).sqrt()
+    seen = _seen(cache, q, options, counts)
+    if_flat = value_scale / seen.clamp_min(1).sqrt()
     norm = torch.maximum(if_flat * _byte_rows.value_norm(cache.rows.shape[4]), narrow)
-    _spoil(cache, result, is_noisy, variance, norm, verdict)
+    may_see_no_key = (seen <= 0) | (counts is not None)
+    _spoil(cache, result, _Noise(is_noisy, variance, norm, may_see_no_key), verdict)
 
 
 def decode(
@@ -132,7 +136,8 @@ def decode(
     out = memory_order.empty_output(q, q.shape[3])
     _store(out, _byte_rows.rotated_back(sums, 1, q.shape[3]))
     norm = root * _byte_rows.value_norm(width)
-    _spoil(cache, (out, lse), is_noisy & ~lse.isnan(), variance, norm, verdict)
+    noise = _Noise(is_noisy & ~lse.isnan(), variance, norm, lse.isneginf())
+    _spoil(cache, (out, lse), noise, verdict)
     return out, lse
 
 
@@ -141,22 +146,26 @@ def _store(out: Tensor, x: Tensor) -> None:
     out.copy_(x.clamp(-largest, largest))
 
 
-def _spoil(
-    cache: ByteCache,
-    result: Result,
-    is_noisy: Tensor,
-    variance: Tensor,
-    value_norm: Tensor,
-    verdict: Verdict,
-) -> None:
-    """Rows that fail become NaN. `value_norm` is what a row's would be if no values cancelled."""
+class _Noise(NamedTuple):
+    """Of each row."""
+
+    fails_scores: Tensor
+    variance: Tensor  # of its scores
+    value_norm: Tensor  # what its output's would be if no values cancelled
+    may_see_no_key: Tensor
+
+
+def _spoil(cache: ByteCache, result: Result, noise: _Noise, verdict: Verdict) -> None:
+    """Rows that fail become NaN."""
     (out, lse), (unserved, least_length, most_length) = result, verdict
     of_values = _byte_rows.STEP_ERROR / _byte_rows.VALUE_STEPS / _MOST_VALUE_ERROR
-    least_norm = value_norm * (variance / _MOST_KEY_ERROR**2 + of_values**2).sqrt()
-    share = (out / least_norm[..., None]).norm(dim=3)  # 0 if the row saw no key
+    least_norm = noise.value_norm * (noise.variance / _MOST_KEY_ERROR**2 + of_values**2).sqrt()
+    share = (out / least_norm[..., None]).norm(dim=3)
+    may_be_zero = noise.may_see_no_key | (noise.value_norm < _NORM_OF_ZEROS)
+    cancels = (share < 1) & ~((share == 0) & may_be_zero)
     lengths, has_refused = cache.occupancy[:, LENGTH], cache.occupancy[:, HAS_REFUSED].bool()
     is_unfit = has_refused | (lengths < least_length) | (lengths > most_length)
-    fails = is_noisy | ((share > 0) & (share < 1)) | is_unfit[:, None, None]
+    fails = noise.fails_scores | cancels | is_unfit[:, None, None]
     out.masked_fill_(fails[..., None], math.nan)
     if lse is not None:
         lse.masked_fill_(fails, math.nan)
@@ -171,12 +180,12 @@ def _variances(cache: ByteCache, q: Tensor, key_scale: Tensor, options: Options)
 
 
 def _seen(cache: ByteCache, q: Tensor, options: Options, counts: Tensor | None) -> Tensor:
-    """How many keys each query sees at most, and at least 1."""
+    """How many keys each query sees at most."""
     (left, right), lengths = options.window, cache.occupancy[:, LENGTH, None, None].long()
     diagonal = lengths + torch.arange(-q.shape[2], 0, device=q.device)
     first = (diagonal - left).clamp_min(0) if left >= 0 else 0
     in_band = (torch.minimum(diagonal + right + 1, lengths) if right >= 0 else lengths) - first
-    return (in_band if counts is None else torch.minimum(in_band, counts)).clamp_min(1)
+    return in_band if counts is None else torch.minimum(in_band, counts)
 
 
 def _longest(cache: ByteCache) -> int:

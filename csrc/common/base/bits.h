@@ -28,6 +28,12 @@ DEVICE uint32_t pack_without_low_bytes(uint32_t a, uint32_t b) {
   return select_bytes(a, b, 0x6521);
 }
 
+// Fixed pseudo-random bits for each channel. `channel_hashes` in the reference gives the same.
+DEVICE uint32_t channel_hash(int channel) {
+  const uint32_t mixed = (channel + 1) * 0x9E3779B1u;
+  return (mixed ^ mixed >> 15) * 0x2C1B3C6Du;
+}
+
 DEVICE float bfloat16_to_float(uint16_t bits) { return as_float(uint32_t(bits) << 16); }
 DEVICE float floor_power_of_two(float x) { return as_float(as_bits(x) & 0x7f800000); }
 

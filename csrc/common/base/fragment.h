@@ -3,6 +3,7 @@
 #pragma once
 #include "abi/tiles.h"
 #include "common/base/bits.h"
+#include "common/base/reduce.h"
 #include "layout.h"
 
 namespace sageattn {
@@ -59,11 +60,7 @@ DEVICE T across_row(T x, Combine combine) {
   }
   return x;
 }
-DEVICE float row_sum(float x) {
-  return across_row(x, [](float a, float b) { return a + b; });
-}
-DEVICE float row_maximum(float x) {
-  return across_row(x, [](float a, float b) { return maximum(a, b); });
-}
+DEVICE float row_sum(float x) { return across_row(x, Add()); }
+DEVICE float row_maximum(float x) { return across_row(x, Maximum()); }
 
 }  // namespace sageattn

@@ -16,6 +16,9 @@ struct Maximum {
     return maximum(a, b);
   }
 };
+struct MaximumOrNan {
+  DEVICE float operator()(float a, float b) const { return maximum_or_nan(a, b); }
+};
 
 // Over the lanes whose indices differ only in the bits from kFirstBit up to kEndBit.
 template <int kFirstBit = 1, int kEndBit = kWarpLanes, class T, class Combine>

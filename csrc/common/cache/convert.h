@@ -50,31 +50,41 @@ class Narrower {
   }
 };
 
-// Rows before a sample's first key become zeros.
+// A thread block fills kWideningTurns times its rows of either k or v, so that each lane works out
+// its gains and signs only once. Rows before a sample's first key become zeros.
 class Widener {
  public:
   static DEVICE void run(const CacheParams& params) {
     const ByteCache& cache = params.cache;
-    const OwnRow own(cache, cache.heads, params.k.rows);
-    const Slots slots(cache, own.batch, own.head);
-    const int key = slots.occupancy.length - (params.k.rows - own.row);
+    const OwnRow own(cache, 2 * cache.heads, params.k.rows, kWideningTurns);
+    const int side = own.head % 2, head = own.head / 2;
+    const Tensor tensor = side ? params.v : params.k;
+    const Rows rows(tensor, own.batch, head, {0, tensor.rows});
+    const Slots slots(cache, own.batch, head);
+    const int step = held(cache.block_rows());
+    const int end = held(minimum(own.row + kWideningTurns * step, tensor.rows));
     RowShare share(cache);
+    share.hold_hashes();
 
-    Chunk keys = {}, values = {};
-    uint32_t scales = 0;
-    if (key >= 0 && own.row < params.k.rows && share.holds_channels()) {
+    Chunk bytes;
+    uint32_t scales;
+    const auto start_loading = [&](int row) {
+      const int key = slots.occupancy.length - (tensor.rows - row);
+      bytes = {}, scales = 0;
+      if (key < 0 || row >= end || !share.holds_channels()) return;
       const uint32_t slot = slots.of(key);
-      keys = *reinterpret_cast<const Chunk*>(slots.bytes(0, slot, share.first_byte()));
-      values = *reinterpret_cast<const Chunk*>(slots.bytes(1, slot, share.first_byte()));
+      bytes = *reinterpret_cast<const Chunk*>(slots.bytes(side, slot, share.first_byte()));
       scales = slots.scales(slot);
-    }
-    NO_UNROLL for (int side = 0; side < 2; ++side, keys = values, scales >>= 16) {
-      const Tensor tensor = side ? params.v : params.k;
+    };
+    start_loading(own.row);
+    NO_UNROLL for (int row = own.row; any_lane(row < end); row += step) {
       UNROLL for (int i = 0; i < kShareChannels; ++i) {
-        share.x[i] = stored_integer(keys.pair[i / 4], i % 4);
+        share.x[i] = stored_integer(bytes.pair[i / 4], i % 4);
       }
-      share.rotate_back(bfloat16_to_float(scales));
-      share.store(tensor, {tensor, own.batch, own.head, {0, tensor.rows}}, own.row);
+      const float scale = bfloat16_to_float(scales >> 16 * side);
+      start_loading(row + step);
+      share.rotate_back(scale);
+      share.store(tensor, rows, row);
     }
   }
 };

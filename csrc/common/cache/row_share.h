@@ -25,12 +25,14 @@ DEVICE float value_norm(const ByteCache& cache, float scale) {
   return scale * (rounding_error(cache) * square_root(cache.width) * (kValueSteps / kStepError));
 }
 
-// The row of a [batch, head, row] tensor that a thread works on. It may lie past the last.
+// The row of a [batch, head, row] tensor that a thread works on, in the first of its block's turns.
+// It may lie past the last.
 struct OwnRow {
-  DEVICE OwnRow(const ByteCache& cache, uint32_t heads, int rows) {
-    const uint32_t blocks = ceil_div(rows, cache.block_rows()), index = block_index() / blocks;
+  DEVICE OwnRow(const ByteCache& cache, uint32_t heads, int rows, int turns = 1) {
+    const int block_rows = turns * cache.block_rows();
+    const uint32_t blocks = ceil_div(rows, block_rows), index = block_index() / blocks;
     batch = index / heads, head = index % heads;
-    row = block_index() % blocks * cache.block_rows() + thread_index() / cache.row_lanes;
+    row = block_index() % blocks * block_rows + thread_index() / cache.row_lanes;
   }
   int batch, head, row;
 };
@@ -40,7 +42,11 @@ struct OwnRow {
 class RowShare {
  public:
   DEVICE explicit RowShare(const ByteCache& cache)
-      : cache_(cache), lane_(thread_index() & (cache.row_lanes - 1)) {}
+      : cache_(cache), lane_(thread_index() & (cache.row_lanes - 1)) {
+    UNROLL for (int i = 0; i < kShareChannels; ++i) hashes_[i] = channel_hash(first_byte() + i);
+  }
+  // For a loop over rows, whose every turn would work them out again.
+  DEVICE void hold_hashes() { UNROLL for (uint32_t& each : hashes_) each = held(each); }
 
   DEVICE int first_byte() const { return lane_ * kShareChannels; }
   DEVICE bool holds_channels() const { return first_byte() < cache_.width; }
@@ -73,11 +79,10 @@ class RowShare {
     multiply_by_hadamard();
     UNROLL for (int i = 0; i < kShareChannels; ++i) x[i] *= with_sign(i, scale);
   }
-  DEVICE float gain(int i) const { return as_float(as_bits(1.0f) | hash(i) >> 12); }
+  DEVICE float gain(int i) const { return as_float(as_bits(1.0f) | hashes_[i] >> 12); }
 
   DEVICE float peak() const {  // NaN if the row has one
-    const auto larger = [](float a, float b) { return maximum_or_nan(a, b); };
-    return over_row([](float each) { return absolute(each); }, larger);
+    return over_row([](float each) { return absolute(each); }, MaximumOrNan());
   }
   DEVICE float size() const {
     return over_row([](float each) { return absolute(each); }, Add());
@@ -91,11 +96,9 @@ class RowShare {
  private:
   DEVICE int channel_of(int half) const { return lane_ * kChunkChannels + half * cache_.width / 2; }
 
-  DEVICE uint32_t hash(int i) const {
-    const uint32_t mixed = (first_byte() + i + 1) * 0x9E3779B1u;
-    return (mixed ^ mixed >> 15) * 0x2C1B3C6Du;
+  DEVICE float with_sign(int i, float y) const {
+    return as_float(as_bits(y) ^ hashes_[i] & 1u << 31);
   }
-  DEVICE float with_sign(int i, float y) const { return as_float(as_bits(y) ^ hash(i) & 1u << 31); }
 
   // Butterflies go from the lowest bit of a stored channel's number to the highest.
   DEVICE void multiply_by_hadamard() {
@@ -131,6 +134,7 @@ class RowShare {
 
   const ByteCache& cache_;
   int lane_;
+  uint32_t hashes_[kShareChannels];
 };
 
 }  // namespace sageattn

@@ -132,10 +132,11 @@ class Voucher {
     const float least_norm =
         noise.value_norm *
         square_root(noise.variance * (1 / (kMostKeyError * kMostKeyError)) + kOfValues * kOfValues);
-    const float squares = share.squares(reciprocal(least_norm));  // 0 if the row saw no key
+    const float squares = share.squares(reciprocal(least_norm));
+    const bool may_be_zero = noise.may_see_no_key || noise.value_norm < kNormOfZeros;
     const bool is_unserved = occupancy.has_refused || occupancy.length < params.least_length ||
                              occupancy.length > params.most_length || noise.fails_scores ||
-                             (squares > 0 && squares < 1);
+                             (squares < 1 && !(squares == 0 && may_be_zero));
 
     if (is_unserved) fill(share.x, nan_if_infinite(minus_infinity()));
     if (is_unserved || params.decoded) {
@@ -153,6 +154,7 @@ class Voucher {
     // The norm that the output would have if its values were unrelated. The errors add up like that
     // even where the values cancel.
     float value_norm;
+    bool may_see_no_key;
   };
 
   // These two leave the output in `share`.
@@ -169,7 +171,8 @@ class Voucher {
     const float mean_log = tallies[kValueLog] / sum - lse * kLog2E;
     const float variance = tallies[kScoreVariance];
     return {!(variance <= kMostNoise * kMostNoise) && lse == lse, variance,
-            value_norm(params.cache, power_of_two((binary_logarithm(sum) + mean_log) / 2))};
+            value_norm(params.cache, power_of_two((binary_logarithm(sum) + mean_log) / 2)),
+            lse == minus_infinity()};
   }
 
   // It does not know the weights, and takes them for equal unless V varies in few channels.
@@ -190,7 +193,7 @@ class Voucher {
     share.load({params.out, own.batch, own.head, {0, params.q.rows}}, own.row);
     return {variance > kMostRowNoise * kMostRowNoise ||
                 found(kMeanScoreVariance) > kMostNoise * kMostNoise,
-            variance, maximum(if_flat, found(kNarrowValueNorm))};
+            variance, maximum(if_flat, found(kNarrowValueNorm)), params.counts || in_band <= 0};
   }
 };
 

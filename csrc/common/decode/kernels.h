@@ -31,7 +31,7 @@ SAGEATTN_ENTRY(mend_rows, MendParams, kMendWarps* kWarpLanes, 6, RowMender)
 
 SAGEATTN_ENTRY(edit, CacheParams, kCacheThreads, 1, Editor)
 SAGEATTN_ENTRY(narrow, CacheParams, kCacheThreads, 4, Narrower)
-SAGEATTN_ENTRY(widen, CacheParams, kCacheThreads, 4, Widener)
+SAGEATTN_ENTRY(widen, CacheParams, kCacheThreads, 3, Widener)
 SAGEATTN_ENTRY(survey, VouchParams, kCacheThreads, 1, Surveyor)
 SAGEATTN_ENTRY(vouch, VouchParams, kCacheThreads, 4, Voucher)
 

@@ -12,8 +12,8 @@ void launch(int gpu_index, int target, Kernel DecodeKernels::* kernel, int block
   if (blocks > 0) gpu.launch(decode_kernels_for(gpu, target).*kernel, blocks, params);
 }
 
-int row_blocks(const ByteCache& cache, int heads, const Tensor& tensor) {
-  return cache.batch * heads * ceil_div(tensor.rows, cache.block_rows());
+int row_blocks(const ByteCache& cache, int heads, const Tensor& tensor, int turns = 1) {
+  return cache.batch * heads * ceil_div(tensor.rows, turns * cache.block_rows());
 }
 
 }  // namespace
@@ -26,7 +26,7 @@ void launch_edit(int gpu_index, int target, const CacheParams& params) {
 }
 
 void launch_widening(int gpu_index, int target, const CacheParams& params) {
-  const int blocks = row_blocks(params.cache, params.cache.heads, params.k);
+  const int blocks = row_blocks(params.cache, 2 * params.cache.heads, params.k, kWideningTurns);
   launch(gpu_index, target, &DecodeKernels::widen, blocks, &params);
 }
 
