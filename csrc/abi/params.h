@@ -139,9 +139,9 @@ struct Params {
   void* slabs;       // [batch, head, 16 queries] if Q is quantized ahead, or null
 
   int32_t batch, query_heads, kv_heads;
-  int32_t key_tiles;        // of one head of `k`; at least one, even with no keys
-  int32_t scan_parts;       // thread blocks that share the scan of one head's K, or V
-  int32_t heads_per_round;  // heads whose query blocks are scheduled together
+  int32_t key_tiles;          // of one head of `k`; at least one, even with no keys
+  int32_t scan_parts;         // thread blocks that share the scan of one head's K, or V
+  int32_t interleaved_heads;  // whose query blocks take turns in the order of work items
   int32_t has_int8_values;
   int32_t follows_packing;  // the same call launched the pack kernel
   int32_t packs_pools;      // k and v are the pools of the keys that the statistics describe

@@ -9,7 +9,7 @@ namespace sageattn {
 constexpr int kAllSharedBytes = -1;  // as many as the GPU gives one thread block
 
 // With few keys, much of an item is the work around its loop, which three consumers hide best.
-constexpr int kFewKeys = 1024, kFewKeysQueries = 192;
+constexpr int kFewKeysQueries = 192;
 
 // A work item of the Hopper loop has 64 queries for each consumer. Something must run on the tensor
 // cores while a consumer exponentiates: its own last product, which takes the registers of a whole

@@ -172,12 +172,6 @@ DEVICE float maximum_or_nan(float a, float b) { return __builtin_elementwise_max
 DEVICE float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 DEVICE float absolute(float x) { return __builtin_fabsf(x); }
 DEVICE float round_down(float x) { return __builtin_floorf(x); }
-// Saturates, and makes 0 of a NaN. A cast would leave both undefined.
-DEVICE int nearest_integer(float x) {
-  int nearest;
-  asm("v_cvt_i32_f32 %0, %1" : "=v"(nearest) : "v"(__builtin_rintf(x)));
-  return nearest;
-}
 DEVICE float saturate(float x) { return minimum(maximum(x, 0.0f), 1.0f); }  // to [0, 1]
 DEVICE bool is_finite(float x) { return __builtin_isfinite(x); }
 

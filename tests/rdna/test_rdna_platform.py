@@ -18,7 +18,6 @@ EXPRESSIONS = {
     "pack_float16_in_range": "pack_float16_in_range(x, y)",
     "pack_bfloat16_in_range": "pack_bfloat16_in_range(x, y)",
     "multiply_add_float16x2": "multiply_add_float16x2(a, b, b)",
-    "nearest_integer": "nearest_integer(x)",
     "unchanged": "(sync_warp(), end_scheduling_window(), held(a))",
     "counted_in_block": "counted_in_block(a % 3)",
     "count_bits": "count_bits(a)",
@@ -171,9 +170,6 @@ def test_every_float16_widens_and_multiplies(target):
 def test_approximations_over_the_whole_range(target):
     x = every_value(torch.bfloat16).float()
     assert_same(evaluate(target, "reciprocal", x), 1 / x, rtol=2e-7, atol=2.0**-149)
-
-    nearest = x.double().round().nan_to_num(0).clamp(-(2**31), 2**31 - 1)
-    assert_same(evaluate(target, "nearest_integer", x, dtype=torch.int32), nearest)
 
     def flushed(values):
         return values.where(~(values.abs() < torch.finfo(torch.float32).smallest_normal), 0)

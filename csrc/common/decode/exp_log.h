@@ -1,5 +1,5 @@
 // exp and log from correctly rounded sums, products and quotients alone, so that every machine
-// gives the same bits. sageattn/_exp_log.py repeats them operation for operation.
+// gives the same bits. reference/_exp_log.py repeats them operation for operation.
 #pragma once
 #include "common/base/fragment.h"
 

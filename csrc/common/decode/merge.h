@@ -94,7 +94,7 @@ class Merger {
     NO_UNROLL for (int part = 0; part < others_; part += kWarpLanes) {
       max_ = maximum_or_nan(max_, lse_of_lane(part));
     }
-    max_ = across_warp(max_, [](float a, float b) { return maximum_or_nan(a, b); });
+    max_ = across_warp(max_, MaximumOrNan());
     total_ = weight_of(first);
     NO_UNROLL for (int part = 0; part < others_; part += kBatch) {
       const float weight = weight_of(lse_of_lane(part));

@@ -36,10 +36,7 @@ DEVICE float value_centre(const HeadStatistics<kDim>& statistics, int parts, int
 }
 
 // Fixed pseudo-random signs, so that no regular pattern of channels rotates into a single one.
-DEVICE float rotation_sign(int channel) {
-  const uint32_t mixed = (channel + 1) * 0x9E3779B1u;
-  return (mixed ^ mixed >> 15) * 0x2C1B3C6Du >> 31 ? -1 : 1;
-}
+DEVICE float rotation_sign(int channel) { return channel_hash(channel) >> 31 ? -1 : 1; }
 
 // Q is multiplied by this and K divided by it, which leaves K near 1 and both with one profile.
 // A channel that is small in K's sample but large in one key counts as large: amplified, that key

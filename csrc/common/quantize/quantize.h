@@ -29,8 +29,8 @@ using LanePattern = RunPattern<kLaneRows, kRowLanes * kChunkChannels>;
 
 // Where the i-th of a lane's chunks lies, counting through one row after another.
 template <int kDim>
-DEVICE Position lane_position(int first_row, int i) {
-  return {first_row + lane_row(i / kLaneChunks<kDim>), lane_channel(i % kLaneChunks<kDim>)};
+DEVICE Position lane_position(int i) {
+  return {lane_row(i / kLaneChunks<kDim>), lane_channel(i % kLaneChunks<kDim>)};
 }
 
 // The per-channel constants of a lane's channels. Loading them early hides their latency, but the
@@ -80,7 +80,7 @@ class RowSlices {
   // Writes the warp's rows as they came, but for the bits in `flip`.
   static DEVICE void store_raw(const Raw& raw, uint32_t flip, uint8_t* operand) {
     UNROLL for (int i = 0; i < kLaneRows * kChunks; ++i) {
-      const Position at = lane_position<kDim>(0, i);
+      const Position at = lane_position<kDim>(i);
       Chunk chunk = raw[i];
       UNROLL for (uint32_t& pair : chunk.pair) pair ^= flip;
       *reinterpret_cast<Chunk*>(operand + operand_offset(2 * kDim, at.row, 2 * at.channel)) = chunk;

@@ -185,7 +185,7 @@ class Statistics {
         sum[c] = multiply_add(term(is_finite(entry) ? entry : 0, c), 1.0f / kSampleRows, sum[c]);
       }
     }
-    reduce_rows(sum, result, [](float a, float b) { return a + b; });
+    reduce_rows(sum, result, Add());
   }
 
   static DEVICE void scan(const Rows& rows, const LiveKeys& live, int part, int parts,
@@ -204,7 +204,7 @@ class Statistics {
     }
     float held[kChunkChannels];
     rows.unpack({peak}, held);
-    reduce_rows(held, result, [](float a, float b) { return maximum_or_nan(a, b); });
+    reduce_rows(held, result, MaximumOrNan());
   }
 
   // Combines the threads that hold the same channels, in a fixed order.

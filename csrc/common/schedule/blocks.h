@@ -15,16 +15,16 @@ struct alignas(16) Work {
 template <int kQueries>
 DEVICE Work work_at(const Params& params, int item) {
   const uint32_t from_end = count_work(params, kQueries) - 1 - item;
-  const uint32_t round_items =
-      params.heads_per_round * count_blocks(params, params.q.rows, kQueries);
-  const uint32_t first_head = from_end / round_items * params.heads_per_round;
-  const uint32_t heads =
-      minimum(params.heads_per_round, tensor_batch(params) * params.query_heads - int(first_head));
-  const uint32_t in_round = from_end % round_items, index = first_head + in_round % heads;
+  const uint32_t run_items =
+      params.interleaved_heads * count_blocks(params, params.q.rows, kQueries);
+  const uint32_t first_head = from_end / run_items * params.interleaved_heads;
+  const uint32_t heads = minimum(params.interleaved_heads,
+                                 tensor_batch(params) * params.query_heads - int(first_head));
+  const uint32_t in_run = from_end % run_items, index = first_head + in_run % heads;
   const uint32_t query_heads = params.query_heads, group = query_heads / params.kv_heads;
   const uint32_t head = index % query_heads;
   const BlockStart start =
-      locate_block<kQueries>(params, &Sequence::queries, index / query_heads, in_round / heads);
+      locate_block<kQueries>(params, &Sequence::queries, index / query_heads, in_run / heads);
   return {start.batch, int(head), int(start.batch * params.kv_heads + head / group), start.row};
 }
 

@@ -45,7 +45,7 @@ class PeakFinder {
       }
     });
 
-    peak = across_warp(peak, [](float a, float b) { return maximum_or_nan(a, b); });
+    peak = across_warp(peak, MaximumOrNan());
     SHARED float of_warp[kQuantizerWarps];
     if (lane_index() == 0) of_warp[thread_index() / kWarpLanes] = peak;
     sync_block();

@@ -95,7 +95,7 @@ class Masker {
     UNROLL for (int n = 0; n < kColumns; ++n) {
       row_max = maximum_or_nan(row_max, same_bits<float>(scores[element(row, n)]));
     }
-    row_max = across_row(row_max, [](float a, float b) { return maximum_or_nan(a, b); });
+    row_max = across_row(row_max, MaximumOrNan());
     base = (row_max - peak) * kLog2E;
     return maximum(row_max, kLowestFloat);
   }

@@ -55,7 +55,7 @@ struct Steps {
       sums.rescale_if_needed();
       if (is_biased()) {
         // Float scores need the registers of PV(j-1), so only the other consumer can keep the
-        // tensor cores busy. The barrier keeps the two out of step.
+        // tensor cores busy. The second starts its PV only after the first has ended its next QK.
         leave_stage(), sums.add_product();
         prepare_biased_tile();
         if (any_lane(warp >= kGroupWarps && !info.block.has(Ring::kIsLast))) {

@@ -25,7 +25,7 @@ class Producer {
           !any_lane(is_idle(params, work)) &&
           !(kIsExact<Recipe> && has_nothing_to_redo<Ring::kQueries>(params, work));
       if (has_queries) {
-        if (params.k.rows <= kFewKeys && !params.slabs) prefetch_queries(params, work);
+        if (params.k.rows <= kShortItemKeys && !params.slabs) prefetch_queries(params, work);
         post({work, {params, work, Ring::kQueries}, partial}, ring, cursor, turn++);
       }
       await_earlier_kernels();  // for the tiles, and for the counter that claim() uses
@@ -35,6 +35,7 @@ class Producer {
   }
 
  private:
+  static constexpr int kShortItemKeys = 1024;
   using Cursor = typename Ring::Cursor;
   using Feed =
       std::conditional_t<kIsExact<Recipe>, HopperRowFeed<kDim, Ring>, HopperTileFeed<kDim, Ring>>;

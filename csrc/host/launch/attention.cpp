@@ -14,9 +14,9 @@
 namespace sageattn {
 namespace {
 
-// What a round of heads may occupy of L2. A causal kernel rereads all of it for each query block,
-// and the heads of a round read the same rows of a shared mask at about the same time.
-constexpr int64_t kRoundBytes = 16 << 20;
+// What interleaved heads may occupy of L2. A causal kernel rereads all of it for each query block,
+// and such heads read the same rows of a shared mask at about the same time.
+constexpr int64_t kInterleavedBytes = 16 << 20;
 
 void point_into(uint8_t* scratch, const ScratchLayout& layout, const Sizes& sizes, Params& params) {
   if (!params.items_claimed) point(params.items_claimed, scratch, 0);
@@ -44,9 +44,9 @@ void derive_scalars(const Format& format, const Sizes& sizes, double scale, Para
   const int64_t passes = std::max(ceil_div(sizes.mean_keys(), kSampleRows), 1);
   const int64_t each = ceil_div(passes, std::clamp<int64_t>(most_parts, 1, kMaxScanParts));
   params.scan_parts = ceil_div(passes, each);  // as few as end as soon
-  const int64_t heads_in_cache = kRoundBytes / (params.key_tiles * format.tile_bytes);
+  const int64_t heads_in_cache = kInterleavedBytes / (params.key_tiles * format.tile_bytes);
   const bool shares_biases = params.mask.peaks && params.mask.row_stride && sizes.mask_heads == 1;
-  params.heads_per_round =
+  params.interleaved_heads =
       std::clamp<int64_t>(params.is_causal || shares_biases ? heads_in_cache : 1, 1,
                           sizes.batch * sizes.kv_heads) *
       (sizes.heads / sizes.kv_heads);
@@ -106,7 +106,7 @@ void map_keys(const Gpu& gpu, MappedParams& params) {
   }
 }
 
-// A stage holds as many biases of each query as it has channels.
+// A bias for each score needs 128 entries for each query. At head dim 64 a stage has room for 64.
 void map_bias(const Gpu& gpu, const Format& format, int block_queries, MappedParams& params) {
   const Mask& mask = params.mask;
   if (mask.entry_bytes != 2 || (mask.row_stride && format.dim < kTileKeys)) return;
@@ -144,9 +144,7 @@ void redo_tripped_blocks(Gpu& gpu, Variant quantized, const Sizes& sizes, double
   params.guard.is_redoing = true, params.follows_packing = false;
   params.items_claimed += 1;
   params.selection = {}, params.split = {};
-  const bool is_banded =
-      params.is_causal || params.window_left < sizes.keys || params.window_right < sizes.queries;
-  if (params.mask.type == MaskType::kNone && !is_banded) params.key_order = nullptr;
+  if (params.mask.type == MaskType::kNone) params.key_order = nullptr;
   attend(gpu, kernels_for(gpu, variant, format).attend, format, format.block_queries, params);
 }
 
@@ -158,6 +156,9 @@ void launch_attention(int gpu_index, Variant variant, const Sizes& sizes, int ta
   require(!(tasks & kAttendFewKeys) ||
               (format.has_few_keys_kernel && params.mask.type <= MaskType::kBool),
           "no kernel for few keys");
+  const bool is_banded =
+      params.is_causal || params.window_left < sizes.keys || params.window_right < sizes.queries;
+  require(!(params.key_order && is_banded), "regrouped keys cannot have a band");
   const int block_queries = tasks & kAttendFewKeys ? kFewKeysQueries : format.block_queries;
   const ScratchLayout layout(format, sizes);
   point_into(scratch, layout, sizes, params);
@@ -183,7 +184,7 @@ void launch_attention(int gpu_index, Variant variant, const Sizes& sizes, int ta
   if (tasks & kAttend) attend(gpu, kernels.attend, format, block_queries, params);
   if (tasks & kAttendFewKeys) attend(gpu, kernels.attend_few_keys, format, block_queries, params);
   if (params.split.items) {
-    gpu.launch(kernels.merge, params.split.items * block_queries / kWarpRows, &params);
+    gpu.launch(kernels.merge_parts, params.split.items * block_queries / kWarpRows, &params);
   }
   if (params.guard.blocks) redo_tripped_blocks(gpu, variant, sizes, scale, params);
 }

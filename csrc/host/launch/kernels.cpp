@@ -42,7 +42,7 @@ Kernels load_kernels(Gpu& gpu, int target, const Format& format) {
   kernels.classify_mask = load("classify_mask");
   kernels.classify_blocks = load("classify_blocks");
   kernels.attend = load("attend_" + recipe, attend_bytes);
-  if (format.is_persistent) kernels.merge = load("merge_" + recipe);
+  if (format.is_persistent) kernels.merge_parts = load("merge_" + recipe);
   if (format.has_few_keys_kernel) {
     kernels.attend_few_keys = load("attend_" + recipe + "_few_keys", attend_bytes);
   }

@@ -8,7 +8,7 @@ namespace sageattn {
 // Of one variant and head dim.
 struct Kernels {
   Kernel find_sequences, clear, find_mask_peaks, classify_mask, classify_blocks;
-  Kernel attend, attend_few_keys, merge;
+  Kernel attend, attend_few_keys, merge_parts;
   // Of quantized recipes only.
   Kernel statistics, pack, queries;
   Kernel project, sketch, split, pool, score, scout, rank, probe, judge, choose;

@@ -46,7 +46,8 @@ void point(T*& pointer, uint8_t* scratch, int64_t offset) {
   pointer = static_cast<T*>(static_cast<void*>(scratch + offset));
 }
 
-// The counters come first. Only the last two parts have sizes that depend on the queries.
+// The counters come first. Unless a mask has rows, only the last two parts have sizes that depend
+// on the queries, so keys that are packed once serve any number of them.
 struct ScratchLayout : Parts {
   ScratchLayout(const Format& format, const Sizes& sizes);
   int64_t sequences, mask_peaks, mask_counts, mask_flags, mask_visible, mask_live;

@@ -8,7 +8,7 @@ namespace {
 constexpr int64_t kMostRegroupedRows = 1 << 24;  // a label holds a row and a byte
 constexpr int64_t kMostTiles = 1 << 23;          // of all heads, which a KeyBlock can count
 constexpr int64_t kRowsOfWarp = 512;             // a longer segment is split by several
-constexpr int64_t kRoundBytes = 128 << 20;       // of a round of heads, unless one takes more
+constexpr int64_t kSelectionBytes = 128 << 20;   // of a round of heads, unless one takes more
 
 // What the pool kernel has written, in the type of `like`.
 Tensor means(uint16_t* data, int64_t heads, int rows, int dim, const Tensor& like) {
@@ -130,7 +130,7 @@ SelectionLayout::SelectionLayout(const Format& format, const Sizes& sizes, int64
                 verdict_bytes = probes * sizeof(Verdict);
   const int64_t key_bytes = probes == kProbes ? sizes.keys * sizeof(uint32_t) : 0;
   const int64_t head_bytes = demand_bytes + key_bytes + probe_bytes + verdict_bytes;
-  round_heads = std::clamp<int64_t>(kRoundBytes / head_bytes, 1, heads);
+  round_heads = std::clamp<int64_t>(kSelectionBytes / head_bytes, 1, heads);
   const int64_t row_bytes = format.dim * sizeof(uint16_t);
   estimated = take(heads * query_blocks * tail_tiles * sizeof(uint32_t));
   suspects = take(heads * kSuspects * sizeof(uint32_t));

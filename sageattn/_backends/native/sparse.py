@@ -39,7 +39,7 @@ def launch_selected(
     """Output and log-sum-exp in the caller's order, and which blocks were computed.
 
     That is uint8 (batch, heads, query blocks, key blocks): 0 where hidden, 1 where estimated and 2
-    where computed. `mask` and the band apply to places, so with orders the mask is already ordered.
+    where computed. With orders there is no band, and `mask` is already in the order of the keys.
     """
     variant, mask = variant_of(plan, q.dtype), compact(mask, q.shape[2], k.shape[2], options)
     to_select = ops._selection_bytes(q, k, selection.probes, *variant)
