@@ -124,7 +124,7 @@ def _mask_for_any_queries(mask: Tensor, options: Options) -> Tensor:
                 f"got {tuple(mask.shape)}"
             )
         mask = mask[..., :1, :]
-    if mask.is_floating_point() and (options.is_causal or options.window != NO_WINDOW):
+    if mask.is_floating_point() and options.is_banded:
         raise ValueError(
             f"with q=None, an attn_mask that joins is_causal or a window must be bool; "
             f"got {mask.dtype}"

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .recipes import TILE
 from .tracing import is_traced
-from .types import NO_WINDOW, Options
+from .types import Options
 
 Share = float | Sequence[float] | Tensor | None
 BlockSize = tuple[int, int]  # queries and keys
@@ -63,8 +63,10 @@ class Selection(NamedTuple):
     diffuse_heads: Tensor | None = None  # bool (batch, KV heads): those that stay dense
 
 
-def regrouping_obstacle(lengths: BlockSize, has_mask_rows: bool, options: Options) -> str | None:
-    if options.is_causal or options.window != NO_WINDOW:
+def regrouping_obstacle(
+    lengths: tuple[int, int], has_mask_rows: bool, options: Options
+) -> str | None:
+    if options.is_banded:
         return "is_causal or a window"
     if has_mask_rows:
         return "a mask that differs between queries"

@@ -22,7 +22,7 @@ Parts = Tensor | Sequence[Tensor]  # partial results to merge; a tensor stacks t
 
 
 class Options(NamedTuple):
-    """All that a caller asks for besides tensors, checked."""
+    """What a caller asks for besides tensors, checked. Only the last two are ours to set."""
 
     is_causal: bool = False
     window: tuple[int, int] = NO_WINDOW  # keys before and after the diagonal; -1 is no limit
@@ -37,6 +37,10 @@ class Options(NamedTuple):
     lacks_memory: bool = False  # our kernels were tried, and their scratch could not be allocated
     # (batch, heads): that of the scores, if K was stored in 8 bits. The guard then allows less.
     stored_variance: Tensor | None = None
+
+    @property
+    def is_banded(self) -> bool:
+        return self.is_causal or self.window != NO_WINDOW
 
 
 def scale_of(q: Tensor, scale: float | None) -> float:
@@ -118,6 +122,10 @@ class Plan:
     def qk_dtype(self) -> str | None:
         """None where nothing is quantized."""
         return self.recipe.qk_dtype
+
+    @property
+    def is_native(self) -> bool:
+        return self.backend not in ("sdpa", "reference")
 
     def __str__(self) -> str:
         with_fp8 = " with fp8 QK" if self.qk_dtype == "fp8" else ""

@@ -48,8 +48,9 @@ def _run_in_any_memory(
         if route.sdpa_layout or route.options.precision != "auto":
             raise
     # Outside the handler, whose traceback holds all that the attempt allocated.
-    with contextlib.suppress(torch.OutOfMemoryError), recording.Measurement(route.plan, q.device):
-        return _run_by_heads(q, k, v, mask, route)
+    with contextlib.suppress(torch.OutOfMemoryError):
+        by_heads = replace(route.plan, is_sparse=False, key_split=None, round_heads=1)
+        return run(q, k, v, mask, route._replace(plan=by_heads))
     without_scratch = route.options._replace(lacks_memory=True)
     return run(q, k, v, mask, dispatch.regular_route(q, k, v, mask, without_scratch))
 
@@ -92,24 +93,6 @@ def run_reference(
         plan.recipe.name, q, k, v, mask, options, sample, watch.new_entry(q)
     )
     return torch.empty_like(q).copy_(out), lse if options.with_lse else None
-
-
-def _run_by_heads(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, route: Route) -> Result:
-    out, lse = memory_order.empty_results(q, route.options.with_lse)
-    mask = None if mask is None else mask.expand(*q.shape[:-1], k.shape[-2])
-    group, plan = q.shape[-3] // k.shape[-3], replace(route.plan, key_split=None, round_heads=None)
-    for head in range(k.shape[-3]):
-        heads = head * group, group
-        inputs = q.narrow(-3, *heads), k.narrow(-3, head, 1), v.narrow(-3, head, 1)
-        own_mask = None if mask is None else mask.narrow(-3, *heads)
-        own = route.options
-        if own.stored_variance is not None:
-            own = own._replace(stored_variance=own.stored_variance.narrow(1, *heads).contiguous())
-        part, part_lse = _run_route(*inputs, own_mask, route._replace(plan=plan, options=own))
-        out.narrow(-3, *heads).copy_(part)
-        if lse is not None and part_lse is not None:
-            lse.narrow(-2, *heads).copy_(part_lse)
-    return out, lse
 
 
 def _run_folded(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, route: Route) -> Result:
@@ -156,8 +139,7 @@ def _with_gradients(
 def _lse_with_gradients(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options
 ) -> Tensor:
-    is_causal, window, scale = options[:3]
-    exact = Options(is_causal, window, scale, True, "exact")
+    exact = Options(options.is_causal, options.window, options.scale, True, "exact")
     if mask is not None and tracing.has_gradient(mask):  # its gradient is the weights themselves
         return reference.run_recipe("exact", q, k, v, mask, exact)[1]
     lse: Tensor = _op(q.detach(), k.detach(), v.detach(), mask, exact)[1]
@@ -169,7 +151,7 @@ def _lse_with_gradients(
     with torch.autocast("cuda" if q.is_cuda else "cpu", enabled=False):
         mean_key = sdpa.run_with_gradients(wide_q.detach(), wide_k.detach(), wide_k, mask, exact)
     mean_score = (wide_q * mean_key).sum(-1)
-    return lse + (mean_score - mean_score.detach()) * scale_of(q, scale)
+    return lse + (mean_score - mean_score.detach()) * scale_of(q, options.scale)
 
 
 def _under_vmap(

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 from .._backends import byte_cache_check
 from .._backends.native import byte_cache as native
 from .._backends.native import library
-from .._core import masks, memory_order, tracing
+from .._core import masks, memory_order, settings, tracing
 from .._core.byte_cache import HAS_REFUSED, LENGTH, ByteCache, Verdict
 from .._core.types import Options, Result
 from .._plan import kvcache as planner
@@ -28,7 +28,7 @@ def target_for(device: torch.device, head_dim: int) -> str | None:
     elif not (obstacle := byte_cache_check.fault(hardware, device, head_dim)):
         return hardware.target.name
     if hardware.name not in ("cpu", "meta"):
-        dispatch.notice(f"QuantizedKVCache runs slowly, in plain PyTorch: {obstacle}", 4)
+        dispatch.notice(f"QuantizedKVCache runs slowly, in plain PyTorch: {obstacle}")
     return None
 
 
@@ -103,8 +103,9 @@ def _attend(
 ) -> list[Tensor]:
     if q.numel() == 0:
         return _shapes_only(q, with_lse)
+    q = q if type(q) is Tensor else q.as_subclass(Tensor)  # or the call would enter another op
     cache = ByteCache(rows, scales, occupancy, sinks, target)
-    options = Options(False, (left, right), scale, with_lse, precision)
+    options = Options(False, (left, right), scale, with_lse, precision, auto_sparse=settings.DENSE)
     waits = waits and not tracing.is_capturing(q.device)
     unserved = q.new_zeros(q.shape[:2], dtype=torch.bool) if waits else None
     verdict = Verdict(unserved, 0, cache.capacity)
@@ -150,15 +151,15 @@ def _by_mainloop(
     if pattern.rule is None:
         out, lse = attention.run(q, k, v, mask, "HND", options)
     else:
-        out, lse, *_ = *sparse.run(q, k, v, pattern, mask, options), None
+        out, *others = sparse.run(q, k, v, pattern, mask, options)
+        lse = others[0] if options.with_lse else None
     result = out, None if lse is None else lse.contiguous()
     _backend(cache).vouch(cache, q, options, result, findings, counts, own)
     if verdict.unserved is None or not _unserved_heads(cache, verdict):
         return result
     dispatch.notice(
         "QuantizedKVCache repeats some calls in its slower kernel, whose tests of the error are "
-        "finer; a 16-bit cache is faster for such a layer",
-        6,
+        "finer; a 16-bit cache is faster for such a layer"
     )
     verdict.unserved.zero_()
     return None
@@ -168,7 +169,9 @@ def _by_decoding(
     cache: ByteCache, q: Tensor, options: Options, mask: Tensor | None, verdict: Verdict
 ) -> Result:
     shape = q.shape[0], q.shape[2], q.shape[1], q.shape[3]
-    problem = planner.Problem(q.dtype, shape, cache.rows.shape[2], cache.capacity, None, True, True)
+    problem = planner.CacheProblem(
+        q.dtype, shape, cache.rows.shape[2], cache.capacity, is_8_bit=True
+    )
     splits = planner.splits(library.hardware_of(q.device), problem, options.window[0])
     result: Result = _backend(cache).decode(cache, q, options, mask, verdict, splits)
     if heads := _unserved_heads(cache, verdict):
@@ -199,8 +202,8 @@ def _checked_lengths(cache: ByteCache) -> list[int]:
     occupancy = cache.occupancy.cpu()
     if samples := occupancy[:, HAS_REFUSED].nonzero()[:, 0].tolist():
         raise ValueError(
-            f"an edit in compiled code or a CUDA graph did not fit the samples {samples}, so the "
-            "cache lacks what it should hold; clear() it"
+            f"an edit in a graph or under a TorchDispatchMode did not fit the samples {samples}, "
+            "so the cache lacks what it should hold; clear() it"
         )
     return occupancy[:, LENGTH].tolist()
 

@@ -78,8 +78,10 @@ def forward_only_op(name: str, run: _Function, shapes_only: _Function) -> Any:
 
 
 def _flatten(mask: Tensor | None, options: Options) -> tuple[Any, ...]:
-    is_causal, window, scale, with_lse, precision, qk_dtype, _, *others, _, _ = options
-    return is_causal, scale, with_lse, precision, mask, *window, qk_dtype, *others
+    assert options.stored_variance is None  # no op carries it, and the guard must not lose it
+    first = options.is_causal, options.scale, options.with_lse, options.precision
+    last = options.qk_dtype, options.auto_precision, options.auto_sparse, options.is_stand_in
+    return *first, mask, *options.window, *last
 
 
 def _unflatten(

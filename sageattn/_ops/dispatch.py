@@ -1,8 +1,11 @@
 """Planning a call in this process: with its settings, its GPU, its checks and its notices."""
 
 import functools
+import inspect
+import itertools
 import logging
 import math
+import traceback
 import warnings
 from typing import NamedTuple
 
@@ -17,7 +20,6 @@ from .._core.targets import Target
 from .._core.types import (
     MAX_COUNT,
     MAX_HEAD_DIM,
-    NO_WINDOW,
     SDPA,
     Hardware,
     Options,
@@ -186,7 +188,7 @@ def _mend_target(
     can_mend = (
         problem.dtype in (torch.float16, torch.bfloat16)
         and problem.mask_dtype in (torch.bool, problem.dtype)
-        and not (options.is_causal or options.is_stand_in or options.window != NO_WINDOW)
+        and not (options.is_banded or options.is_stand_in)
         and max(math.prod(problem.q[:3]), problem.k[2]) <= MAX_COUNT
     )
     if not can_mend or not hardware.target or decode_check.of_mending(hardware, device):
@@ -201,5 +203,9 @@ def _announce(device: torch.device, gpu: str, target: Target | None) -> None:
 
 
 @functools.cache
-def notice(message: str, stacklevel: int = 7) -> None:
-    warnings.warn(message, stacklevel=stacklevel)
+def notice(message: str) -> None:
+    """A warning, given once, that names the first line outside this package."""
+    frames = traceback.walk_stack(inspect.currentframe())
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)
+    ours = itertools.takewhile(lambda name: name.startswith("sageattn."), modules)
+    warnings.warn(message, stacklevel=1 + len(list(ours)))

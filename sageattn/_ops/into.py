@@ -36,8 +36,7 @@ def _fill(
     if out.dim() == 4 and not (tracing.is_traced(q) or options.dropout_p or recording.logs):
         target = shapes.swapped(out, layout)
         plan, planned, _ = dispatch.regular_route(*regular, mask, options)
-        is_dense_kernel = plan.backend not in ("sdpa", "reference") and not plan.is_sparse
-        if is_dense_kernel and _can_write_early(target, *regular, mask):
+        if plan.is_native and not plan.is_sparse and _can_write_early(target, *regular, mask):
             with contextlib.suppress(torch.OutOfMemoryError):  # it comes before any write
                 lse = native.launch(plan, *regular, mask, planned, out=target)[1]
                 torch.autograd.graph.increment_version(out)

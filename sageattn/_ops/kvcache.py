@@ -61,7 +61,7 @@ def _plan_and_run(
         return _densely(q, cache, length, options._replace(precision=plan.precision))
     options = options._replace(precision="exact")
     is_paged = cache.table is not None and cache.table.shape[1] > 1
-    problem = planner.Problem(
+    problem = planner.CacheProblem(
         q.dtype,
         q.shape,
         cache.k.shape[2],
@@ -74,7 +74,7 @@ def _plan_and_run(
     obstacle = obstacle or decode_check.of_cache(hardware, q, is_prefill)
     if obstacle or hardware.target is None:
         if hardware.name != "cpu":
-            dispatch.notice(f"attention_with_kvcache copies the cache for SDPA: {obstacle}", 6)
+            dispatch.notice(f"attention_with_kvcache copies the cache for SDPA: {obstacle}")
         return _densely(q, cache, None, options)
     target = hardware.target.name
     if is_prefill:

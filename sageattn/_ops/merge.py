@@ -55,7 +55,7 @@ def _write(
 
     hardware = library.hardware_of(lse.device)
     if fault := decode_check.of_merge(hardware, lse.device):
-        dispatch.notice(f"merge_attention_states runs in plain PyTorch: {fault}", 5)
+        dispatch.notice(f"merge_attention_states runs in plain PyTorch: {fault}")
     if hardware.target and not fault:
         native.merge(hardware.target.name, outs, lses, *results)
     else:

@@ -79,7 +79,7 @@ def quantize(
     mask = None if mask is None else _kept(mask)
 
     is_empty = k.numel() == 0 or q.shape[1] == 0 or (has_queries and q.numel() == 0)
-    can_pack = plan.precision != "exact" and plan.backend != "reference" and not is_empty
+    can_pack = plan.qk_dtype and plan.is_native and not is_empty
     can_pack = can_pack and not tracing.is_capturing(q.device)
     packed = _packed(plan, q, k, v, mask, options, has_queries) if can_pack else None
     content = packed or _Copies(q.clone(), k.clone(), v.clone())

@@ -54,7 +54,7 @@ def _kernel(
         dispatch.notice("sageattn keeps packed batches dense, whatever `sparse` is set to")
     if sequences == 0 or q.numel() == 0 or k.numel() == 0 or q.is_meta:
         return _one_by_one(q, k, v, [(slice(0), slice(0))], options)
-    if plan.backend not in ("sdpa", "reference"):
+    if plan.is_native:
         try:
             with recording.Measurement(plan, q.device) if recording.logs else nullcontext():
                 return _by_kernels(plan, layout, (q, k, v), (q_offsets, k_offsets), options)

@@ -55,11 +55,10 @@ def with_kernel(plan: Plan, options: Options, hardware: Hardware, problem: Probl
     """`attend` asks again, because the kernel depends on queries that `quantize` may not have."""
     plan = replace(plan, has_few_keys=False, key_split=None, round_heads=None)
     # A bias under a band counts as having rows.
-    is_banded = options.is_causal or options.window != NO_WINDOW
     is_additive = problem.mask_dtype not in (None, torch.bool)
-    has_rows = problem.has_mask_rows or (is_banded and is_additive)
+    has_rows = problem.has_mask_rows or (options.is_banded and is_additive)
     # Larger blocks would skip fewer of such a call's tiles, and each round would scan its mask.
-    if plan.backend in ("sdpa", "reference") or plan.is_sparse or has_rows:
+    if not plan.is_native or plan.is_sparse or has_rows:
         return plan
     if 0 in problem.q or 0 in problem.k:
         return plan
@@ -300,7 +299,7 @@ def _under_a_block_mask(plan: Plan, options: Options, hardware: Hardware, proble
         return plan
     if plan.backend == "sdpa" and hardware.target and not _obstacle(options, problem):
         plan = Plan(EXACT, hardware.target.name, "SDPA cannot skip blocks")
-    return replace(plan, is_sparse=plan.backend not in ("sdpa", "reference"))
+    return replace(plan, is_sparse=plan.is_native)
 
 
 def _regroups(options: Options, problem: Problem, asked: bool | None) -> bool:

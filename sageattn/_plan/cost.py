@@ -91,7 +91,7 @@ _FEWEST_QUERIES = 32  # for fewer, cuDNN has kernels that split the keys
 _ROW_BIASED_SDPA = 1.7  # as _BIASED_SDPA, under a bias for each score
 
 
-def is_long(work: Workload, multiprocessors: int) -> bool:
+def pays_without_a_model(work: Workload, multiprocessors: int) -> bool:
     """About where Hopper starts to gain."""
     batch, heads, queries, _ = work.q
     return min(queries, work.mean_keys) >= 2048 and batch * heads * queries >= 192 * multiprocessors
@@ -233,5 +233,6 @@ class Model(NamedTuple):
 
 MODELS = {  # by a target's `cost_model`
     "hopper": Model(pays_on_hopper, "expected to be faster than SDPA"),
-    None: Model(is_long, "long, and a recipe was named for 'auto'"),  # or else a trial decides
+    # With no recipe named, a trial decides instead.
+    None: Model(pays_without_a_model, "long, and a recipe was named for 'auto'"),
 }

@@ -4,9 +4,8 @@ from typing import NamedTuple
 
 import torch
 
-from .._core import types
 from .._core.recipes import EXACT
-from .._core.types import MAX_HEAD_DIM, Hardware, Options, Plan, Shape
+from .._core.types import MAX_HEAD_DIM, Hardware, Options, Plan, Problem, Shape
 from . import attention
 
 _DECODE_QUERIES, _BYTE_DECODE_QUERIES = 8, 16
@@ -17,17 +16,17 @@ _LEAST_SPLIT_KEYS, _MOST_SPLIT_KEYS = 256, 8192
 _MOST_CHOSEN_SPLITS = 128
 
 
-class Problem(NamedTuple):
+class CacheProblem(NamedTuple):
     dtype: torch.dtype
     q: Shape  # (batch, queries, heads, head_dim)
     kv_heads: int
     capacity: int  # keys of one sample
-    page_keys: int | None  # None if each sample has one page
-    has_aligned_rows: bool  # of both caches
+    page_keys: int | None = None  # None if each sample has one page
+    has_aligned_rows: bool = True  # of both caches
     is_8_bit: bool = False
 
 
-def obstacle(hardware: Hardware, problem: Problem) -> str | None:
+def obstacle(hardware: Hardware, problem: CacheProblem) -> str | None:
     """What keeps our kernels from a call, if anything."""
     if hardware.target is None:
         return f"this build has no kernels for {hardware.name}"
@@ -51,21 +50,21 @@ def widens(queries: int) -> bool:
     return queries > _BYTE_DECODE_QUERIES
 
 
-def is_prefill(problem: Problem) -> bool:
+def is_prefill(problem: CacheProblem) -> bool:
     """Whether the mainloop serves the call, rather than the split-KV kernel."""
     return has_many_queries(problem.q) and problem.q[3] <= MAX_HEAD_DIM
 
 
-def prefill(hardware: Hardware, problem: Problem, options: Options, splits: int) -> Plan:
+def prefill(hardware: Hardware, problem: CacheProblem, options: Options, splits: int) -> Plan:
     """A caller who names the `splits` wants the same bits in any batch, and gets no split here."""
     assert hardware.target is not None
     plan, (batch, queries, heads, head_dim) = Plan(EXACT, hardware.target.name), problem.q
     q, k = (batch, heads, queries, head_dim), (batch, problem.kv_heads, problem.capacity, head_dim)
-    dense = types.Problem(problem.dtype, q, k, head_dim)
+    dense = Problem(problem.dtype, q, k, head_dim)
     return plan if splits else attention.with_kernel(plan, options, hardware, dense)
 
 
-def splits(hardware: Hardware, problem: Problem, window_left: int) -> int:
+def splits(hardware: Hardware, problem: CacheProblem, window_left: int) -> int:
     """Enough to fill the GPU once. The lengths are on the device, so the capacity stands in."""
     batch, queries, heads, _ = problem.q
     keys = problem.capacity if window_left < 0 else min(problem.capacity, window_left + queries)

@@ -142,7 +142,7 @@ def test_a_shape_with_no_kernel_falls_back_with_one_warning(device, shape, reaso
     ],
 )
 def test_splits_fill_an_h100(q, kv_heads, capacity, left, splits):
-    problem = kvcache_planner.Problem(torch.float16, q, kv_heads, capacity, None, True)
+    problem = kvcache_planner.CacheProblem(torch.float16, q, kv_heads, capacity, None, True)
     h100 = Hardware("sm90", targets.TARGETS["sm90"], 132)
     assert kvcache_planner.splits(h100, problem, left) == splits
 

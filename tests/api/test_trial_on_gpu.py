@@ -1,5 +1,8 @@
 """The trial and the self-check on a real GPU, which pretends to have no cost model."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -20,6 +23,14 @@ from support.oracle import exact
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:.*sageattn")]
 
 GPU = torch.device("cuda", 0)
+KEEP_BUSY = """
+import torch
+
+x = torch.ones(8192, 8192, dtype=torch.bfloat16, device="cuda")
+print(float((x @ x).sum()), flush=True)
+while True:
+    x @ x
+"""
 
 
 @pytest.fixture
@@ -85,6 +96,20 @@ def test_a_full_card_postpones_the_trial(untimed):
     assert torch.equal(out, expected) and not trial._outcomes
     trial._next_try.clear()
     assert "by the trial" in explain(*tensors).reason
+
+
+def test_on_a_busy_card_the_trial_finds_no_fault_and_the_result_is_right(untimed):
+    tensors = long_call()
+    with subprocess.Popen([sys.executable, "-c", KEEP_BUSY], stdout=subprocess.PIPE) as other:
+        try:
+            assert other.stdout.readline()
+            out = sageattn(*tensors)
+            assert other.poll() is None
+        finally:
+            other.kill()
+    (outcome,) = trial._outcomes.values()
+    assert not outcome.faults and {SDPA, "exact", "accurate"} < set(outcome.timings)
+    assert relative_l1(out, exact(*tensors)[0]) <= RELATIVE_L1["fast"]
 
 
 def test_wrong_kernels_are_left_out(untimed, monkeypatch):

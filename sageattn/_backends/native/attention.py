@@ -9,7 +9,7 @@ from torch import Tensor
 from ..._core import masks, memory_order, watch
 from ..._core.recipes import EXACT
 from ..._core.rounds import Round, rounds
-from ..._core.types import MAX_COUNT, NO_WINDOW, Options, Plan, Result, Shape, scale_of
+from ..._core.types import MAX_COUNT, Options, Plan, Result, Shape, scale_of
 from .library import TARGET_NUMBERS, ops
 
 
@@ -71,16 +71,17 @@ def launch(
     if q.numel() == 0:
         return out, lse
     variant, mask = variant_of(plan, q.dtype), compact(mask, q.shape[2], k.shape[2], options)
-    count = 0 if offsets[0] is None else offsets[0].numel()
-    tripped = None if plan.recipe is EXACT else watch.new_entry(q, count)
+    offset_count = 0 if offsets[0] is None else offsets[0].numel()
+    tripped = None if plan.recipe is EXACT else watch.new_entry(q, offset_count)
     whole = _Heads(q, k, v, mask, out, lse, tripped, options.stored_variance)
     calls = [whole]
     if plan.round_heads:
-        calls = [whole.within(each, count > 0) for each in rounds(q, k, plan.round_heads)]
+        calls = [whole.within(each, offset_count > 0) for each in rounds(q, k, plan.round_heads)]
 
     # All memory is taken before q is overwritten. The guard may read q again after a first attempt.
     first, numbers = calls[0], (*variant, *scalars(q, options))
-    scratch, partials = scratch_for(variant, *first[:2], first.mask, count), partials_for(plan, q)
+    scratch = scratch_for(variant, first.q, first.k, first.mask, offset_count)
+    partials = partials_for(plan, q)
     buffer = torch.empty_like(first.q) if is_in_place else None
     for call in calls:
         target = call.out if buffer is None else buffer[: len(call.q), : call.q.shape[1]]
@@ -138,12 +139,12 @@ def launch_quantized(
 
 
 def scalars(q: Tensor, options: Options) -> tuple[bool, int, int, float]:
-    is_causal, (left, right), scale = options[:3]
+    left, right = options.window
     return (
-        is_causal,
+        options.is_causal,
         left if 0 <= left < MAX_COUNT else MAX_COUNT,
         right if 0 <= right < MAX_COUNT else MAX_COUNT,
-        scale_of(q, scale),
+        scale_of(q, options.scale),
     )
 
 
@@ -157,9 +158,7 @@ def compact(mask: Tensor | None, queries: int, keys: int, options: Options) -> T
     if mask.shape[3] != keys or mask.stride(3) != 1:
         mask = mask.expand(-1, -1, -1, keys).contiguous()
     # What a finite bias hides depends on the other keys that the query sees.
-    differs_by_query = mask.dtype != torch.bool and (
-        options.is_causal or options.window != NO_WINDOW
-    )
+    differs_by_query = mask.dtype != torch.bool and options.is_banded
     return mask.expand(-1, -1, queries if differs_by_query else -1, -1)
 
 
@@ -181,7 +180,7 @@ def partials_for(plan: Plan, q: Tensor) -> Tensor | None:
     """Room for the sums of each part of each item that the plan splits."""
     if plan.key_split is None:
         return None
-    size = ops._partial_bytes.default(*variant_of(plan, q.dtype), q.shape[3])
+    size = _partial_bytes(variant_of(plan, q.dtype), q.shape[3])
     return q.new_empty(plan.key_split.parts, plan.key_split.items, size, dtype=torch.uint8)
 
 
@@ -190,3 +189,8 @@ def _scratch_bytes(
     variant: Variant, q: Shape, k: Shape, mask: Shape, offsets: int, keeps_queries: bool
 ) -> int:
     return int(ops._scratch_bytes(*q, k[1], k[2], *mask, offsets, keeps_queries, *variant))
+
+
+@functools.cache
+def _partial_bytes(variant: Variant, head_dim: int) -> int:
+    return int(ops._partial_bytes.default(*variant, head_dim))

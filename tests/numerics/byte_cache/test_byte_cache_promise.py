@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from sageattn import watch_guard
 from support.byte_caches import assert_close, cache_of
 from support.cases import gaussian
 from support.hard_inputs import KINDS, Case, assert_promise, in_16_bits, mixed_case
@@ -93,6 +94,28 @@ def test_a_hidden_row_of_zeros_does_not_excuse_values_that_cancel(device, querie
     v[:, :, 0] = 0
     with pytest.raises(FloatingPointError):
         cache_of(k, v).attend(q / 50, attn_mask=torch.arange(256, device=device) > 0)
+
+
+@pytest.mark.parametrize("queries", [16, 17])
+def test_a_result_of_exactly_zero_is_served_only_if_the_values_are_zeros(device, queries):
+    q, k, v = gaussian(device, queries, 64, 128, heads=1, dtype=torch.float16)
+    k = k[:, :, :1].expand_as(k)
+    assert not cache_of(k, 0 * v).attend(q).any()
+    v[:, :, 0::2], v[:, :, 1::2] = v[:, :, :1].clone(), -v[:, :, :1]
+    v[:, :, 0::2, 0], v[:, :, 1::2, 0] = 0.5, 2**-12 - 0.5  # these round to opposite bytes
+    with pytest.raises(FloatingPointError):
+        cache_of(k, v).attend(q)
+
+
+def test_the_guard_allows_for_storing_when_q_is_a_parameter(device):
+    q, k, v = gaussian(device, 256, 512, 64)
+    cache, trips = cache_of(k, v), []
+    for sharpness in (3.5, 4, 4.5):
+        for x in (q * sharpness, torch.nn.Parameter(q * sharpness, requires_grad=False)):
+            with watch_guard() as report:
+                cache.attend(x, precision="fast", wait=False)
+            trips.append(int(report[0].sum()))
+    assert trips[::2] == trips[1::2] and any(trips)
 
 
 def test_decoding_finds_values_that_cancel_among_a_few_keys(device):
