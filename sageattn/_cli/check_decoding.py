@@ -44,7 +44,7 @@ def try_cache(shape: Shape, dtype: torch.dtype, device: str) -> Outcome:
 
     hardware = library.hardware_of(q.device)
     nhd = q.transpose(1, 2)
-    problem = planner.Problem(dtype, nhd.shape, k.shape[1], shape.keys, _PAGE_KEYS, True)
+    problem = planner.CacheProblem(dtype, nhd.shape, k.shape[1], shape.keys, _PAGE_KEYS, True)
     if fault := decode_check.of_cache(hardware, nhd, planner.is_prefill(problem)):
         raise RuntimeError(fault)  # the call would pass, through SDPA
     (k, table), (v, _) = _paged(k, lengths), _paged(v, lengths)

@@ -10,6 +10,7 @@ from .. import reference
 from .._backends import sdpa, sparse
 from .._backends.native import attention as native
 from .._core import checks, masks, memory_order, shapes, sparsity, tracing, watch
+from .._core.rounds import rounds
 from .._core.types import Options, Plan, Result, scale_of
 from . import define, dispatch, recording
 from .dispatch import Route
@@ -49,7 +50,7 @@ def _run_in_any_memory(
             raise
     # Outside the handler, whose traceback holds all that the attempt allocated.
     with contextlib.suppress(torch.OutOfMemoryError):
-        by_heads = replace(route.plan, is_sparse=False, key_split=None, round_heads=1)
+        by_heads = replace(route.plan, key_split=None, round_heads=1)
         return run(q, k, v, mask, route._replace(plan=by_heads))
     without_scratch = route.options._replace(lacks_memory=True)
     return run(q, k, v, mask, dispatch.regular_route(q, k, v, mask, without_scratch))
@@ -69,6 +70,8 @@ def _run_route(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, route: Rout
         return sdpa.run(q, k, v, mask, options, sdpa_layout)
     if q.dim() != 4:
         return _run_folded(q, k, v, mask, route)
+    if plan.is_sparse and plan.round_heads:
+        return _run_sparse_rounds(q, k, v, mask, route, plan.round_heads)
     if plan.is_sparse:
         pattern = sparse.Pattern(*sparsity.rule_of(plan.topk, None, None, q))
         selected = sparse.run_selected(plan, q, k, v, mask, options, pattern)
@@ -93,6 +96,21 @@ def run_reference(
         plan.recipe.name, q, k, v, mask, options, sample, watch.new_entry(q)
     )
     return torch.empty_like(q).copy_(out), lse if options.with_lse else None
+
+
+def _run_sparse_rounds(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, route: Route, heads: int
+) -> Result:
+    """Each is a call of its own, because regrouping takes memory outside the scratch buffer."""
+    out, lse = memory_order.empty_results(q, route.options.with_lse)
+    route = route._replace(plan=replace(route.plan, round_heads=None))
+    for own in rounds(q, k, heads):
+        own_mask = None if mask is None else own.of_queries(mask[(None,) * (4 - mask.dim())])
+        parts = _run_route(own.of_queries(q), own.of_keys(k), own.of_keys(v), own_mask, route)
+        for whole, part in zip((out, lse), parts, strict=True):
+            if whole is not None and part is not None:
+                own.of_queries(whole).copy_(part)
+    return out, lse
 
 
 def _run_folded(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, route: Route) -> Result:

@@ -7,6 +7,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from sageattn import explain, sageattn, scaled_dot_product_attention, sparse_sageattn
 from sageattn._backends.native import attention as native
 from sageattn._backends.native import sparse as native_sparse
+from sageattn._plan import attention as planner
 from support.cases import (
     assert_exact,
     assert_same_bits,
@@ -103,6 +104,18 @@ def test_with_little_memory_heads_run_in_turn_with_the_same_bits(gpu, auto_quant
     q, k, v = gaussian(gpu, 40, 75, 64, heads=4, kv_heads=2)
     options = {"attn_mask": random_mask(gpu, 1, 4, 1, 75), "return_lse": True}
     assert explain(q, k, v, **options).qk_dtype
+    expected = sageattn(q, k, v, **options)
+    refuse_scratch(monkeypatch, lambda q: q.shape[1] <= 2)
+    assert_same_bits(sageattn(q, k, v, **options), expected)
+
+
+def test_with_little_memory_the_switch_stays_sparse(gpu, auto_quantizes, monkeypatch):
+    monkeypatch.setenv("SAGEATTN_SPARSE", "0.5")
+    for name in ("_REGROUPING_QUERIES", "_REGROUPING_KEYS"):
+        monkeypatch.setattr(planner, name, 128)
+    q, k, v = gaussian(gpu, 130, 700, 64, heads=4, kv_heads=2)
+    options = {"attn_mask": random_mask(gpu, 1, 700), "return_lse": True}
+    assert explain(q, k, v, **options).is_sparse
     expected = sageattn(q, k, v, **options)
     refuse_scratch(monkeypatch, lambda q: q.shape[1] <= 2)
     assert_same_bits(sageattn(q, k, v, **options), expected)
