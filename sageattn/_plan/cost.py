@@ -15,7 +15,7 @@ _MASKED_SDPA, _BIASED_SDPA = 1.4, 1.45  # times as long, under the cheapest mask
 _MASK_SCAN, _ROW_SCAN = 10, 25  # microseconds, and more if the mask has rows
 _ROW_BIAS = 3  # times as long in our kernels, which read each score's bias from global memory
 NOT_TIMED = "this GPU has not been timed; `python -m sageattn tune` does that"
-_HOST = 40  # microseconds: about the host time of our call, which bounds it from below
+_HOST = 65  # microseconds: about the host time of our call, which bounds it from below
 
 
 class Workload(NamedTuple):
@@ -87,6 +87,7 @@ _RAGGED_TILE = 8  # more for each wave of those, whose lanes copy a sequence's l
 _SHORT_CALL = 200  # under this, beating those is no reason to quantize
 _EXACT_MARGIN = 1.25  # cuDNN runs faster than its model while it leaves multiprocessors idle
 _BYTES_PER_MICROSECOND, _BIAS_BYTES_PER_MICROSECOND = 2.6e6, 0.5e6  # read, and scanned
+_NARROW_HEADS = 1.5  # times as long as its model, that `fast` took at head dim 16
 _FEWEST_QUERIES = 32  # for fewer, cuDNN has kernels that split the keys
 _ROW_BIASED_SDPA = 1.7  # as _BIASED_SDPA, under a bias for each score
 
@@ -170,7 +171,8 @@ def _of_fast(work: Workload, multiprocessors: int) -> float:
     if is_plain and suits_few_keys(work.q, work.k, None, multiprocessors):
         kernel = _FEW_KEYS_KERNEL
     split = work.key_split(kernel.block_queries, multiprocessors)
-    return max(_microseconds(kernel, work, multiprocessors, split) + _of_scan(work), _HOST)
+    of_dim = _NARROW_HEADS if work.q[3] <= 32 else 1
+    return max(_microseconds(kernel, work, multiprocessors, split) * of_dim + _of_scan(work), _HOST)
 
 
 def _of_exact(work: Workload, multiprocessors: int) -> float:

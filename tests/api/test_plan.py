@@ -275,6 +275,19 @@ def test_hopper_splits_the_keys_of_a_thin_last_wave(shape, precision, items):
     assert not choose(shape, "fast", (8, 9)).key_split
 
 
+@pytest.mark.parametrize(
+    ("shape", "backend"),
+    [
+        (Shape(1, 61, 13152, 265, 16), "sdpa"),
+        (Shape(1, 12, 32768, 32768, 16), "sm90"),
+        (Shape(1, 1, 4786, 4786, 64), "sdpa"),  # SDPA takes less time than our host code
+    ],
+    ids=str,
+)
+def test_hopper_leaves_narrow_or_brief_calls_that_would_lose(shape, backend):
+    assert choose(shape).backend == backend
+
+
 @pytest.mark.parametrize("dim", [64, 128, 256])
 @pytest.mark.parametrize("name", ["fast", "accurate", "fp8", "exact"])
 def test_the_planner_knows_the_size_of_hoppers_blocks(name, dim):

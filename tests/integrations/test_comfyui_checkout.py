@@ -17,7 +17,7 @@ from comfyui import SageAttnModel
 from support import ROOT, comfyui_models
 from support.cases import cosine
 from support.comfyui_workflows import WORKFLOWS, prompt_of
-from support.schedules import assert_counts_match, self_attention, sparse_calls
+from support.schedules import assert_counts_match, further_rounds, self_attention, sparse_calls
 from support.witness import kernels_run
 
 TIMEOUT = 240  # seconds
@@ -57,14 +57,14 @@ def test_a_model_class_through_the_node(checkout, device, name):
     precision = "auto" if device == "cuda" else "fast"
     settings = precision, "topk", 0.02, 0.9, 0.2, 1.0, "0", "", 4, side**2, True, True
     (patched,) = SageAttnModel().patch(model, *settings)
-    with kernels_run(device) as kernels, sparse_calls() as calls:
+    with kernels_run(device) as kernels, sparse_calls() as calls, further_rounds() as further:
         latent = comfyui_models.sample(name, patched, side, 3)
 
     report = patched.get_attachment("sageattn").report
     print(report)
     kinds = [(x, y, "sparse" if x and y else "fast") for x in range(3) for y in range(2)]
     assert sorted(set(self_attention(report, side**2))) == kinds
-    assert_counts_match(report, kernels, device)
+    assert_counts_match(report, kernels, device, further)
     assert cosine(latent, expected) >= 0.999 and calls[-1].plan is not None
     text = calls[0].tokens - side**2
     assert calls[0].exact_keys == [(0, text), (side**2, side**2 + text)] * bool(text)
